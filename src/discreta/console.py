@@ -1,0 +1,38 @@
+"""Notes and progress bars. They go to standard error, and only from the first rank."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm.auto import tqdm
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def note(message: str) -> None:
+    if is_main_process():
+        tqdm.write(message, file=sys.stderr)
+
+
+def warn(message: str) -> None:
+    if is_main_process():
+        warnings.warn(message, stacklevel=2)
+
+
+def progress(items: Iterable[Any] | None, description: str, **options: Any) -> tqdm:
+    """Return a bar that appears after a second, and is sparing with a log file."""
+    interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
+    return tqdm(
+        items,
+        description,
+        delay=1,
+        leave=False,
+        mininterval=0.2 if interactive else 15,
+        maxinterval=30,
+        disable=not is_main_process() or bool(os.environ.get("TQDM_DISABLE")),
+        **options,
+    )

@@ -1,0 +1,59 @@
+"""Images with one or more captions each."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from discreta.data.images import DatasetImages, Images, readable
+from discreta.data.labelled import Labelled
+from discreta.errors import DiscretaError, first_few
+
+
+@dataclass(frozen=True)
+class Captioned:
+    """The images at `rows` of a collection, and the captions of each."""
+
+    images: Images
+    rows: np.ndarray
+    captions: list[tuple[str, ...]]
+
+    @classmethod
+    def from_labels(cls, data: Labelled, template: str) -> Self:
+        captions = [(caption_for(name, template),) for name in data.classes]
+        return cls(data.images, data.rows, [captions[label] for label in data.labels])
+
+    @classmethod
+    def from_dataset(cls, dataset: Any) -> Self:
+        """Wrap a torch `Dataset` of (image, caption) or (image, list of captions)."""
+        images = DatasetImages(dataset)
+        captions = [clean_captions(target) for target in images.targets()]
+        if missing := [i for i, found in enumerate(captions) if not found]:
+            raise DiscretaError(f"{len(missing):,} items have no caption: {first_few(missing)}")
+        return cls(images, np.arange(len(images)), captions)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def subset(self, indices: np.ndarray) -> Self:
+        return replace(self, rows=self.rows[indices], captions=[self.captions[i] for i in indices])
+
+    def checked(self, skip_damaged: bool) -> Self:
+        return self.subset(np.flatnonzero(readable(self.images, self.rows, skip_damaged)))
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for row, captions in zip(self.rows, self.captions, strict=True):
+            digest.update(self.images.identity(int(row)) + ascii(captions).encode())
+        return digest.hexdigest()[:16]
+
+
+def caption_for(class_name: str, template: str) -> str:
+    return template.replace("{}", class_name.replace("_", " "))
+
+
+def clean_captions(value: Any) -> tuple[str, ...]:
+    """Return the captions in a text or a list of texts, with white space evened out."""
+    texts = value if isinstance(value, list | tuple) else [value]
+    return tuple(" ".join(text.split()) for text in texts if isinstance(text, str) and text.strip())

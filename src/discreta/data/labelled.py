@@ -1,0 +1,89 @@
+"""Labelled images, and how they are divided into splits."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image
+
+from discreta.data.images import DatasetImages, Images, readable
+from discreta.errors import DiscretaError, first_few
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """The images at `rows` of a collection, with their labels as indices into `classes`."""
+
+    images: Images
+    rows: np.ndarray
+    labels: np.ndarray
+    classes: list[str]
+
+    @classmethod
+    def of(cls, images: Images, labels: Sequence[int] | np.ndarray, classes: list[str]) -> Self:
+        return cls(images, np.arange(len(images)), np.asarray(labels, dtype=np.int64), classes)
+
+    @classmethod
+    def from_names(cls, images: Images, names: Sequence[str]) -> Self:
+        index = {name: i for i, name in enumerate(sorted(set(names)))}
+        return cls.of(images, [index[name] for name in names], list(index))
+
+    @classmethod
+    def from_dataset(cls, dataset: Any) -> Self:
+        """Wrap a torch `Dataset` of (image, label), where a label is a name or an index."""
+        images = DatasetImages(dataset)
+        targets = getattr(dataset, "targets", None)
+        if targets is None or getattr(dataset, "target_transform", None):
+            targets = images.targets()
+        if isinstance(targets[0], str):
+            return cls.from_names(images, targets)
+        labels = np.array([int(target) for target in targets])
+        while not hasattr(dataset, "classes") and hasattr(dataset, "dataset"):
+            dataset = dataset.dataset  # out of a Subset
+        classes = [str(name) for name in getattr(dataset, "classes", range(labels.max() + 1))]
+        if labels.min() < 0 or labels.max() >= len(classes):
+            raise DiscretaError(f"a data set's labels must lie between 0 and {len(classes) - 1}")
+        return cls.of(images, labels, classes)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def load(self, index: int) -> Image.Image:
+        return self.images.load(int(self.rows[index]))
+
+    def subset(self, selection: np.ndarray) -> Self:
+        return replace(self, rows=self.rows[selection], labels=self.labels[selection])
+
+    def checked(self, skip_damaged: bool) -> Self:
+        return self.subset(readable(self.images, self.rows, skip_damaged))
+
+    def matched_to(self, classes: list[str], what: str) -> Self:
+        """Return these images with their labels matched by name to `classes`."""
+        index = {name: i for i, name in enumerate(classes)}
+        used = [self.classes[label] for label in np.unique(self.labels)]
+        if unknown := [repr(name) for name in used if name not in index]:
+            raise DiscretaError(f"{what} has classes that training lacks: {first_few(unknown)}")
+        mapping = np.array([index.get(name, -1) for name in self.classes])
+        return replace(self, labels=mapping[self.labels], classes=classes)
+
+    def divide(self, share: float, seed: Sequence[int], at_least: int = 0) -> tuple[Self, Self]:
+        """Return a stratified `share` of the images, and the rest.
+
+        Every class leaves an image in the rest and, if it has them to spare, gives `at_least`.
+        """
+        shuffled = np.random.default_rng(seed).permutation(len(self))
+        by_class = shuffled[np.argsort(self.labels[shuffled], kind="stable")]
+        counts = np.bincount(self.labels, minlength=len(self.classes))
+        taken = np.minimum(np.maximum(np.rint(counts * share), at_least), counts - 1)
+        place = np.arange(len(self)) - np.repeat(np.cumsum(counts) - counts, counts)
+        chosen = np.zeros(len(self), dtype=bool)
+        chosen[by_class] = place < np.repeat(taken, counts)
+        return self.subset(chosen), self.subset(~chosen)
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr(self.classes).encode() + self.labels.tobytes())
+        for row in self.rows:
+            digest.update(self.images.identity(int(row)))
+        return digest.hexdigest()[:16]

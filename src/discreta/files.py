@@ -1,0 +1,97 @@
+"""Reading users' text, and writing files so that a crash leaves the old one or the new one."""
+
+import csv
+import io
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from discreta.errors import DiscretaError
+
+PathLike = str | os.PathLike[str]
+
+
+def existing(path: PathLike) -> Path:
+    found = Path(path).expanduser()
+    if not found.exists():
+        raise DiscretaError(f"{path}: no such file or folder")
+    return found
+
+
+def unused_folder(path: PathLike) -> Path:
+    folder = Path(path).expanduser()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise DiscretaError(f"{path} exists already; choose a new or empty folder")
+    return folder
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        text = None
+    except OSError as error:
+        raise DiscretaError(f"{path}: {error.strerror}") from error
+    if text is None or "\0" in text:
+        raise DiscretaError(f"{path}: this is not UTF-8 text; save it as UTF-8")
+    return text
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise DiscretaError(f"{path}: not valid JSON: {error}") from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, which becomes `path` once it is complete and on disk.
+
+    It lies in a folder of its own, so the next write clears whatever a killed one left.
+    """
+    scratch = path.with_name(f".{path.name}.partial")
+    try:
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(parents=True)
+        yield scratch / path.name
+        _sync(scratch / path.name)
+        (scratch / path.name).replace(path)
+        _sync(path.parent)
+    except OSError as error:
+        raise DiscretaError(f"{path}: cannot write: {error.strerror or error}") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def format_csv(rows: Iterable[Sequence[object]]) -> str:
+    """Return CSV with text quoted, and with an apostrophe where a spreadsheet sees a formula."""
+    out = io.StringIO()
+    writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    for row in rows:
+        writer.writerow(
+            f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+            for cell in row
+        )
+    return out.getvalue()

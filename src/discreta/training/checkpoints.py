@@ -1,0 +1,94 @@
+"""The checkpoints of a run: one file each, which counts only once it is complete."""
+
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from discreta.console import warn
+from discreta.errors import DamagedFileError, DiscretaError
+from discreta.tensor_file import Format
+
+CHECKPOINT = Format("discreta.checkpoint", 1)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    parts: dict[str, dict[str, Tensor]]
+    """The tensors of "model", "average", "optimizer" and "task"."""
+    progress: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        tensors, progress = CHECKPOINT.read(path)
+        parts: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in tensors.items():
+            part, _, name = key.partition("/")
+            parts.setdefault(part, {})[name] = tensor
+        return cls(parts, progress)
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """The weights to use: the average, if the run kept one."""
+        return self.parts.get("average", self.parts["model"])
+
+
+class Checkpoints:
+    def __init__(self, run: Path) -> None:
+        self.folder = run / "checkpoints"
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}.safetensors"
+
+    def steps(self) -> list[int]:
+        numbers = (path.stem[5:] for path in self.folder.glob("step-*.safetensors"))
+        return sorted(int(number) for number in numbers if number.isdecimal())
+
+    def save(
+        self, parts: Mapping[str, Mapping[str, Tensor]], progress: Mapping[str, Any], keep: int
+    ) -> None:
+        """Write a checkpoint, and only then prune the old ones."""
+        tensors, seen = {}, set()
+        for part, named in parts.items():
+            for name, tensor in named.items():
+                memory = tensor.untyped_storage().data_ptr()  # safetensors refuses tied weights
+                tensors[f"{part}/{name}"] = tensor.clone() if memory in seen else tensor
+                seen.add(memory)
+        CHECKPOINT.write(self.path(progress["step"]), tensors, progress)
+        steps = self.steps()
+        kept = set(steps[-keep:])
+        for step in steps[-keep:]:  # a run that falls back on one of these needs its best, too
+            with suppress(DiscretaError):
+                kept.add(CHECKPOINT.peek(self.path(step)).get("best_step", step))
+        for step in set(steps) - kept:
+            self.path(step).unlink()
+        for leftover in self.folder.glob(".*.partial"):
+            shutil.rmtree(leftover)
+
+    def newest_good(self) -> int | None:
+        """Return the step of the newest sound checkpoint, or None if there are none at all."""
+        damaged = []
+        for step in reversed(self.steps()):
+            try:
+                CHECKPOINT.read(self.path(step))
+            except DamagedFileError as error:
+                damaged.append(error)
+                continue
+            for problem in damaged:
+                warn(f"{problem}; using the checkpoint of step {step}")
+            return step
+        if damaged:
+            raise DiscretaError(
+                f"{damaged[0]}, and there is no sound checkpoint before it. Restore it, "
+                "or choose another output_dir to start again"
+            )
+        return None
+
+    def set_aside_after(self, step: int) -> None:
+        """Rename the damaged checkpoints beyond `step`, so that none counts as one to keep."""
+        for later in (later for later in self.steps() if later > step):
+            self.path(later).rename(self.path(later).with_suffix(".damaged"))

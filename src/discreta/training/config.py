@@ -1,0 +1,97 @@
+"""The config keys that both models share."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from discreta.config import Document, Section
+
+VERSION = 1
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class TrainSection(Section):
+    steps: int | None = Field(None, ge=1)
+    """Optimizer steps. With neither this nor `epochs`, the length follows from the data's size."""
+    epochs: float | None = Field(None, gt=0)
+    """Passes over the training data, in place of `steps`."""
+    batch_size: int = Field(64, ge=1, le=2**20)
+    """Samples in a step, over all ranks and accumulations."""
+    accumulation: int = Field(1, ge=1, le=2**16)
+    """Parts into which each rank splits its share of a batch, to save memory."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Mixed precision. `auto` is bf16 on CUDA (fp16 before Ampere), and fp32 elsewhere."""
+    ema_decay: float = Field(0.99, ge=0, lt=1)
+    """Decay of the weight average that is evaluated and exported. 0 turns it off."""
+    log_every: int = Field(50, ge=1)
+    """Steps between rows of `metrics.jsonl`."""
+    eval_every: int = Field(500, ge=1)
+    """Steps between evaluations on the validation data."""
+    checkpoint_every: int = Field(500, ge=1)
+    """Steps between checkpoints."""
+    keep_checkpoints: int = Field(2, ge=1)
+    """How many of the newest checkpoints are kept, besides the best."""
+    workers: int | None = Field(None, ge=0, le=256)
+    """Loader processes for each rank. By default, some where decoding files is the slow part."""
+    compile: bool = False
+    """Run the model through `torch.compile`."""
+    tensorboard: bool = False
+    """Also log to `tensorboard/` in the run folder. Needs the `tensorboard` extra."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("set train.steps or train.epochs, not both")
+        return self
+
+
+class OptimizerSection(Section):
+    name: Literal["adamw", "lamb"] = "adamw"
+    """The optimizer."""
+    lr: float = Field(2e-3, gt=0)
+    """The peak learning rate."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """Decay of the first and second moments."""
+    weight_decay: float = Field(0.01, ge=0)
+    """Decoupled weight decay. Biases and norms have none."""
+    clip_norm: float | None = Field(1.0, gt=0)
+    """The largest norm of the gradient; `null` for no clipping."""
+    warmup_steps: int | None = Field(None, ge=0)
+    """Steps of linear warm-up. By default, 5% of the run."""
+    warmup_epochs: float | None = Field(None, ge=0)
+    """The warm-up in epochs, in place of `warmup_steps`."""
+    decay_steps: int | None = Field(None, ge=1)
+    """The step at which the cosine decay ends. By default, the last."""
+    final_lr_ratio: float = Field(0.0, ge=0, le=1)
+    """The learning rate at the end of the decay, as a share of the peak."""
+    fused: bool = True
+    """Use AdamW's fused kernel."""
+
+    @model_validator(mode="after")
+    def _one_warmup(self) -> Self:
+        if self.warmup_steps is not None and self.warmup_epochs is not None:
+            raise ValueError("set optimizer.warmup_steps or optimizer.warmup_epochs, not both")
+        return self
+
+
+class VersionedDocument(Document):
+    version: int = Field(VERSION, ge=1)
+    """The version of the config format."""
+
+    @field_validator("version")
+    @classmethod
+    def _not_newer(cls, version: int) -> int:
+        if version > VERSION:
+            raise ValueError(f"this Discreta reads configs up to version {VERSION}; upgrade it")
+        return version
+
+
+class RunConfig(VersionedDocument):
+    output_dir: str | None = Field(None, min_length=1)
+    """The run folder. By default, one under `runs/` that is named after the model and the data."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Seeds the weights, splits, order, augmentation and noise."""
+    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    """`auto`, `cpu`, `cuda`, `cuda:N` or `mps`."""
+    train: TrainSection = TrainSection()
+    optimizer: OptimizerSection = OptimizerSection()

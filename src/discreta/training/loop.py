@@ -1,0 +1,248 @@
+"""The training loop."""
+
+import math
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from discreta.console import note, progress, warn
+from discreta.devices import autocast, autocast_dtype
+from discreta.errors import DiscretaError, StoppedError
+from discreta.training.checkpoints import Checkpoint, Checkpoints
+from discreta.training.config import RunConfig
+from discreta.training.ema import Average
+from discreta.training.loading import StepParts, default_workers, load_each, seed_globals
+from discreta.training.logs import Log
+from discreta.training.optimizers import (
+    WarmupCosine,
+    build_optimizer,
+    load_optimizer_state,
+    optimizer_state,
+)
+from discreta.training.task import Batch, Row, Task
+from discreta.training.world import World
+
+
+@dataclass
+class Progress:
+    """What a checkpoint records beside its tensors."""
+
+    step: int = 0
+    best_step: int | None = None
+    best_value: float | None = None
+    losses: list[float] = field(default_factory=list)
+    """The mean loss over ranks of each step since the last row of the log."""
+    scaler: dict[str, Any] = field(default_factory=dict)
+
+
+class Trainer:
+    def __init__(self, task: Task, config: RunConfig, world: World, run: Path) -> None:
+        self.task, self.config, self.world, self.run = task, config, world, run
+        per_epoch = task.batches.order.steps_per_epoch
+        self.steps = config.train.steps or math.ceil((config.train.epochs or 1) * per_epoch)
+        self.learning_rate = WarmupCosine.of(config.optimizer, self.steps, per_epoch)
+        self.dtype = autocast_dtype(world.device, config.train.precision)
+        self.model = task.model = world.place(task.model)
+        self.average = Average(self.model, config.train.ema_decay)
+        self.optimizer = build_optimizer(self.model, config.optimizer)
+        self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
+        self.checkpoints = Checkpoints(run)
+        self.progress = Progress()
+        self.history: list[Row] = []
+        self._log: Log | None = None
+        self._unread: list[torch.Tensor] = []  # losses; reading one would wait for the GPU
+
+    def fit(self) -> None:
+        """Train from the newest checkpoint to the last step, then export to `model/`."""
+        self._resume()
+        try:
+            self.history = self.world.on_first(self._open_log)
+            if self.progress.step < self.steps:
+                self._train()
+        finally:
+            if self._log:
+                self._log.close()
+        self.world.on_first(self._export)
+
+    def _train(self) -> None:
+        train, world, start = self.config.train, self.world, self.progress.step
+        parallel = world.parallel(self.model)
+        forward: Any = torch.compile(parallel) if train.compile else parallel
+        parts = StepParts(
+            self.task.batches, self.config.seed, world.rank, world.size, train.accumulation
+        )
+        workers = train.workers
+        if workers is None:
+            workers = default_workers(self.task.batches.reads_files, world.device)
+        parameters = sum(parameter.numel() for parameter in self.model.parameters())
+        note(
+            f"training {parameters:,} parameters for {self.steps:,} steps on {world.size} x "
+            f"{world.device.type} in {str(self.dtype).removeprefix('torch.')}, in {self.run}"
+        )
+        self.model.train()
+        with ExitStack() as stack:
+            signals = stack.enter_context(_deferred_signals())
+            bar = stack.enter_context(progress(None, "training", total=self.steps, initial=start))
+            loader = load_each(parts, range(start, self.steps), workers, world.device.type == "cuda")
+            for loaded in stack.enter_context(closing(loader)):
+                self._optimize(parallel, forward, loaded)
+                step, last = self.progress.step, self.progress.step == self.steps
+                evaluating = last or step % train.eval_every == 0
+                if evaluating or step % train.log_every == 0:
+                    row = self._write_row(evaluating)
+                    bar.set_postfix_str(f"loss {row['loss']:.4g}", refresh=False)
+                stop = world.largest(max(signals, default=0))
+                if last or stop or step % train.checkpoint_every == 0 or self._is_best():
+                    self._save()
+                if stop:
+                    message = f"stopped and saved at step {step}; the same command resumes"
+                    raise StoppedError(message, stop)
+                bar.update()
+
+    def _optimize(self, parallel: Any, forward: Any, loaded: list[tuple[float, Batch]]) -> None:
+        step, device = self.progress.step, self.world.device
+        seed_globals(self.config.seed, 2, step, self.world.rank)  # for dropout
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(torch.initial_seed())
+        losses = []
+        for index, (share, batch) in enumerate(loaded, 1):
+            batch = {key: value.to(device, non_blocking=True) for key, value in batch.items()}
+            exchange = index == len(loaded) or parallel is self.model
+            with nullcontext() if exchange else parallel.no_sync():
+                with autocast(device, self.dtype):
+                    # DDP averages over ranks, and the shares already sum to one over them.
+                    loss = self.task.loss(forward, batch) * (share * self.world.size)
+                self.scaler.scale(loss).backward()
+            losses.append(loss.detach())
+        if self.config.optimizer.clip_norm:
+            self.scaler.unscale_(self.optimizer)
+            trained = [p for group in self.optimizer.param_groups for p in group["params"]]
+            torch.nn.utils.clip_grad_norm_(trained, self.config.optimizer.clip_norm)
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.learning_rate(step)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        self.average.update(step)
+        self._unread.append(torch.stack(losses).sum())
+        self.progress.step += 1
+
+    def _read_losses(self) -> None:
+        if self._unread:
+            by_rank = self.world.gather(torch.stack(self._unread).tolist())
+            self.progress.losses += [sum(step) / len(step) for step in zip(*by_rank, strict=True)]
+            self._unread.clear()
+        for back, loss in zip(
+            range(len(self.progress.losses) - 1, -1, -1), self.progress.losses, strict=True
+        ):
+            if not math.isfinite(loss):
+                raise self._diverged(f"the loss is {loss} at step {self.progress.step - back}")
+
+    def _diverged(self, finding: str) -> DiscretaError:
+        return DiscretaError(
+            f"{finding}, which is not finite, so training stopped. The checkpoints from before "
+            "are kept; a lower optimizer.lr, or train.precision=fp32, may help"
+        )
+
+    def _check_weights(self) -> None:
+        weights = [t for t in self.model.state_dict().values() if t.is_floating_point()]
+        finite = bool(torch.nn.utils.get_total_norm(weights, math.inf).isfinite())
+        if self.world.largest(int(not finite)):
+            raise self._diverged(f"a weight is inf or nan at step {self.progress.step}")
+
+    def _write_row(self, evaluating: bool) -> Row:
+        self._read_losses()
+        step, losses = self.progress.step, self.progress.losses
+        row = {"step": step, "loss": sum(losses) / len(losses), "lr": self.learning_rate(step - 1)}
+        losses.clear()
+        with torch.no_grad():
+            row |= self.task.inspect(self.history)
+            if evaluating:
+                row |= self._evaluate()
+        self.history.append(row)
+        self.world.on_first(lambda: self._log and self._log.append(row))
+        return row
+
+    def _evaluate(self) -> Row:
+        self._check_weights()
+        step, model = self.progress.step, self.average.model
+        if self.world.size > 1:  # batch statistics may differ by rank, and the first is saved
+            for buffer in model.buffers():
+                torch.distributed.broadcast(buffer, 0)
+        metrics = self.task.evaluate(model.eval(), step, self.history)
+        self.model.train()
+        shown = (f"{key} {value:.4g}" for key, value in metrics.items() if isinstance(value, float))
+        note(f"step {step:,}: {', '.join(shown)}")
+        if self.task.best_by:
+            value, best = metrics[self.task.best_by], self.progress.best_value
+            if best is None or value >= best:
+                self.progress.best_step, self.progress.best_value = step, value
+        return metrics
+
+    def _is_best(self) -> bool:
+        return self.progress.best_step == self.progress.step
+
+    def _save(self) -> None:
+        self._read_losses()
+        self._check_weights()
+        self.progress.scaler = self.scaler.state_dict()
+        parts = {
+            "model": self.model.state_dict(),
+            "average": self.average.model.state_dict() if self.average.decay else {},
+            "optimizer": optimizer_state(self.optimizer, self.model),
+            "task": self.task.state_dict(),
+        }
+        keep = self.config.train.keep_checkpoints
+        self.world.on_first(lambda: self.checkpoints.save(parts, asdict(self.progress), keep))
+
+    def _resume(self) -> None:
+        step = self.world.on_first(self.checkpoints.newest_good)
+        if step is None:
+            return
+        self.world.on_first(lambda: self.checkpoints.set_aside_after(step))
+        checkpoint = Checkpoint.read(self.checkpoints.path(step))
+        self.average.model.load_state_dict(checkpoint.weights)
+        self.model.load_state_dict(checkpoint.parts["model"])
+        load_optimizer_state(self.optimizer, self.model, checkpoint.parts.get("optimizer", {}))
+        self.task.load_state_dict(checkpoint.parts.get("task", {}))
+        self.progress = Progress(**checkpoint.progress)
+        if self.progress.scaler:
+            self.scaler.load_state_dict(self.progress.scaler)
+        rate = f", with lr {self.learning_rate(step):.3g}" if step < self.steps else ""
+        note(f"resuming {self.run} at step {step:,} of {self.steps:,}{rate}")
+
+    def _open_log(self) -> list[Row]:
+        self._log = Log(self.run, self.progress.step, self.config.train.tensorboard)
+        return self._log.rows
+
+    def _export(self) -> None:
+        model, step, best = self.average.model, self.progress.step, self.progress.best_step
+        if self.task.export_best and best is not None and best != step:
+            try:
+                model.load_state_dict(Checkpoint.read(self.checkpoints.path(best)).weights)
+                step = best
+            except DiscretaError as error:
+                warn(f"{error}; exporting the last weights in place of these, the best")
+        with torch.no_grad():
+            self.task.export(model.eval(), self.run / "model", step)
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Collect Ctrl-C and SIGTERM in a list, for the loop to act on between steps."""
+    received: list[int] = []
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
+    previous = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,103 @@
+"""The processes of a run: one, or the ranks that torchrun started."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from discreta.devices import resolve_device
+from discreta.errors import DiscretaError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    control: Any = None
+    """A gloo group for everything but gradients; None outside torchrun.
+
+    It never waits for the GPU, and it fails as soon as a peer's process dies, so it can afford
+    a timeout long enough for the first rank to encode a large data set.
+    """
+
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's value, in rank order."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.control)
+        return values
+
+    def largest(self, value: int) -> int:
+        if self.size == 1:
+            return value
+        tensor = torch.tensor(value)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.control)
+        return int(tensor)
+
+    def on_first(self, function: Callable[[], T]) -> T:
+        """Run `function` on the first rank; give every rank its result or its `DiscretaError`."""
+        if self.size == 1:
+            return function()
+        try:
+            outcome: Any = function() if self.rank == 0 else None
+        except DiscretaError as error:
+            outcome = error
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, DiscretaError):
+            raise outcome
+        return outcome
+
+    def share(self, count: int) -> np.ndarray:
+        """Return this rank's run of the indices below `count`. Each falls to exactly one rank."""
+        return np.array_split(np.arange(count), self.size)[self.rank]
+
+    def place(self, model: nn.Module) -> nn.Module:
+        """Move `model` to the device; on several GPUs, batch statistics span the ranks."""
+        if self.control is not None and self.device.type == "cuda":
+            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        return model.to(self.device)
+
+    def parallel(self, model: nn.Module) -> nn.Module:
+        if self.control is None:
+            return model
+        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+
+
+@contextmanager
+def join_world(device_name: str) -> Iterator[World]:
+    device = resolve_device(device_name)
+    if "LOCAL_RANK" not in os.environ:
+        yield World(device)
+        return
+    if device.type == "mps":
+        device = torch.device("cpu")  # gloo cannot exchange MPS tensors
+    if device.type == "cuda":
+        device = resolve_device(f"cuda:{os.environ['LOCAL_RANK']}")
+        torch.cuda.set_device(device)
+    ours = not dist.is_initialized()
+    if ours:
+        store, rank, size = next(dist.rendezvous("env://"))
+        # torchrun's store outlives a restart, with the addresses of the dead ranks still in it.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=dist.PrefixStore(f"attempt-{attempt}", store),
+            rank=rank,
+            world_size=size,
+        )
+    try:
+        control = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+        yield World(device, dist.get_rank(), dist.get_world_size(), control)
+    finally:
+        if ours:
+            dist.destroy_process_group()
