@@ -1,0 +1,25 @@
+# The paper's weak-augmentation recipe, for 8 GPUs. Add data.path=..., and for the
+# paper's other settings data.image_size=56 or data.ratio=0.25.
+data:
+  image_size: 224
+  crop: 0.875
+  calibration_share: 0
+model:
+  backbone: didirn50
+  conditioning: all
+augment:
+  flip: true
+  shift: 0
+  min_area: 0.08
+  color_jitter: 0.4
+optimizer:
+  name: lamb
+  lr: 2e-3
+  scale_by_ratio: true
+  warmup_epochs: 5
+train:
+  batch_size: 1024
+  epochs: 600
+  ema_decay: 0
+  eval_every: 2500
+  checkpoint_every: 2500

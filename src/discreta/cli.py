@@ -1,0 +1,163 @@
+"""The `discreta` command. It imports a model, and with it torch, only once a command runs."""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from discreta import __version__
+from discreta.errors import DiscretaError, StoppedError
+
+Parser = argparse.ArgumentParser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run a command. A user's mistake exits with status 2, and a message without a traceback."""
+    parser = build_parser()
+    arguments, extra = parser.parse_known_args(argv)
+    # argparse cannot collect positional values from both sides of a flag.
+    listed = [name for name in ("overrides", "paths", "prompts") if name in arguments]
+    if extra and (not listed or any(word.startswith("-") for word in extra)):
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    if extra:
+        setattr(arguments, listed[0], [*getattr(arguments, listed[0]), *extra])
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        commands = importlib.import_module(f"discreta.{arguments.model}.commands")
+        getattr(commands, arguments.function)(arguments)
+    except StoppedError as stop:
+        parser.exit(128 + stop.signal_number, f"{stop}\n")
+    except DiscretaError as error:
+        parser.exit(2, f"error: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, "interrupted\n")
+    except BrokenPipeError:  # as in `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def build_parser() -> Parser:
+    parser = Parser("discreta", description="Diffusion where something is discrete.")
+    parser.add_argument("--version", action="version", version=f"discreta {__version__}")
+    models = parser.add_subparsers(dest="model", required=True)
+    _add_didicm(_commands(models, "didicm", "classify images by diffusion over the label"))
+    _add_aquarius(_commands(models, "aquarius", "text-to-image diffusion with ternary weights"))
+    return parser
+
+
+def _commands(models: Any, model: str, summary: str) -> Callable[[str, str], Parser]:
+    commands = models.add_parser(model, help=summary, description=summary).add_subparsers(
+        dest="command", required=True
+    )
+
+    def add(name: str, summary: str) -> Parser:
+        parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        parser.set_defaults(function=f"{name}_" if name in ("eval", "import") else name)
+        return parser
+
+    return add
+
+
+def _add_didicm(add: Callable[[str, str], Parser]) -> None:
+    _config_arguments(add("train", "train or resume, evaluate and export; alone, the demo"))
+
+    evaluate = _run_arguments(add("eval", "metrics and an HTML report"))
+    evaluate.add_argument("--data", metavar="PATH", help="use every labelled image under PATH")
+    evaluate.add_argument("--out", type=_path, metavar="DIR", help="the folder for the report")
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+
+    predict = _run_arguments(add("predict", "classes and probabilities for files or folders"))
+    predict.add_argument("paths", nargs="+", metavar="PATH", help="images, or folders of them")
+    predict.add_argument("--top-k", type=_count, default=3, metavar="K", help="classes to show (3)")
+    predict.add_argument("--coverage", type=float, help="of the prediction sets, such as 0.95")
+    predict.add_argument("--batch-size", type=_count, metavar="N", help="images at a time")
+    output = predict.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print a JSON list")
+    output.add_argument("--csv", action="store_true", help="print CSV")
+
+    for parser in (evaluate, predict):
+        sampler = parser.add_argument_group("another sampler than the model's own")
+        sampler.add_argument("--sampler", dest="method", choices=["cp", "cl", "full"])
+        sampler.add_argument("--solver", choices=["exact", "euler"])
+        sampler.add_argument("--steps", type=_count, metavar="N")
+        sampler.add_argument("--particles", type=_count, metavar="N")
+
+    _config_arguments(add("study", "the paper's table, on any data set"), required=True)
+
+    authors = add("import", "a checkpoint of the authors' code, to a model folder")
+    authors.add_argument("file", metavar="FILE", help="a .pth.tar file")
+    authors.add_argument("--out", required=True, metavar="DIR", help="a new folder")
+    authors.add_argument("--classes", metavar="PATH", help="the class folders, or a list of names")
+    authors.add_argument("--image-size", type=_count, metavar="N", help="if the file lacks it")
+
+
+def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
+    _config_arguments(add("train", "train or resume, pack and sample; alone, the demo"))
+
+    sample = _run_arguments(add("sample", "one PNG for each prompt; RUN may be a packed file"))
+    sample.add_argument("prompts", nargs="+", metavar="PROMPT")
+    sample.add_argument("--out", type=_path, default="samples", metavar="DIR", help="(samples)")
+    sample.add_argument("--negative-prompt", metavar="TEXT", help="what guidance steers away from")
+    sample.add_argument("--height", type=_count, metavar="N", help="in pixels")
+    sample.add_argument("--width", type=_count, metavar="N", help="in pixels")
+    sample.add_argument("--batch-size", type=_count, default=4, metavar="N", help="at a time (4)")
+    sample.add_argument("--low-memory", action="store_true", help="decode in tiles, and unpack")
+
+    evaluate = _run_arguments(add("eval", "prompt agreement on labelled data, or else clip_ratio"))
+    evaluate.add_argument("--data", metavar="PATH", help="in place of the run's own")
+    evaluate.add_argument("--count", type=_count, metavar="N", help="images to generate")
+    evaluate.add_argument("--clip-model", metavar="NAME", help="a hub name or a folder")
+    evaluate.add_argument("--out", type=_path, metavar="DIR", help="the folder for the report")
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+
+    for parser in (sample, evaluate):
+        parser.add_argument("--seed", type=_seed, default=0, metavar="N", help="(0)")
+        parser.add_argument("--steps", type=_count, metavar="N", help="DDIM steps")
+        parser.add_argument("--guidance-scale", type=float, metavar="X", help="1 is no guidance")
+        parser.add_argument("--backend", default="auto", help="auto, dense, int8, unpack or int4")
+
+    pack = add("pack", "a run, checkpoint or model, to one base-3 file")
+    pack.add_argument("run", metavar="RUN", help="a run folder, a checkpoint in one, or a model")
+    pack.add_argument("--out", type=_path, required=True, metavar="FILE")
+    pack.add_argument("--compact", action="store_true", help="the time-embedding path in 8 bits")
+    pack.add_argument("--mode", choices=["ternary", "binary"], help="quantize a float model")
+
+    original = add("import", "the original project's file, to a pipeline folder")
+    original.add_argument("file", metavar="FILE", help="its base-3 .safetensors file")
+    original.add_argument("--out", required=True, metavar="DIR", help="a new folder")
+
+    for parser in (sample, original):
+        parser.add_argument("--text-encoder", metavar="NAME", help="a hub name or a folder")
+        parser.add_argument("--vae", metavar="NAME", help="a hub name or a folder")
+
+
+def _config_arguments(parser: Parser, required: bool = False) -> None:
+    parser.add_argument(
+        "--config", required=required, metavar="F", help="a YAML file, or the name of a recipe"
+    )
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="as in train.steps=100")
+
+
+def _run_arguments(parser: Parser) -> Parser:
+    parser.add_argument("run", metavar="RUN", help="a run folder, or the model/ folder in it")
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
+    return parser
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a positive whole number")
+    return int(text)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**63:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 0 to 2^63 - 1")
+    return int(text)

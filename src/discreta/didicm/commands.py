@@ -1,0 +1,144 @@
+"""What the `discreta didicm` commands do, and print."""
+
+import json
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from discreta.console import is_main_process, note, warn
+from discreta.data.folders import expand, subfolders
+from discreta.didicm import workflow
+from discreta.didicm.authors import import_checkpoint
+from discreta.didicm.classifier import Classifier
+from discreta.didicm.config import Config
+from discreta.didicm.evaluation import all_under, evaluate, held_out
+from discreta.didicm.inference import infer
+from discreta.errors import DiscretaError
+from discreta.files import existing, format_csv, read_json, read_text, unused_folder
+from discreta.training.run_folder import report_folder
+
+
+def train(arguments: Namespace) -> None:
+    run = workflow.train(Config.load(arguments.config, arguments.overrides))
+    if is_main_process():
+        _print_metrics(read_json(run / "report" / "metrics.json"))
+        print(f"model:  {run / 'model'}\nreport: {run / 'report' / 'report.html'}")
+
+
+def eval_(arguments: Namespace) -> None:
+    trained = Classifier.load(arguments.run, arguments.device)
+    classifier = _with_sampler(trained, arguments)
+    if arguments.data:
+        split, parts = arguments.data, all_under(arguments.data, classifier)
+    else:
+        split, data = held_out(classifier)
+        parts = [data]
+    usual = classifier is trained and not arguments.data
+    report = arguments.out or report_folder(arguments.run, usual)
+    metrics = evaluate(classifier, split, *parts, report=report)
+    if arguments.json:
+        note(f"evaluated on: {split}; report: {report / 'report.html'}")
+        print(json.dumps(metrics, indent=2))
+    else:
+        _print_metrics(metrics)
+        print(f"report: {report / 'report.html'}")
+
+
+def predict(arguments: Namespace) -> None:
+    files = expand(arguments.paths)
+    classifier = _with_sampler(Classifier.load(arguments.run, arguments.device), arguments)
+    entries = list(_predictions(classifier, files, arguments))
+    if arguments.json:
+        print(json.dumps(entries, indent=2))
+        return
+    ranks = range(2, len(entries[0]["top"]) + 1)
+    if arguments.csv:
+        others = [f"{column}_{rank}" for rank in ranks for column in ("label", "probability")]
+        rows = [
+            [e["path"], *(v for top in e["top"] for v in top.values()), json.dumps(e["set"])]
+            for e in entries
+        ]
+        print(format_csv([["path", "label", "probability", *others, "set"], *rows]), end="")
+        return
+    rows = [
+        [
+            entry["path"],
+            *(f"{top['label']} {top['probability']:.1%}" for top in entry["top"]),
+            "–" if entry["set"] is None else f"{{{', '.join(entry['set'])}}}",
+        ]
+        for entry in entries
+    ]
+    _print_table([["image", "class", *(f"#{rank}" for rank in ranks), "prediction set"], *rows])
+
+
+def study(arguments: Namespace) -> None:
+    from discreta.didicm.study import Study, run_study  # matplotlib takes a second
+
+    folder = run_study(Study.load(arguments.config, arguments.overrides))
+    print(read_text(folder / "study.md"))
+    print(f"study.md, study.csv and study.png are in {folder}")
+
+
+def import_(arguments: Namespace) -> None:
+    out, names = unused_folder(arguments.out), None
+    if arguments.classes and (source := existing(arguments.classes)).is_dir():
+        from timm.utils import natural_key  # the order in which timm numbers class folders
+
+        names = sorted((folder.name for folder in subfolders(source)), key=natural_key)
+    elif arguments.classes:
+        names = [line.strip() for line in read_text(source).splitlines() if line.strip()]
+    classifier = import_checkpoint(arguments.file, names, arguments.image_size)
+    classifier.save(out)
+    model, size = classifier.config.model, classifier.config.data.image_size
+    print(f"{model.backbone} at {size} px, {len(classifier.classes):,} classes: {out}")
+
+
+def _with_sampler(classifier: Classifier, arguments: Namespace) -> Classifier:
+    flags = {key: getattr(arguments, key) for key in ("method", "solver", "steps", "particles")}
+    chosen = classifier.with_sampler(**{k: v for k, v in flags.items() if v is not None})
+    if classifier.calibration.has_sets and chosen is not classifier:
+        warn("the temperature and prediction sets were fitted for another sampler, and are not used")
+    return chosen
+
+
+def _predictions(
+    classifier: Classifier, files: list[str], arguments: Namespace
+) -> Iterator[dict[str, Any]]:
+    calibration, classes, coverage = classifier.calibration, classifier.classes, arguments.coverage
+    if coverage is not None and not calibration.has_sets:
+        raise DiscretaError("--coverage needs a calibration, and this model and sampler have none")
+    raw = infer(classifier, files, arguments.batch_size).probs
+    coverage = classifier.config.calibration.coverage if coverage is None else coverage
+    sets = calibration.sets(raw, coverage) if calibration.has_sets else [None] * len(files)
+    for file, probs, members in zip(files, calibration.temper(raw), sets, strict=True):
+        best = np.argsort(-probs, kind="stable")[: arguments.top_k]
+        top = [{"label": classes[i], "probability": float(probs[i])} for i in best]
+        named = None if members is None else [classes[i] for i in members]
+        yield {"path": file, **top[0], "top": top, "set": named}
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _print_metrics(metrics: Mapping[str, Any]) -> None:
+    print(
+        f"{metrics['split']}, {metrics['count']:,} images: top-1 {metrics['top1']:.2%}, "
+        f"top-5 {metrics['top5']:.2%}, NLL {metrics['nll']:.3f}, Brier {metrics['brier']:.3f}, "
+        f"ECE {metrics['ece']:.3f}, NFE {metrics['nfe']:.3g}"
+    )
+    if metrics["temperature"] != 1:
+        raw = metrics["uncalibrated"]
+        print(
+            f"without the temperature of {metrics['temperature']:.2f}: "
+            f"NLL {raw['nll']:.3f}, ECE {raw['ece']:.3f}"
+        )
+    if sets := metrics["sets"]:
+        print(
+            f"{sets['target']:.0%} prediction sets cover {sets['coverage']:.1%}, "
+            f"with {sets['mean_size']:.2f} classes on average"
+        )

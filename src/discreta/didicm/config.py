@@ -1,0 +1,163 @@
+"""DiDiCM's config. The defaults are a small recipe for a user's own images."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from discreta.config import Section
+from discreta.training import config as common
+
+CUSTOM = "custom"
+MAX_SIDE = 4096
+Colour = tuple[float, float, float]
+Spread = Annotated[float, Field(gt=0)]
+
+DEMO: dict[str, Any] = {
+    "data.image_size": 16,
+    "augment.shift": 0.07,
+    "model.width": 24,
+    "train.steps": 1000,
+    "train.eval_every": 250,
+}
+"""Further defaults without `data.path`, for the embedded digits."""
+
+PAPER: dict[str, Any] = {
+    "diffusion.draws": 1,
+    "diffusion.label_mix": 0,
+    "diffusion.weighting": "rate",
+    "sampler.solver": "euler",
+}
+"""Further defaults with `model.conditioning=all`, which make it the paper's method."""
+
+
+class DataSection(Section):
+    path: str | None = Field(None, min_length=1)
+    """Class folders, a CSV of file and label, or IDX files. Without it, the embedded digits."""
+    image_size: int | None = Field(None, ge=2, le=MAX_SIDE)
+    """The side that the network sees. By default the images' own up to 64, or the pretrained one."""
+    crop: float = Field(1.0, ge=0.1, le=1)
+    """The share of the shorter side that the central crop keeps."""
+    mean: Colour | None = None
+    """Subtracted from pixels in [0, 1]. By default ImageNet's, or the timm model's own."""
+    std: tuple[Spread, Spread, Spread] | None = None
+    """Divides the pixels, likewise."""
+    ratio: float = Field(1.0, gt=0, le=1)
+    """The stratified share of the training data that is kept, before any split is carved."""
+    validation_share: float | None = Field(None, gt=0, lt=1)
+    """Carved from the training data if there is no validation split. By default 10%, up to 5,000."""
+    calibration_share: float | None = Field(None, ge=0, lt=1)
+    """Carved from the training data, for temperature and sets. By default 10%, up to 5,000."""
+    label_noise: float = Field(0.0, ge=0, lt=1)
+    """The share of training labels that are made wrong, for experiments."""
+    skip_damaged: bool = False
+    """Decode every file before training, and skip and count those that fail."""
+
+
+class DegradeSection(Section):
+    resolution: int | None = Field(None, ge=1, le=MAX_SIDE)
+    """Shrink to this side, then enlarge to `data.image_size` again."""
+    blur: float = Field(0.0, ge=0, le=100)
+    """The standard deviation of a Gaussian blur, in pixels."""
+    noise: float = Field(0.0, ge=0)
+    """The standard deviation of Gaussian noise, seeded for each image; white is 1."""
+    jpeg: int | None = Field(None, ge=1, le=100)
+    """Pass through JPEG at this quality."""
+
+
+class AugmentSection(Section):
+    flip: bool = False
+    """Mirror half of the images. Off by default, because it changes the meaning of some."""
+    shift: float = Field(0.08, ge=0, le=0.5)
+    """The largest random shift, as a share of the side."""
+    min_area: float | None = Field(None, gt=0, le=1)
+    """Take a random crop with at least this share of the area, in place of the central one."""
+    color_jitter: float = Field(0.0, ge=0, le=1)
+    """The strength of random brightness, contrast and saturation."""
+    rand_augment: str | None = Field(None, pattern=r"^rand(-(m|n|mstd|mmax|inc|p)[\d.]+)*$")
+    """RandAugment in timm's notation, such as `rand-m7-mstd0.5-inc1`."""
+    mixup: float = Field(0.0, ge=0)
+    """Mixup's alpha."""
+    cutmix: float = Field(0.0, ge=0)
+    """CutMix's alpha. With mixup as well, each batch gets one of the two."""
+    repeats: int = Field(1, ge=1)
+    """Repeated augmentation: how many times an image appears in a row."""
+
+
+class ModelSection(Section):
+    backbone: str = "didirn8"
+    """`didirn8`, `didirn18`, `didirn34`, `didirn50`, `didirn101`, `didirn152`, or a timm name."""
+    width: int | None = Field(None, ge=4, le=512)
+    """The channels of a DiDiRN's first stage. By default the paper's 64, and 32 for `didirn8`."""
+    pretrained: bool = False
+    """Start from the timm backbone's pretrained weights."""
+    conditioning: Literal["head", "all"] = "head"
+    """Where the label and noise enter: a head on the pooled features, or every block."""
+    objective: Literal["didicm", "cross_entropy"] = "didicm"
+    """`cross_entropy` trains the same backbone without conditioning, as a baseline."""
+    label_smoothing: float = Field(0.0, ge=0, lt=1)
+    """The share of each training label that is spread over all classes."""
+
+
+class DiffusionSection(Section):
+    schedule: Literal["log_linear", "geometric", "exponential"] = "log_linear"
+    """The noise schedule."""
+    draws: int = Field(8, ge=1, le=1024)
+    """Noise draws for each training image, stratified over time. The paper's is 1."""
+    label_mix: float = Field(0.5, ge=0, le=1)
+    """The share of noisy labels drawn uniformly and importance-weighted. The paper's is 0."""
+    weighting: Literal["rate", "flat"] = "flat"
+    """The loss's weight over time: the schedule's rate, as in the paper, or none."""
+
+
+class SamplerSection(Section):
+    method: Literal["cp", "cl", "full"] = "cp"
+    """Diffuse class probabilities, class labels, or probabilities with all K queries a step."""
+    solver: Literal["exact", "euler"] = "exact"
+    """The reverse step. The paper's is `euler`."""
+    steps: int = Field(8, ge=1, le=10_000)
+    """Reverse steps."""
+    particles: int = Field(16, ge=1, le=100_000)
+    """CL's labels for each image."""
+    label_choice: Literal["argmin", "argmax", "sample"] = "argmin"
+    """The label at which CP queries the network."""
+    queries: int = Field(1, ge=1, le=10_000)
+    """How many labels CP queries in a step, to average their scores."""
+    start: float = Field(1.0, gt=0, le=1)
+    """The time at which sampling starts."""
+    spacing: float = Field(2.0, ge=0.25, le=4)
+    """The exact step's times are evenly spaced, to this power."""
+    floor: float = Field(0.01, gt=0, le=1)
+    """The exact step's least probability for a class, times the number of classes."""
+
+
+class CalibrationSection(Section):
+    temperature: bool = True
+    """Fit a temperature and apply it to predictions, if 10 calibration images are misclassified."""
+    coverage: float = Field(0.9, gt=0, lt=1)
+    """How often a prediction set should hold the true class."""
+
+
+class TrainSection(common.TrainSection):
+    export: Literal["best", "last"] = "best"
+    """Which checkpoint becomes the model: the best by validation top-1, or the last."""
+
+
+class OptimizerSection(common.OptimizerSection):
+    scale_by_ratio: bool = False
+    """Divide the learning rate by the square root of `data.ratio`, as the weak recipe does."""
+
+
+class Config(common.RunConfig):
+    """Everything about a DiDiCM run. Sections may be given as dicts: `train={"steps": 100}`."""
+
+    recipes: ClassVar[str] = "didicm"
+
+    train: TrainSection = TrainSection()
+    optimizer: OptimizerSection = OptimizerSection()
+    data: DataSection = DataSection()
+    degrade: DegradeSection = DegradeSection()
+    augment: AugmentSection = AugmentSection()
+    model: ModelSection = ModelSection()
+    diffusion: DiffusionSection = DiffusionSection()
+    sampler: SamplerSection = SamplerSection()
+    calibration: CalibrationSection = CalibrationSection()

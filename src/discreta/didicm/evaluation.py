@@ -1,0 +1,77 @@
+"""Evaluating a classifier on labelled images."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from discreta.data.label_layouts import read_labelled
+from discreta.data.labelled import Labelled
+from discreta.didicm.classifier import Classifier
+from discreta.didicm.inference import infer
+from discreta.didicm.metrics import PROBABILITY_FLOOR, Outcomes
+from discreta.didicm.splits import make_splits
+from discreta.errors import DiscretaError
+from discreta.files import PathLike, write_json
+
+_COVERAGES = (0.5, 0.8, 0.9, 0.95)
+
+
+def evaluate(
+    classifier: Classifier, split: str, *parts: Labelled, report: Path | None = None
+) -> dict[str, Any]:
+    """Return the metrics over all `parts`, and write them and the report to the folder `report`.
+
+    They describe what `predict` gives, temperature included; "uncalibrated" is without it.
+    """
+    results = [infer(classifier, part) for part in parts]
+    raw = np.concatenate([result.probs for result in results])
+    labels = np.concatenate([part.labels for part in parts])
+    calibration, config = classifier.calibration, classifier.config
+    outcomes = Outcomes.of(calibration.temper(raw), labels)
+    _, accuracy = outcomes.accuracy_by_coverage()
+    metrics = {
+        "split": split,
+        **outcomes.summary(),
+        "nfe": sum(result.nfe * len(result.probs) for result in results) / len(labels),
+        "nll_floor": PROBABILITY_FLOOR,
+        "step": classifier.step,
+        "temperature": calibration.temperature,
+        "uncalibrated": Outcomes.of(raw, labels).summary(),
+        "sets": None,
+        "accuracy_at_coverage": {str(c): accuracy[int(c * len(labels))] for c in _COVERAGES},
+        "per_class": outcomes.per_class(classifier.classes),
+    }
+    if calibration.has_sets:
+        sets = calibration.sets(raw, config.calibration.coverage)
+        metrics["sets"] = {
+            "target": config.calibration.coverage,
+            "coverage": float(np.mean([y in s for y, s in zip(labels, sets, strict=True)])),
+            "mean_size": float(np.mean([len(members) for members in sets])),
+        }
+    if report is not None:
+        from discreta.didicm.report import write_evaluation  # matplotlib takes a second
+
+        write_json(report / "metrics.json", metrics)
+        write_evaluation(report, classifier, max(parts, key=len), outcomes, metrics)
+    return metrics
+
+
+def held_out(classifier: Classifier) -> tuple[str, Labelled]:
+    """Return the name and images of the run's test split, or of its validation split."""
+    if classifier.data_fingerprint is None:
+        raise DiscretaError("this model does not know where its data is; pass --data PATH")
+    splits = make_splits(classifier.config)
+    if splits.test is None and splits.fingerprint() != classifier.data_fingerprint:
+        raise DiscretaError(
+            f"{classifier.config.data.path} has changed since training, so its validation split "
+            "could now hold training images; pass --data PATH"
+        )
+    name, data = splits.final()
+    return name, data.matched_to(classifier.classes, f"the {name} split")
+
+
+def all_under(path: PathLike, classifier: Classifier) -> list[Labelled]:
+    skip = classifier.config.data.skip_damaged
+    parts = read_labelled(path).values()
+    return [part.matched_to(classifier.classes, str(path)).checked(skip) for part in parts]

@@ -1,0 +1,68 @@
+"""From a picture to the network's input: the crop, the degradations and the normalisation."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image, ImageFilter
+from torch import Tensor
+
+from discreta.didicm.config import Config
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+BICUBIC = Image.Resampling.BICUBIC
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    config: Config
+
+    @property
+    def size(self) -> int:
+        return self.config.data.image_size or 224
+
+    def crop(self, image: Image.Image) -> Image.Image:
+        side = min(image.size) * self.config.data.crop
+        left, top = (image.width - side) / 2, (image.height - side) / 2
+        return image.resize((self.size, self.size), BICUBIC, (left, top, left + side, top + side))
+
+    def degrade(self, image: Image.Image, key: int | None) -> Image.Image:
+        """Lower the resolution, and add the damage that is seeded by `key`.
+
+        Damage imitates what a user's pictures have already suffered, so they have no key.
+        """
+        degrade = self.config.degrade
+        if degrade.resolution and degrade.resolution < self.size:
+            image = image.resize((degrade.resolution,) * 2, BICUBIC).resize(image.size, BICUBIC)
+        if key is None:
+            return image
+        if degrade.blur:
+            image = image.filter(ImageFilter.GaussianBlur(degrade.blur))
+        if degrade.noise:
+            generator = np.random.default_rng([self.config.seed, 3, key])
+            noisy = generator.normal(np.asarray(image), 255 * degrade.noise)
+            image = Image.fromarray(np.rint(noisy).clip(0, 255).astype(np.uint8))
+        if degrade.jpeg:
+            image.save(encoded := io.BytesIO(), "JPEG", quality=degrade.jpeg)
+            image = Image.open(encoded)
+        return image
+
+    def __call__(self, image: Image.Image, key: int | None = None) -> Image.Image:
+        return self.degrade(self.crop(image), key)
+
+    def normalize(self, pixels: Tensor) -> Tensor:
+        """Return the input [B, 3, S, S] for pixels [B, S, S, 3] from 0 to 255."""
+        data = self.config.data
+        mean, std = torch.tensor([data.mean or IMAGENET_MEAN, data.std or IMAGENET_STD])
+        scale, offset = torch.stack([1 / (255 * std), -mean / std]).to(
+            pixels.device, non_blocking=True
+        )
+        return torch.addcmul(offset, pixels, scale).permute(0, 3, 1, 2)
+
+
+def to_pixels(images: Sequence[Image.Image]) -> Tensor:
+    """Return uint8 [B, S, S, 3], which is a quarter of the floats' size to send to a device."""
+    return torch.from_numpy(np.stack([np.asarray(image) for image in images]))

@@ -1,0 +1,80 @@
+"""The four splits of a run, and which images each may hold."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from discreta.data.digits import digits
+from discreta.data.label_layouts import read_labelled
+from discreta.data.labelled import Labelled
+from discreta.didicm.config import Config
+from discreta.errors import DiscretaError
+
+_DEFAULT_SHARE, _DEFAULT_MOST = 0.1, 5000
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Labelled
+    validation: Labelled
+    """Chooses the checkpoint."""
+    calibration: Labelled
+    """Fits the temperature and the prediction sets, and nothing else. It may be empty."""
+    test: Labelled | None
+    """Gives the final figures, and nothing else."""
+
+    def final(self) -> tuple[str, Labelled]:
+        return ("validation", self.validation) if self.test is None else ("test", self.test)
+
+    def fingerprint(self) -> str:
+        return "-".join(s.fingerprint() for s in (self.train, self.validation, self.calibration))
+
+    def __str__(self) -> str:
+        sizes = (f"{len(split):,} {name}" for name, split in vars(self).items() if split)
+        return f"{len(self.train.classes):,} classes; images: {', '.join(sizes)}"
+
+
+def make_splits(config: Config, given: Mapping[str, Labelled] | None = None) -> Splits:
+    """Return the splits of `given`, or of the config's data."""
+    data, source = config.data, config.data.path or "the data"
+    found = dict(given or (read_labelled(data.path) if data.path else digits()))
+    if "train" not in found:
+        raise DiscretaError(f"{source}: there is no training split, only {', '.join(found)}")
+    if data.skip_damaged:
+        found = {name: split.checked(skip_damaged=True) for name, split in found.items()}
+    train = found.pop("train")
+    if len(np.unique(train.labels)) < 2:
+        raise DiscretaError(
+            f"{source}: only one class, '{train.classes[train.labels[0]]}', and a classifier "
+            "needs two or more. data.path is the folder that holds the class folders"
+        )
+    found = {
+        name: split.matched_to(train.classes, f"{source}: the {name} split")
+        for name, split in found.items()
+    }
+    if data.ratio < 1:
+        _, train = train.divide(1 - data.ratio, [config.seed, 4])
+
+    default = min(_DEFAULT_SHARE, _DEFAULT_MOST / len(train))
+    calibrating = default if data.calibration_share is None else data.calibration_share
+    validating = 0.0 if "validation" in found else data.validation_share or default
+    if validating + calibrating >= 1:
+        raise DiscretaError("data.validation_share and data.calibration_share leave no training")
+    if validating:
+        found["validation"], train = train.divide(validating, [config.seed, 5], at_least=1)
+    if not found["validation"]:
+        raise DiscretaError(
+            f"{source}: with one image in each class, none is left to validate on; "
+            "add images or a val/ folder, or raise data.ratio"
+        )
+    calibration, train = train.divide(calibrating / (1 - validating), [config.seed, 6])
+    train = _with_wrong_labels(train, data.label_noise, config.seed)
+    return Splits(train, found["validation"], calibration, found.get("test"))
+
+
+def _with_wrong_labels(data: Labelled, share: float, seed: int) -> Labelled:
+    generator, labels = np.random.default_rng([seed, 7]), data.labels.copy()
+    wrong = generator.choice(len(data), round(share * len(data)), replace=False)
+    labels[wrong] += generator.integers(1, len(data.classes), len(wrong))
+    return replace(data, labels=labels % len(data.classes))
