@@ -24,15 +24,14 @@ def warn(message: str) -> None:
 
 
 def progress(items: Iterable[Any] | None, description: str, **options: Any) -> tqdm:
-    """Return a bar that appears after a second, and is sparing with a log file."""
+    """Return a bar that appears only for slow work, and is sparing with a log file."""
     interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return tqdm(
-        items,
-        description,
-        delay=1,
-        leave=False,
-        mininterval=0.2 if interactive else 15,
-        maxinterval=30,
-        disable=not is_main_process() or bool(os.environ.get("TQDM_DISABLE")),
-        **options,
-    )
+    defaults = {
+        "desc": description,
+        "delay": 1 if interactive else 15,
+        "leave": False,
+        "mininterval": 0.2 if interactive else 15,
+        "maxinterval": 30,
+        "disable": not is_main_process() or bool(os.environ.get("TQDM_DISABLE")),
+    }
+    return tqdm(items, **{**defaults, **options})

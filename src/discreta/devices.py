@@ -53,3 +53,8 @@ def autocast_dtype(device: torch.device, precision: str = "auto") -> torch.dtype
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
     enabled = dtype != torch.float32
     return torch.autocast(device.type, dtype if enabled else None, enabled=enabled)
+
+
+def frozen_dtype(device: torch.device) -> torch.dtype:
+    """Return the type for a pretrained encoder. Never fp16, in which VAEs can overflow."""
+    return torch.bfloat16 if autocast_dtype(device) == torch.bfloat16 else torch.float32

@@ -1,0 +1,9 @@
+# Fashion-MNIST on a laptop. Get the data with: apt-get install dataset-fashion-mnist
+data:
+  path: /usr/share/datasets/fashion-mnist
+text:
+  max_tokens: 12
+train:
+  steps: 2000
+evaluation:
+  count: 1000

@@ -1,0 +1,22 @@
+"""Aquarius: text-to-image diffusion whose weights are ternary from the first step."""
+
+from discreta.aquarius.config import Config
+from discreta.aquarius.packed_unet import load_packed, save_packed
+from discreta.aquarius.packing import pack_base3, unpack_base3
+from discreta.aquarius.pipeline import AquariusPipeline
+from discreta.aquarius.quantizer import fake_quantize, quantize
+from discreta.aquarius.unet import build_unet
+from discreta.aquarius.workflow import train
+
+__all__ = [
+    "AquariusPipeline",
+    "Config",
+    "build_unet",
+    "fake_quantize",
+    "load_packed",
+    "pack_base3",
+    "quantize",
+    "save_packed",
+    "train",
+    "unpack_base3",
+]

@@ -1,0 +1,53 @@
+"""Backends: ways to run the same packed layers. A new one is a module, and a line here."""
+
+from typing import Protocol
+
+import torch
+from torch import nn
+
+from discreta.aquarius.backends import dense, int4, int8, unpack
+from discreta.aquarius.backends.base import PackedLayer
+from discreta.aquarius.layers import Layer
+from discreta.aquarius.quantizer import Quantized
+from discreta.console import warn
+from discreta.devices import PRECISIONS, fastest_dtype
+from discreta.errors import DiscretaError, first_few
+
+
+class Backend(Protocol):
+    def obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Return why the backend cannot run so, or None if it can."""
+
+    def build(self, layer: Layer, weight: Quantized, dtype: torch.dtype) -> PackedLayer:
+        """Return a stand-in for `layer` on the weight's device, with `layer`'s own bias."""
+
+
+BACKENDS: dict[str, Backend] = {"dense": dense, "int4": int4, "int8": int8, "unpack": unpack}
+_PREFERRED = ("int8", "unpack", "dense")
+
+
+def choose(
+    name: str, mode: str, device: torch.device, dtype: torch.dtype | None
+) -> tuple[str, torch.dtype]:
+    """Return the backend to use and the type to compute in, or raise if it cannot run."""
+    if name != "auto" and name not in BACKENDS:
+        raise DiscretaError(f"unknown backend '{name}'; choose auto, {', '.join(BACKENDS)}")
+    dtype = dtype or fastest_dtype(device)
+    if dtype not in PRECISIONS.values():
+        raise DiscretaError(f"a packed model computes in float32, bfloat16 or float16, not {dtype}")
+    obstacles = {key: backend.obstacle(device, dtype) for key, backend in BACKENDS.items()}
+    if mode == "float":
+        obstacles = {key: "the model's weights are not low-bit" for key in BACKENDS}
+        obstacles["dense"] = None
+    best = next(key for key in _PREFERRED if obstacles[key] is None)
+    if name != "auto" and obstacles[name]:
+        raise DiscretaError(
+            f"the {name} backend cannot run on {device}: {obstacles[name]}; use '{best}'"
+        )
+    return best if name == "auto" else name, dtype
+
+
+def report_detours(name: str, unet: nn.Module) -> None:
+    """Name the layers that a backend had to leave to `unpack`."""
+    if layers := [key for key, layer in unet.named_modules() if getattr(layer, "is_detour", False)]:
+        warn(f"the {name} kernel cannot take these shapes, so they are unpacked: {first_few(layers)}")

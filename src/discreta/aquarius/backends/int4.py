@@ -1,0 +1,81 @@
+"""`int4`: torch's fused kernel, which computes (code - 8)·scale inside the matrix product.
+
+Codes 7, 8 and 9 with the stored scale represent a ternary weight without any division.
+A convolution is im2col and the same product.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from discreta.aquarius.backends import unpack
+from discreta.aquarius.backends.base import PackedLayer
+from discreta.aquarius.layers import Layer
+from discreta.aquarius.quantizer import Quantized
+
+_MAX_ROWS = 2**19  # the CUDA kernel's grid has room for 2^20
+
+
+class Int4Layer(PackedLayer):
+    codes: Tensor
+    scales_and_zeros: Tensor
+
+    def __init__(self, layer: Layer, weight: Quantized, dtype: torch.dtype, group: int) -> None:
+        super().__init__(layer)
+        self.group = group
+        codes = weight.codes.flatten(1)
+        outputs, inputs = codes.shape
+        padding = (0, 0, 0, -outputs % 16)
+        # A stored group may cross rows. The kernel's group divides both, so it never does.
+        scales = weight.scales.repeat_interleave(weight.group_size // group)
+        scales = F.pad(scales[: codes.numel() // group].view(outputs, -1), padding).T
+        scales = scales if dtype == torch.float32 else scales.to(dtype)
+        codes = F.pad(codes, padding).add_(8).view(torch.uint8)
+        if codes.is_cuda:
+            tiles = math.gcd(inputs, 128) // 16
+            packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], tiles)
+        else:
+            packed = torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
+        self.register_buffer("codes", packed)
+        self.register_buffer("scales_and_zeros", torch.stack([scales, scales * 0], 2).contiguous())
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.is_conv:
+            return self._linear(self._patches(x)).permute(0, 3, 1, 2)
+        return self._linear(x)
+
+    def _patches(self, x: Tensor) -> Tensor:
+        """Return [B, H, W, C·kh·kw] with one copy; `F.unfold` would need a transpose after it."""
+        if any(self.padding):
+            x = F.pad(x, [side for side in reversed(self.padding) for _ in range(2)])
+        for axis, size in enumerate(self.shape[2:]):
+            gap = self.dilation[axis]
+            x = x.unfold(2 + axis, (size - 1) * gap + 1, self.stride[axis])[..., ::gap]
+        return x.permute(0, 2, 3, 1, 4, 5).flatten(3)
+
+    def _linear(self, x: Tensor) -> Tensor:
+        kernel = torch._weight_int4pack_mm if x.is_cuda else torch._weight_int4pack_mm_for_cpu
+        rows, scales = x.reshape(-1, x.shape[-1]).contiguous(), self.scales_and_zeros.to(x.dtype)
+        parts = [kernel(part, self.codes, self.group, scales) for part in rows.split(_MAX_ROWS)]
+        out = (parts[0] if len(parts) == 1 else torch.cat(parts))[:, : self.shape[0]]
+        out = out.contiguous() if self.bias is None else out + self.bias
+        return out.unflatten(0, x.shape[:-1])
+
+
+def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
+        return "its kernel needs an Ampere GPU or a later one"
+    if device.type == "cuda" and dtype != torch.bfloat16:
+        return "its CUDA kernel computes in bfloat16 alone"
+    return None if device.type in ("cpu", "cuda") else "its kernel is for the CPU and CUDA"
+
+
+def build(layer: Layer, weight: Quantized, dtype: torch.dtype) -> PackedLayer:
+    group = math.gcd(weight.codes[0].numel(), weight.group_size, 256)
+    if group < 32:
+        detour = unpack.build(layer, weight, dtype)
+        detour.is_detour = True
+        return detour
+    return Int4Layer(layer, weight, dtype, group)

@@ -1,0 +1,76 @@
+"""`int8`: integer convolutions and products on the CPU's vector instructions, through oneDNN.
+
+The kernels take one weight scale for each output channel, so a group's own scale is folded
+into its codes. Activations are scaled to uint8 at each call.
+"""
+
+import math
+import platform
+
+import torch
+from torch import Tensor
+
+from discreta.aquarius.backends.base import PackedLayer, channels_last
+from discreta.aquarius.layers import Layer
+from discreta.aquarius.quantizer import Quantized
+
+
+def _weight_levels() -> int:
+    """Without VNNI, two products are summed in 16 bits, which weights above 63 would overflow."""
+    return 127 if torch.cpu._is_vnni_supported() else 63
+
+
+class Int8Layer(PackedLayer):
+    scales: Tensor
+    zero_points: Tensor
+
+    def __init__(self, layer: Layer, weight: Quantized) -> None:
+        super().__init__(layer)
+        rows = weight.dequantize().flatten(1)
+        scales = torch.maximum(rows.amax(1), -rows.amin(1)).clamp_min(1e-12) / _weight_levels()
+        levels = rows.div_(scales[:, None]).round_().to(torch.int8).view(self.shape)
+        self.register_buffer("scales", scales)
+        self.register_buffer("zero_points", torch.zeros(len(scales), dtype=torch.int64))
+        self.opaque_bytes = levels.nbytes  # oneDNN's layout is no ordinary buffer
+        if self.is_conv:
+            geometry = (self.stride, self.padding, self.dilation, 1)
+            self.packed = torch.ops.onednn.qconv_prepack(levels, scales, 1.0, 1, *geometry, None)
+        else:
+            self.packed = torch.ops.onednn.qlinear_prepack(levels, None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        activations = _to_uint8(channels_last(x) if self.is_conv else x.contiguous())
+        bias = None if self.bias is None else self.bias.float()
+        operands = (*activations, self.packed, self.scales, self.zero_points, bias)
+        output = (1.0, 0, x.dtype, "none", [], "")
+        if self.is_conv:
+            geometry = (self.stride, self.padding, self.dilation, 1)
+            return torch.ops.onednn.qconv_pointwise(*operands, *geometry, *output)
+        return torch.ops.onednn.qlinear_pointwise(*operands, *output)
+
+
+def _to_uint8(x: Tensor) -> tuple[Tensor, float, int]:
+    """Return levels, scale and zero point. A spare level at each end makes clamping needless."""
+    in_memory_order = x.permute(0, 2, 3, 1) if x.ndim == 4 and not x.is_contiguous() else x
+    low, high = (float(bound) for bound in torch.aminmax(in_memory_order))
+    if not math.isfinite(high - low):
+        return torch.ones_like(x, dtype=torch.uint8), math.nan, 1
+    scale = max(max(high, 0) - min(low, 0), 1e-12) / 253
+    zero_point = 1 + round(-min(low, 0) / scale)
+    shifted = torch.add(torch.tensor(zero_point + 0.5), x.float(), alpha=1 / scale)
+    return shifted.to(torch.uint8), scale, zero_point
+
+
+def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    if device.type != "cpu" or not (is_x86 and torch.backends.mkldnn.is_available()):
+        return "its kernels are oneDNN's, for x86 CPUs"
+    if not torch.cpu._is_avx2_supported():
+        return "its kernels need AVX2"
+    if dtype == torch.float16 or (dtype == torch.bfloat16 and not torch.cpu._is_avx512_supported()):
+        return f"on this CPU its kernels cannot give {dtype}"
+    return None
+
+
+def build(layer: Layer, weight: Quantized, dtype: torch.dtype) -> PackedLayer:
+    return Int8Layer(layer, weight)

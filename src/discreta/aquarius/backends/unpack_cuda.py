@@ -1,0 +1,72 @@
+"""`unpack` on CUDA: one Triton launch expands a layer, straight into channels-last order."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from discreta.aquarius.backends.base import PackedLayer
+from discreta.aquarius.layers import Layer
+from discreta.aquarius.quantizer import Quantized, as_groups
+
+_WORDS_PER_PROGRAM = 512
+
+
+@triton.jit
+def _expand(
+    words: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    word_count: tl.tensor,
+    last_group: tl.tensor,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    word = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    lane = tl.arange(0, 8)[None, :]
+    inside = word < word_count
+    codes = ((tl.load(words + word, inside, 0).to(tl.int32) >> (2 * lane)) & 3) - 1
+    place = word * 8 + lane
+    # The output runs (filter, tap, channel), while groups run (filter, channel, tap).
+    if CHANNELS % 8 == 0 and 8 * TAPS <= GROUP:
+        # A word's eight weights share a filter and a tap, and span at most two groups.
+        row = word * 8 // CHANNELS
+        first = (row // TAPS * CHANNELS + word * 8 % CHANNELS) * TAPS + row % TAPS
+        group = tl.minimum(first // GROUP, last_group)
+        this, following = tl.load(scales + group), tl.load(scales + tl.minimum(group + 1, last_group))
+        scale = tl.where(first % GROUP + lane * TAPS < GROUP, this, following)
+    else:
+        line = place // CHANNELS
+        index = (line // TAPS * CHANNELS + place % CHANNELS) * TAPS + line % TAPS
+        scale = tl.load(scales + tl.minimum(index // GROUP, last_group))
+    tl.store(out + place, codes.to(tl.float32) * scale.to(tl.float32), inside)
+
+
+class CudaUnpackLayer(PackedLayer):
+    """Codes are kept in the order of the output, eight to an int16."""
+
+    words: Tensor
+    scales: Tensor
+
+    def __init__(self, layer: Layer, weight: Quantized) -> None:
+        super().__init__(layer)
+        self.group_size = weight.group_size
+        ordered = weight.codes.permute(0, 2, 3, 1) if self.is_conv else weight.codes
+        digits = as_groups(ordered + 1, 8).view(torch.uint8).view(-1, 4).unbind(1)
+        packed = digits[0] | digits[1] << 2 | digits[2] << 4 | digits[3] << 6
+        self.register_buffer("words", packed.view(torch.int16))
+        self.register_buffer("scales", weight.scales)
+
+    def expand(self, dtype: torch.dtype) -> Tensor:
+        count, (outputs, channels, *kernel) = len(self.words), self.shape
+        out = torch.empty(8 * count, dtype=dtype, device=self.words.device)
+        sizes = (channels, self.shape[2:].numel(), self.group_size, _WORDS_PER_PROGRAM)
+        with torch.cuda.device(out.device):
+            grid = (triton.cdiv(count, _WORDS_PER_PROGRAM),)
+            _expand[grid](self.words, self.scales, out, count, len(self.scales) - 1, *sizes)
+        return out[: self.shape.numel()].view(outputs, *kernel, channels).movedim(-1, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.product(x, self.expand(x.dtype))

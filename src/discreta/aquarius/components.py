@@ -1,0 +1,110 @@
+"""A model's frozen parts, and how a folder or a single file carries them."""
+
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from pydantic import ValidationError
+
+from discreta.aquarius.config import Settings
+from discreta.aquarius.model_file import ATTACHED, FILE_NAME, ModelFile
+from discreta.aquarius.sources import Source
+from discreta.config import explain, merge
+from discreta.errors import DiscretaError
+from discreta.files import PathLike, existing
+
+MAX_ATTACHED_BYTES = 8_000_000  # a local encoder up to this size travels inside a packed file
+# Each part's folder, with its role in messages and the section and key of its name.
+_PARTS = {"text_encoder": ("text encoder", "text", "encoder"), "vae": ("VAE", "latents", "vae")}
+
+
+def find_model_file(path: PathLike) -> Path:
+    root = existing(path)
+    for candidate in (root, root / FILE_NAME, root / "model" / FILE_NAME):
+        if candidate.is_file():
+            return candidate
+    raise DiscretaError(
+        f"{path}: no model/{FILE_NAME} here. If its training is not finished, "
+        "`discreta aquarius pack` makes a model from the newest checkpoint"
+    )
+
+
+def read_settings(values: dict[str, Any] | None, path: Path) -> Settings:
+    if values is None:
+        raise DiscretaError(f"{path} holds a UNet alone, without encoders; use load_packed")
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        raise DiscretaError(f"{path}: not a sound model: {explain(Settings, error)}") from None
+
+
+@dataclass(frozen=True)
+class Components:
+    """Settings, with the encoders that they name found and verified."""
+
+    settings: Settings
+    sources: dict[str, Source]
+    scratch: Any = None
+    """The temporary folder of encoders that came inside a file. It lives as long as this does."""
+
+    @classmethod
+    def find(cls, file: ModelFile, path: Path, **names: str | None) -> Self:
+        """Find the encoders of the file read from `path`, unless `names` has others for them."""
+        settings, home, scratch = read_settings(file.pipeline, path), path.parent, None
+        if attached := [key for key in file.tensors if key.startswith(ATTACHED)]:
+            scratch = tempfile.TemporaryDirectory(prefix="discreta-")
+            home = Path(scratch.name)
+        for key in attached:
+            part, _, name = key.removeprefix(ATTACHED).partition("/")
+            if part not in _PARTS or name != Path(name).name or not name.strip("."):
+                raise DiscretaError(f"{path}: not a sound model: it holds a file named {key!r}")
+            (home / part).mkdir(exist_ok=True)
+            (home / part / name).write_bytes(file.tensors[key].view(torch.uint8).numpy().tobytes())
+        sources = {}
+        for part, (role, section, key) in _PARTS.items():
+            stored = getattr(settings, section)
+            if other := names.get(part):
+                sources[part] = Source.find(role, other)
+            elif getattr(stored, key):
+                sources[part] = Source.find(role, getattr(stored, key), stored.revision, home)
+        return cls(settings, sources, scratch)
+
+    def described(self, beside: tuple[str, ...] = ()) -> dict[str, Any]:
+        """Return the settings to store, with the parts in `beside` named by relative folders."""
+        return merge(self.settings.model_dump(mode="json"), naming(self.sources, beside))
+
+    def write_folder(self, file: ModelFile, folder: Path) -> None:
+        """Write a model folder, with a copy of each encoder that is not on the hub."""
+        local = tuple(part for part, source in self.sources.items() if source.files)
+        for part in local:
+            self.sources[part].copy_to(folder / part)
+        bare = replace(file, tensors=_without_attachments(file), pipeline=self.described(local))
+        bare.write(folder / FILE_NAME)
+
+    def write_file(self, file: ModelFile, path: Path) -> None:
+        """Write one file. Small local encoders go inside it, and large ones are named by path."""
+        tensors, inside = _without_attachments(file), []
+        for part, source in self.sources.items():
+            if 0 < sum(item.stat().st_size for item in source.files) <= MAX_ATTACHED_BYTES:
+                inside.append(part)
+                for item in source.files:
+                    content = torch.from_numpy(np.fromfile(item, np.uint8))
+                    tensors[f"{ATTACHED}{part}/{item.name}"] = content
+        replace(file, tensors=tensors, pipeline=self.described(tuple(inside))).write(path)
+
+
+def naming(sources: dict[str, Source], beside: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Return the config keys that name `sources`."""
+    values = {}
+    for part, source in sources.items():
+        _, section, key = _PARTS[part]
+        name = f"./{part}" if part in beside else source.name
+        values[section] = {key: name, "revision": source.revision}
+    return values
+
+
+def _without_attachments(file: ModelFile) -> dict[str, torch.Tensor]:
+    return {key: tensor for key, tensor in file.tensors.items() if not key.startswith(ATTACHED)}

@@ -1,0 +1,178 @@
+"""Aquarius's config. The defaults are a small recipe, in pixels, for a user's own images."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from discreta.config import Section
+from discreta.data.digits import UNSEEN_PAIRS
+from discreta.training import config as common
+
+SEEDED = "seeded"
+MAX_SIDE = 4096
+Channels = Annotated[int, Field(ge=1)]
+
+DEMO: dict[str, Any] = {
+    "data.image_size": 16,
+    "data.caption_template": "a {}",
+    "data.unseen_classes": UNSEEN_PAIRS,
+    "text.encoder": SEEDED,
+    "text.max_tokens": 8,
+    "train.steps": 800,
+    "train.eval_every": 400,
+    "sampling.steps": 10,
+    "evaluation.backend": "int4",
+    "evaluation.count": 150,
+}
+"""Further defaults without `data.path`, for the embedded digits."""
+
+
+class DataSection(Section):
+    path: str | None = Field(None, min_length=1)
+    """Captioned or labelled images. Without it, the embedded digits."""
+    image_size: int | None = Field(None, ge=4, le=MAX_SIDE)
+    """The side, or with buckets the longest. By default the images' own, up to 64 (VAE: 256)."""
+    min_side: int | None = Field(None, ge=4, le=MAX_SIDE)
+    """Turns aspect buckets on, with sides from this to `image_size`. Without it, squares."""
+    bucket_step: int = Field(64, ge=1)
+    """The sides of buckets are multiples of this."""
+    caption_template: str = "a photo of a {}"
+    """The caption of labelled images; `{}` stands for the class."""
+    unseen_classes: list[str] = Field(default_factory=list)
+    """Classes that are kept out of training, and evaluated separately."""
+    cache_dir: str | None = Field(None, min_length=1)
+    """Where latents and embeddings are kept. By default, `cache/` in the run folder."""
+    skip_damaged: bool = False
+    """Decode every file before training, and skip and count those that fail."""
+
+    @field_validator("caption_template")
+    @classmethod
+    def _has_placeholder(cls, template: str) -> str:
+        if "{}" not in template:
+            raise ValueError("it needs {} where the class name goes")
+        return template
+
+    @model_validator(mode="after")
+    def _sides_in_order(self) -> Self:
+        if self.min_side and self.image_size and self.min_side > self.image_size:
+            raise ValueError("data.min_side is above data.image_size; lower it, or set it to null")
+        return self
+
+
+class TextSection(Section):
+    encoder: str = Field("sentence-transformers/all-MiniLM-L6-v2", min_length=1)
+    """A transformers model by hub name or folder, or `seeded` for a tiny random one."""
+    revision: str | None = None
+    """The hub's commit, or a folder's digest. It is filled in, and then held to."""
+    max_tokens: int = Field(32, ge=1, le=4096)
+    """Longer captions are cut."""
+    normalize: bool = True
+    """Give each token's embedding zero mean and unit variance. The original does not."""
+    mask: bool = True
+    """Hide padding from cross-attention. The original does not."""
+
+
+class LatentsSection(Section):
+    vae: str | None = Field(None, min_length=1)
+    """An `AutoencoderKL` by hub name, `owner/name/subfolder` or folder. Without it, pixels."""
+    revision: str | None = None
+    """The hub's commit, or a folder's digest. It is filled in, and then held to."""
+    patch: int = Field(4, ge=1, le=64)
+    """Without a VAE, the side of the squares of pixels that become one position."""
+
+
+class ModelSection(Section):
+    mode: Literal["ternary", "binary", "float"] = "ternary"
+    """The weights' values."""
+    group_size: int = Field(128, ge=1, le=2**16)
+    """Weights that share a scale."""
+    channels: list[Channels] = Field([64, 128], min_length=1)
+    """The UNet's width at each level. The original's is [256, 512, 1024, 1024]."""
+    layers_per_block: int = Field(1, ge=1)
+    """Residual blocks at each level. The original has 2."""
+    heads: int = Field(4, ge=1)
+    """Attention heads. The original has 8."""
+    init_from: str | None = Field(None, min_length=1)
+    """An earlier run or model to fine-tune. Its architecture and encoders become the defaults."""
+    gradient_checkpointing: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+
+    @model_validator(mode="after")
+    def _divisible(self) -> Self:
+        if any(width % 32 or width % self.heads for width in self.channels):
+            raise ValueError("model.channels must be multiples of 32 and of model.heads")
+        return self
+
+
+class DiffusionSection(Section):
+    schedule: Literal["cosine"] = "cosine"
+    """The noise schedule, over 1,000 timesteps."""
+    prediction: Literal["x0", "v"] = "x0"
+    """What the UNet predicts."""
+    min_snr: float | None = Field(None, gt=0)
+    """Weight the loss by the signal-to-noise ratio, capped at this. The original does not."""
+    caption_dropout: float = Field(0.1, ge=0, lt=1)
+    """The share of captions replaced by an empty one, which guidance needs. The original's is 0."""
+
+
+class SamplingSection(Section):
+    steps: int = Field(20, ge=1, le=1000)
+    """The pipeline's default number of DDIM steps."""
+    guidance_scale: float = Field(3.0, ge=0)
+    """The pipeline's default guidance. 1 is none, and is the default without caption dropout."""
+
+
+class EvaluationSection(Section):
+    prompts: list[str] = Field(default_factory=list)
+    """For the sample grids. By default the classes, or some validation captions."""
+    count: int = Field(500, ge=1)
+    """Images generated for prompt agreement."""
+    backend: Literal["auto", "dense", "int4", "int8", "unpack"] = "auto"
+    """The backend for the samples at the end of training."""
+    clip_model: str = "openai/clip-vit-base-patch32"
+    """For clip_ratio, by hub name or folder."""
+    clip_captions: int = Field(100, ge=2)
+    """Validation captions that clip_ratio is taken over."""
+    track_clip: bool = False
+    """Measure clip_ratio at every evaluation in training."""
+    guards: bool = True
+    """Stop after three logs in a row with runaway activations or a collapsed output."""
+
+
+class TrainSection(common.TrainSection):
+    batch_size: int = Field(32, ge=1, le=2**20)
+    """Samples in a step, over all ranks and accumulations; with `latent_pixels`, the most."""
+    latent_pixels: int | None = Field(None, ge=1)
+    """A budget of latent positions in a step, which sets each bucket's batch size."""
+
+
+class OptimizerSection(common.OptimizerSection):
+    weight_decay: float = Field(0.0, ge=0)
+    """Decoupled weight decay. Biases and norms have none."""
+
+
+class Config(common.RunConfig):
+    """Everything about an Aquarius run. Sections may be given as dicts: `train={"steps": 100}`."""
+
+    recipes: ClassVar[str] = "aquarius"
+
+    train: TrainSection = TrainSection()
+    optimizer: OptimizerSection = OptimizerSection()
+    data: DataSection = DataSection()
+    text: TextSection = TextSection()
+    latents: LatentsSection = LatentsSection()
+    model: ModelSection = ModelSection()
+    diffusion: DiffusionSection = DiffusionSection()
+    sampling: SamplingSection = SamplingSection()
+    evaluation: EvaluationSection = EvaluationSection()
+
+
+class Settings(Section):
+    """What a pipeline needs besides its UNet. It is stored in the model file."""
+
+    text: TextSection
+    latents: LatentsSection
+    diffusion: DiffusionSection
+    sampling: SamplingSection
+    height: int = Field(ge=1, le=MAX_SIDE)
+    width: int = Field(ge=1, le=MAX_SIDE)

@@ -1,0 +1,99 @@
+"""Generating images from a pipeline, and measuring how well they follow their prompts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from discreta.aquarius.config import Config
+from discreta.aquarius.judges import ClipJudge, LabelJudge, some_of
+from discreta.aquarius.metrics import frechet_distance
+from discreta.aquarius.pipeline import AquariusPipeline, EncodedPrompts
+from discreta.aquarius.splits import Splits
+from discreta.console import progress
+from discreta.data.captioned import Captioned, caption_for
+from discreta.data.labelled import Labelled
+from discreta.errors import DiscretaError
+
+_GRID_MOST, _GRID_CAPTIONS = 30, 8
+
+
+def generate(
+    pipeline: AquariusPipeline,
+    prompts: EncodedPrompts,
+    rows: Sequence[int] | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+    **options: Any,
+) -> list[Image.Image]:
+    """Return an image for each of `rows` of the prompts. Image i has the seed `seed` + i."""
+    rows = list(range(len(prompts)) if rows is None else rows)
+    positions = pipeline.settings.height * pipeline.settings.width // pipeline.codec.factor**2
+    size = batch_size or max(1, (2**15 if pipeline.device.type == "cuda" else 2**11) // positions)
+    images = []
+    for start in progress(range(0, len(rows), size), "generating"):
+        batch = rows[start : start + size]
+        seeds = [torch.Generator().manual_seed(seed + start + i) for i in range(len(batch))]
+        images += pipeline(prompts[batch], generator=seeds, **options).images
+    return images
+
+
+def grid_prompts(config: Config, splits: Splits) -> list[str]:
+    if config.evaluation.prompts:
+        return config.evaluation.prompts
+    if splits.labelled:
+        classes = splits.labelled[0].classes[:_GRID_MOST]
+        return [caption_for(name, config.data.caption_template) for name in classes]
+    return [captions[0] for captions in splits.validation.captions[:_GRID_CAPTIONS]]
+
+
+def prompt_agreement(
+    pipeline: AquariusPipeline,
+    judge: LabelJudge,
+    held_out: Labelled,
+    config: Config,
+    count: int,
+    **options: Any,
+) -> tuple[dict[str, Any], list[Image.Image]]:
+    """Generate `count` images, of each class in turn; return how they fare, and the images."""
+    classes = held_out.classes
+    wanted = np.arange(count) % len(classes)
+    prompts = [caption_for(name, config.data.caption_template) for name in classes[:count]]
+    images = generate(pipeline, pipeline.encode_prompt(prompts), wanted.tolist(), **options)
+    held_out = some_of(held_out, 10_000)
+    judged, features = judge(images)
+    real_judged, real_features = judge([held_out.load(i) for i in range(len(held_out))])
+    metrics: dict[str, Any] = {
+        "count": count,
+        "prompt_agreement": float((judged == wanted).mean()),
+        "judge_accuracy": float((real_judged == held_out.labels).mean()),
+    }
+    if min(count, len(held_out)) > 1:
+        metrics["frechet_distance"] = frechet_distance(features, real_features)
+    unseen = np.isin(np.array(classes)[wanted], config.data.unseen_classes)
+    if unseen.any():
+        metrics["unseen_count"] = int(unseen.sum())
+        metrics["unseen_prompt_agreement"] = float((judged == wanted)[unseen].mean())
+    return metrics, images
+
+
+class ClipTest:
+    """clip_ratio on a fixed choice of images and their first captions."""
+
+    def __init__(self, pipeline: AquariusPipeline, data: Captioned, model: str, count: int) -> None:
+        self.judge = ClipJudge(model, pipeline.device)
+        shuffled = np.random.default_rng(0).permutation(len(data))
+        chosen = list({data.captions[i][0]: data.rows[i] for i in shuffled}.items())[:count]
+        if len(chosen) < 2:
+            raise DiscretaError("clip_ratio needs two or more different captions to compare")
+        self.captions = [caption for caption, _ in chosen]
+        self.real = [data.images.load(int(row)) for _, row in chosen]
+        self.prompts = pipeline.encode_prompt(self.captions)
+
+    def __call__(
+        self, pipeline: AquariusPipeline, **options: Any
+    ) -> tuple[dict[str, Any], list[Image.Image]]:
+        images = generate(pipeline, self.prompts, **options)
+        return self.judge(images, self.real, self.captions), images

@@ -1,0 +1,44 @@
+"""The statistics of generated images, and of a run's progress."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+SATURATION_WINDOW = 8
+
+
+def clip_ratio(generated: np.ndarray, real: np.ndarray, resamples: int = 1000) -> dict[str, float]:
+    """Return (gen - off) / (real - off), with a 95% bootstrap interval over the captions.
+
+    The arguments are similarities [image, caption]. gen and real are the means of their
+    diagonals, and off is the mean for real images with the other images' captions.
+    """
+    count = len(real)
+    mismatched = (real.sum(1) - real.diagonal()) / (count - 1)
+    gain, possible = generated.diagonal() - mismatched, real.diagonal() - mismatched
+    picks = np.random.default_rng(0).integers(count, size=(resamples, count))
+    low, high = np.quantile(gain[picks].mean(1) / possible[picks].mean(1), [0.025, 0.975])
+    return {
+        "clip_ratio": float(gain.mean() / possible.mean()),
+        "clip_ratio_low": float(low),
+        "clip_ratio_high": float(high),
+    }
+
+
+def saturation(steps: Sequence[int], values: Sequence[float]) -> dict[str, float]:
+    """Return the slope for 10,000 steps over the last 8 evaluations, and its t statistic."""
+    x, y = (np.array(v[-SATURATION_WINDOW:], dtype=float) for v in (steps, values))
+    if len(x) < 3:
+        return {}
+    x, y = (x - x.mean()) / 10_000, y - y.mean()
+    slope = x @ y / (x @ x)
+    error = np.sqrt(np.square(y - slope * x).sum() / (len(x) - 2) / (x @ x))
+    return {"saturation_slope": float(slope), "saturation_t": float(slope / max(error, 1e-12))}
+
+
+def frechet_distance(first: np.ndarray, second: np.ndarray) -> float:
+    """Return the Fréchet distance, as in FID, between Gaussians fitted to two sets of features."""
+    a, b = (np.cov(features, rowvar=False) for features in (first, second))
+    root_trace = np.sqrt(np.linalg.eigvals(a @ b).real.clip(0)).sum()
+    shift = np.square(first.mean(0) - second.mean(0)).sum()
+    return float(shift + a.trace() + b.trace() - 2 * root_trace)

@@ -1,0 +1,239 @@
+"""From prompts to images."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from diffusers import DiffusionPipeline, ImagePipelineOutput
+from diffusers.utils.torch_utils import randn_tensor
+from torch import Tensor
+
+from discreta.aquarius.codec import Codec, VaeCodec, load_codec, to_images
+from discreta.aquarius.components import Components, find_model_file
+from discreta.aquarius.config import MAX_SIDE, Settings
+from discreta.aquarius.ddim import ddim_step, ddim_timesteps
+from discreta.aquarius.denoiser import Denoiser
+from discreta.aquarius.model_file import ModelFile
+from discreta.aquarius.packed_unet import PackedUNet, as_model_file
+from discreta.aquarius.text_encoder import TextEncoder
+from discreta.console import progress, warn
+from discreta.devices import resolve_device
+from discreta.errors import DiscretaError
+from discreta.files import PathLike
+
+Text = str | Sequence[str]
+StepCallback = Callable[[Any, int, int, dict[str, Tensor]], dict[str, Tensor] | None]
+
+
+@dataclass(frozen=True)
+class EncodedPrompts:
+    """Index it with a slice or a list for some of the prompts."""
+
+    embeddings: Tensor
+    """[2, B, tokens, width]: the prompts, then their negative prompts."""
+    mask: Tensor
+    has_negative: bool
+
+    def __len__(self) -> int:
+        return self.embeddings.shape[1]
+
+    def __getitem__(self, rows: slice | list[int]) -> "EncodedPrompts":
+        return EncodedPrompts(self.embeddings[:, rows], self.mask[:, rows], self.has_negative)
+
+
+class AquariusPipeline(DiffusionPipeline):
+    """Get one from `from_pretrained`, and call it as any diffusers text-to-image pipeline."""
+
+    def __init__(self, unet: Any, text_encoder: TextEncoder, codec: Codec, parts: Components) -> None:
+        super().__init__()
+        self.register_to_config(**parts.settings.model_dump(mode="json"))
+        found = (unet.config.cross_attention_dim, unet.config.in_channels)
+        if found != (text_encoder.width, codec.channels):
+            raise DiscretaError(
+                f"the UNet takes text {found[0]} wide and {found[1]} latent channels, but the "
+                f"encoders give {text_encoder.width} and {codec.channels}"
+            )
+        self.unet, self.text_encoder, self.codec, self.parts = unet, text_encoder, codec, parts
+        self.cuda_graphs = isinstance(unet, PackedUNet)
+        self._denoiser: tuple[object, Denoiser] | None = None
+        self._progress_bar_config: dict[str, Any] = {}
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        path: PathLike,
+        backend: str = "auto",
+        *,
+        device: str | torch.device = "cpu",
+        dtype: torch.dtype | None = None,
+        torch_dtype: torch.dtype | None = None,
+        text_encoder: str | None = None,
+        vae: str | None = None,
+    ) -> Self:
+        """Open a run's folder, its `model/` folder, or a file from `pack`.
+
+        `text_encoder` and `vae` name other copies of the encoders that the model was trained with.
+        """
+        target, location = resolve_device(device), find_model_file(path)
+        file = ModelFile.read(location)
+        parts = Components.find(file, location, text_encoder=text_encoder, vae=vae)
+        unet = PackedUNet.build(file, backend, target, dtype or torch_dtype)
+        text = TextEncoder(parts.sources["text_encoder"], parts.settings.text, target)
+        return cls(unet, text, load_codec(parts.sources.get("vae"), parts.settings.latents.patch), parts)
+
+    def save_pretrained(self, save_directory: PathLike, **_: Any) -> None:
+        self.parts.write_folder(as_model_file(self.unet), Path(save_directory).expanduser())
+
+    @property
+    def settings(self) -> Settings:
+        return self.parts.settings
+
+    @property
+    def device(self) -> torch.device:
+        return self.unet.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.unet.dtype
+
+    @property
+    def components(self) -> dict[str, Any]:
+        return {"unet": self.unet, "text_encoder": self.text_encoder, "codec": self.codec}
+
+    def to(self, device: Any = None, dtype: torch.dtype | None = None) -> Self:
+        """Move to a device, compute in another type, or both."""
+        if isinstance(device, torch.dtype):
+            device, dtype = None, device
+        self._denoiser = None
+        torch.nn.Module.to(self.unet, resolve_device(device or self.device), dtype)
+        self.text_encoder.device = self.device
+        self.text_encoder.release()
+        return self
+
+    def release_text_encoder(self) -> None:
+        """Free the text encoder's memory. It loads again if more text arrives."""
+        self.text_encoder.release()
+
+    def enable_vae_tiling(self, tile_size: int = 256) -> None:
+        """Decode in tiles of this many pixels a side, which bounds the decoder's memory."""
+        if isinstance(self.codec, VaeCodec):
+            self.codec.use_tiles(tile_size)
+
+    def encode_prompt(self, prompt: Text, negative_prompt: Text | None = None, *, warn_of_cuts: bool = True) -> EncodedPrompts:
+        """Return what the pipeline can be called with in place of the text."""
+        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+        negative = negative_prompt or ""
+        negatives = [negative] * len(prompts) if isinstance(negative, str) else list(negative)
+        if not prompts or not all(isinstance(text, str) for text in prompts + negatives):
+            raise DiscretaError("a prompt is a string, or a list of strings that is not empty")
+        if len(negatives) != len(prompts):
+            raise DiscretaError(f"{len(prompts)} prompts, but {len(negatives)} negative prompts")
+        texts = [" ".join(text.split()) for text in prompts + negatives]
+        place = {text: i for i, text in enumerate(dict.fromkeys(texts))}
+        if warn_of_cuts:
+            self.text_encoder.warn_of_cuts([text for text in place if text])
+        rows = [place[text] for text in texts]
+        embeddings, mask = (t[rows].unflatten(0, (2, -1)) for t in self.text_encoder(list(place)))
+        return EncodedPrompts(embeddings, mask, any(negatives))
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        prompt: Text | EncodedPrompts,
+        height: int | None = None,
+        width: int | None = None,
+        num_inference_steps: int | None = None,
+        *,
+        guidance_scale: float | None = None,
+        negative_prompt: Text | None = None,
+        num_images_per_prompt: int = 1,
+        generator: torch.Generator | list[torch.Generator] | None = None,
+        latents: Tensor | None = None,
+        output_type: str = "pil",
+        return_dict: bool = True,
+        callback_on_step_end: StepCallback | None = None,
+    ) -> Any:
+        """Return images as `.images`: "pil", "np" [B, H, W, 3], "pt" [B, 3, H, W] or "latent".
+
+        Sizes, steps and guidance default to the model's own. After each step,
+        `callback_on_step_end(pipeline, step, timestep, {"latents": x})` may return new latents.
+        """
+        settings = self.settings
+        steps = settings.sampling.steps if num_inference_steps is None else num_inference_steps
+        timesteps = ddim_timesteps(steps)
+        if output_type not in ("pil", "np", "pt", "latent") or num_images_per_prompt < 1:
+            raise DiscretaError("output_type is pil, np, pt or latent, for one image or more")
+        if not isinstance(prompt, EncodedPrompts):
+            prompt = self.encode_prompt(prompt, negative_prompt)
+        elif negative_prompt:
+            raise DiscretaError("for encoded prompts, give the negative one to encode_prompt")
+        prompt = prompt[[i for i in range(len(prompt)) for _ in range(num_images_per_prompt)]]
+        scale = self._guidance(guidance_scale, prompt.has_negative)
+        x = self._first_latents(len(prompt), height, width, generator, latents)
+
+        copies = 1 if scale == 1 else 2
+        context, mask = (t[:copies].flatten(0, 1).to(x.device) for t in (prompt.embeddings, prompt.mask))
+        denoise = self._get_denoiser()
+        denoise.prepare(torch.cat([x] * copies), timesteps, context, mask if settings.text.mask else None)
+        bar = progress(timesteps, "sampling", **self._progress_bar_config)
+        for step, (t, following) in enumerate(zip(bar, [*timesteps[1:], None], strict=True)):
+            output = denoise(torch.cat([x] * copies), step)
+            if copies == 2:
+                wanted, unwanted = output.chunk(2)
+                output = torch.lerp(unwanted, wanted, scale)
+            x = ddim_step(x, output, t, following, settings.diffusion.prediction)
+            if callback_on_step_end:
+                x = (callback_on_step_end(self, step, t, {"latents": x}) or {}).get("latents", x)
+        images = self._decode(x, output_type)
+        return ImagePipelineOutput(images=images) if return_dict else (images,)
+
+    def _guidance(self, asked: float | None, has_negative: bool) -> float:
+        settings = self.settings
+        scale = settings.sampling.guidance_scale if asked is None else asked
+        if not 0 <= scale < math.inf:
+            raise DiscretaError(f"the guidance scale must be 0 or more, and is {scale}")
+        scale = max(scale, 1)  # as in diffusers, anything up to 1 is no guidance
+        if scale > 1 and not settings.diffusion.caption_dropout and not has_negative:
+            warn("this model never trained on the empty caption, which guidance compares against")
+        if scale == 1 and has_negative:
+            warn("the negative prompt has no effect without a guidance scale above 1")
+        return scale
+
+    def _first_latents(
+        self, count: int, height: int | None, width: int | None, generator: Any, given: Tensor | None
+    ) -> Tensor:
+        settings, factor = self.settings, self.codec.factor
+        sides = [settings.height if height is None else height]
+        sides.append(settings.width if width is None else width)
+        if any(side % factor or not 0 < side <= MAX_SIDE for side in sides):
+            raise DiscretaError(
+                f"height and width must be multiples of {factor}, up to {MAX_SIDE}, and are {sides}"
+            )
+        shape = (count, self.codec.channels, *(side // factor for side in sides))
+        if given is not None and given.shape != shape:
+            raise DiscretaError(f"the latents must have the shape {shape}")
+        if isinstance(generator, list) and len(generator) != count:
+            raise DiscretaError(f"{count} images, but {len(generator)} generators")
+        noise = randn_tensor(shape, generator, self.device) if given is None else given
+        return noise.to(self.device, torch.float32, memory_format=torch.channels_last)
+
+    def _get_denoiser(self) -> Denoiser:
+        use_graph = self.cuda_graphs and self.device.type == "cuda"
+        key = (self.unet.conv_in, use_graph)  # a rebuilt or replaced UNet has new layers
+        if self._denoiser is None or self._denoiser[0] != key:
+            self._denoiser = key, Denoiser(self.unet, use_graph)
+        return self._denoiser[1]
+
+    def _decode(self, latents: Tensor, output_type: str) -> Any:
+        if output_type == "latent":
+            return latents
+        decoded = self.codec.decode(latents)
+        if not decoded.isfinite().all():
+            raise DiscretaError("the image is not finite: the model overflows in this type")
+        unit = (decoded / 2 + 0.5).clamp(0, 1)
+        if output_type == "np":
+            return unit.permute(0, 2, 3, 1).cpu().numpy()
+        return unit if output_type == "pt" else to_images(unit)

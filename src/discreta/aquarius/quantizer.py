@@ -1,0 +1,88 @@
+"""The group quantizer. Training and packing share it, so the packed model is the trained one."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from discreta.errors import DiscretaError
+
+MODES = ("ternary", "binary", "float")
+_MIN_SCALE = 1e-8
+
+
+@dataclass(frozen=True)
+class Quantized:
+    codes: Tensor
+    """int8 in {-1, 0, 1}, in the weight's shape."""
+    scales: Tensor
+    """fp16, one for each group of the flattened weight."""
+    group_size: int
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        values = as_groups(self.codes, self.group_size).to(dtype) * self.scales.to(dtype)[:, None]
+        return from_groups(values, self.codes.shape)
+
+    def latent_weight(self) -> Tensor:
+        """Return a weight that quantizes to these very codes and scales, to train on from.
+
+        The dequantized one does not: its zeros pull the mean down to about 70% of the scale.
+        """
+        codes = as_groups(self.codes, self.group_size).float()
+        sizes = as_groups(torch.ones_like(self.codes), self.group_size).sum(1, keepdim=True)
+        share_nonzero = codes.abs().sum(1, keepdim=True).clamp_min(1) / sizes
+        return from_groups(codes * self.scales[:, None] / share_nonzero, self.codes.shape)
+
+
+def as_groups(weight: Tensor, group_size: int) -> Tensor:
+    """Return [groups, group_size] in the weight's logical order, with zeros after its end."""
+    flat, missing = weight.reshape(-1), -weight.numel() % group_size
+    return (F.pad(flat, (0, missing)) if missing else flat).view(-1, group_size)
+
+
+def from_groups(groups: Tensor, shape: torch.Size) -> Tensor:
+    if groups.numel() != shape.numel():
+        groups = groups.view(-1)[: shape.numel()]
+    return groups.view(shape)
+
+
+def quantize(weight: Tensor, mode: str = "ternary", group_size: int = 128) -> Quantized:
+    """Return codes round(clamp(w/s, -1, 1)), or signs if binary, and scales s = mean|w|."""
+    codes, scales = _codes_and_scales(weight.detach(), mode, group_size)
+    return Quantized(from_groups(codes.to(torch.int8), weight.shape), scales.view(-1), group_size)
+
+
+def fake_quantize(weight: Tensor, mode: str = "ternary", group_size: int = 128) -> Tensor:
+    """Return the dequantized weight, through which the gradient passes unchanged."""
+    return weight if mode == "float" else _StraightThrough.apply(weight, mode, group_size)
+
+
+def _codes_and_scales(weight: Tensor, mode: str, group_size: int) -> tuple[Tensor, Tensor]:
+    if mode not in ("ternary", "binary") or group_size < 1:
+        raise DiscretaError(f"cannot quantize in mode '{mode}' with groups of {group_size}")
+    groups = as_groups(weight, group_size).float()
+    work = groups.abs()
+    means = work.mean(1, keepdim=True)
+    if short := weight.numel() % group_size:
+        means[-1] *= group_size / short
+    scales = means.half()
+    if mode == "binary":
+        return torch.where(groups >= 0, 1.0, -1.0), scales
+    # The floor is applied after rounding, because in fp16 it is zero.
+    torch.div(groups, scales.float().clamp_min_(_MIN_SCALE), out=work)
+    return work.clamp_(-1, 1).round_(), scales
+
+
+class _StraightThrough(torch.autograd.Function):
+    """Unlike w + (q - w).detach(), this gives exactly the quantized values."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, mode: str, group_size: int) -> Tensor:
+        codes, scales = _codes_and_scales(weight, mode, group_size)
+        return from_groups(codes.mul_(scales), weight.shape).to(weight.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return gradients[0], None, None

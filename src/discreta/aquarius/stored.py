@@ -1,0 +1,55 @@
+"""Models that earlier runs left behind: finished ones, and checkpoints."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch import Tensor
+
+from discreta.aquarius.components import Components, find_model_file
+from discreta.aquarius.model_file import ModelFile
+from discreta.errors import DiscretaError
+from discreta.files import PathLike, existing
+from discreta.training.checkpoints import Checkpoint, Checkpoints
+from discreta.training.run_folder import RECORD, enclosing_run, read_record
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    file: ModelFile
+    parts: Components
+    latent: dict[str, Tensor] | None = None
+    """A checkpoint's averaged, full-precision weights. `file` then has no tensors yet."""
+
+    @classmethod
+    def open(cls, path: PathLike) -> "StoredModel":
+        """Open a checkpoint, a run at its newest checkpoint, a model folder or a packed file."""
+        path, run = existing(path), enclosing_run(path)
+        if run and path.is_file() and path.resolve().parent.name == "checkpoints":
+            return cls._from_checkpoint(run, path)
+        if run == path and (step := Checkpoints(path).newest_good()) is not None:
+            return cls._from_checkpoint(path, Checkpoints(path).path(step))
+        location = find_model_file(path)
+        file = ModelFile.read(location)
+        return cls(file, Components.find(file, location))
+
+    @classmethod
+    def _from_checkpoint(cls, run: Path, path: Path) -> "StoredModel":
+        record, checkpoint = read_record(run), Checkpoint.read(path)
+        if "aquarius" not in record:
+            raise DiscretaError(f"{run}: not an Aquarius run")
+        file = ModelFile(tensors={}, **record["aquarius"])
+        file = replace(file, training={**file.training, "step": checkpoint.progress["step"]})
+        return cls(file, Components.find(file, run / RECORD), checkpoint.weights)
+
+    def latent_weights(self) -> dict[str, Tensor]:
+        return self.latent or self.file.latent_weights()
+
+    def packed(self, mode: str | None = None) -> ModelFile:
+        """Return the packed model. `mode` quantizes one that was trained in full precision."""
+        file, mode = self.file, mode or self.file.mode
+        if mode != file.mode and file.mode != "float":
+            raise DiscretaError(f"this model is {file.mode}; only a float one takes another mode")
+        if self.latent is None and mode == file.mode:
+            return file
+        packed = ModelFile.from_weights(file.unet, mode, file.group_size, self.latent_weights())
+        return replace(packed, pipeline=file.pipeline, training=file.training)
