@@ -55,7 +55,9 @@ class CachedBatches:
             self._latents.append(Shards.plan(folder, made_by, stamps, row))
             self._bucket_of[members], self._place_of[members] = number, np.arange(len(members))
 
-    def jobs(self, data: Captioned, text: TextEncoder, codec: Codec) -> list[tuple[Shards, Compute]]:
+    def jobs(
+        self, data: Captioned, text: TextEncoder, codec: Codec
+    ) -> list[tuple[Shards, Compute]]:
         jobs: list[tuple[Shards, Compute]] = [(self._embeddings, partial(self._embed, text))]
         for shards, (size, members) in zip(self._latents, self.buckets.items(), strict=True):
             pictures = _Pictures(data.subset(members), size)
@@ -123,7 +125,9 @@ def _encode(
 ) -> Iterator[np.ndarray]:
     size = max(1, min(256, _PIXELS_AT_ONCE // (pictures.size[0] * pictures.size[1])))
     batches = [rows[start : start + size] for start in range(0, len(rows), size)]
-    workers = default_workers(isinstance(pictures.data.images, FileImages) and len(batches) > 8, device)
+    workers = default_workers(
+        isinstance(pictures.data.images, FileImages) and len(batches) > 8, device
+    )
     for images in load_each(pictures, batches, workers):
         yield _records(row, latents=codec.encode(images.to(device)))
 

@@ -30,5 +30,7 @@ def assign_buckets(data: Captioned, config: DataSection, factor: int) -> dict[Si
         return {(longest, longest): np.arange(len(data))}
     members: dict[Size, list[int]] = {}
     for index, size in enumerate(scan(data.images.size, data.rows, "measuring images")):
-        members.setdefault(bucket_size(size, shortest, longest, config.bucket_step), []).append(index)
+        members.setdefault(bucket_size(size, shortest, longest, config.bucket_step), []).append(
+            index
+        )
     return {size: np.array(members[size]) for size in sorted(members)}

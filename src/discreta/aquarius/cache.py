@@ -73,7 +73,9 @@ def fill(folder: Path, jobs: Sequence[tuple[Shards, Compute]], private: bool) ->
     if not todo:
         return
     needed = sum(len(rows) * shards.row.itemsize for shards, _, _, rows in todo)
-    free = shutil.disk_usage(next(p for p in (folder, *folder.absolute().parents) if p.exists())).free
+    free = shutil.disk_usage(
+        next(p for p in (folder, *folder.absolute().parents) if p.exists())
+    ).free
     sizes = f"{needed / 1e6:,.1f} MB in {folder}, where {free / 1e6:,.0f} MB are free"
     if needed > free:
         raise DiscretaError(f"the cache needs {sizes}; set data.cache_dir to a larger disk")

@@ -35,7 +35,10 @@ class VaeCodec:
         self.source = source
         self.vae = source.load_weights(AutoencoderKL, low_cpu_mem_usage=False)
         config = self.vae.config
-        self.factor, self.channels = 2 ** (len(config.block_out_channels) - 1), config.latent_channels
+        self.factor, self.channels = (
+            2 ** (len(config.block_out_channels) - 1),
+            config.latent_channels,
+        )
         self._scale, self._shift = config.scaling_factor, config.shift_factor or 0.0
 
     @torch.no_grad()

@@ -32,11 +32,15 @@ def train(arguments: Namespace) -> None:
         metrics = read_json(run / "report" / "metrics.json")
         _print_metrics(metrics)
         print(f"model:   {run / 'model'} (packed UNet: {metrics['file_bytes'] / 1e6:.2f} MB)")
-        print(f"samples: {run / 'report' / 'samples.png'}\nreport:  {run / 'report' / 'report.html'}")
+        print(
+            f"samples: {run / 'report' / 'samples.png'}\nreport:  {run / 'report' / 'report.html'}"
+        )
 
 
 def sample(arguments: Namespace) -> None:
-    backend = "unpack" if arguments.low_memory and arguments.backend == "auto" else arguments.backend
+    backend = (
+        "unpack" if arguments.low_memory and arguments.backend == "auto" else arguments.backend
+    )
     pipeline = AquariusPipeline.from_pretrained(
         arguments.run,
         backend,
@@ -58,7 +62,9 @@ def sample(arguments: Namespace) -> None:
 
 
 def eval_(arguments: Namespace) -> None:
-    pipeline = AquariusPipeline.from_pretrained(arguments.run, arguments.backend, device=arguments.device)
+    pipeline = AquariusPipeline.from_pretrained(
+        arguments.run, arguments.backend, device=arguments.device
+    )
     config, splits = _evaluation_data(pipeline.unet.file.training, arguments.data)
     evaluation, options = config.evaluation, _sampling_options(arguments)
     if splits.labelled and not arguments.clip_model:
@@ -73,7 +79,10 @@ def eval_(arguments: Namespace) -> None:
         (measured, images), prompts = test(pipeline, **options), test.captions
     metrics = {"backend": pipeline.unet.backend, "split": splits.final_name, "count": len(images)}
     metrics |= measured
-    report, shown = arguments.out or report_folder(arguments.run, usual=False), min(30, len(prompts))
+    report, shown = (
+        arguments.out or report_folder(arguments.run, usual=False),
+        min(30, len(prompts)),
+    )
     write_grid(report / "samples.png", images[:shown], prompts[: min(shown, len(images))])
     write_json(report / "metrics.json", metrics)
     run = enclosing_run(arguments.run)
@@ -96,7 +105,8 @@ def pack(arguments: Namespace) -> None:
     stored = StoredModel.open(arguments.run)
     file = stored.packed(arguments.mode)
     stored.parts.write_file(file.compacted() if arguments.compact else file, out)
-    print(f"{out}: {file.mode}, step {file.training.get('step', 0):,}, {out.stat().st_size / 1e6:.2f} MB")
+    step, size = file.training.get("step", 0), out.stat().st_size
+    print(f"{out}: {file.mode}, step {step:,}, {size / 1e6:.2f} MB")
 
 
 def import_(arguments: Namespace) -> None:
@@ -143,7 +153,8 @@ def _print_metrics(metrics: Mapping[str, Any]) -> None:
         if "unseen_count" in metrics:
             share, size = metrics["unseen_prompt_agreement"], metrics["unseen_count"]
             print(f"on classes kept out of training: {share:.1%} of {size}")
-        print(f"the judge is right on {metrics['judge_accuracy']:.1%} of real {metrics['split']} images")
+        accuracy = metrics["judge_accuracy"]
+        print(f"the judge is right on {accuracy:.1%} of real {metrics['split']} images")
     if "clip_ratio" in metrics:
         ratio, low, high = (metrics[f"clip_ratio{end}"] for end in ("", "_low", "_high"))
         print(f"clip_ratio {ratio:.3f} (95%: {low:.3f} to {high:.3f}), {metrics['split']}, {made}")

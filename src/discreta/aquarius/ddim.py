@@ -31,7 +31,7 @@ def diffusion_loss(
 ) -> Tensor:
     """Return the mean squared error [B] of the network's x0 or v.
 
-    With `min_snr`, either has the weight min(SNR, `min_snr`) on its error in x0 (Hang et al., 2023).
+    With `min_snr`, the error in x0 has the weight min(SNR, `min_snr`) (Hang et al., 2023).
     """
     alpha_bar = alpha_bars(clean.device)[timesteps]
     signal, spread = (share.sqrt().view(-1, 1, 1, 1) for share in (alpha_bar, 1 - alpha_bar))

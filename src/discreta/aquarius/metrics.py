@@ -17,9 +17,14 @@ def clip_ratio(generated: np.ndarray, real: np.ndarray, resamples: int = 1000) -
     mismatched = (real.sum(1) - real.diagonal()) / (count - 1)
     gain, possible = generated.diagonal() - mismatched, real.diagonal() - mismatched
     picks = np.random.default_rng(0).integers(count, size=(resamples, count))
-    low, high = np.quantile(gain[picks].mean(1) / possible[picks].mean(1), [0.025, 0.975])
+
+    def ratio(rows: np.ndarray) -> np.ndarray:
+        gap = possible[rows].mean(-1)  # can vanish for a few captions, and JSON has no infinity
+        return gain[rows].mean(-1) / np.where(gap == 0, 1e-9, gap)
+
+    low, high = np.quantile(ratio(picks), [0.025, 0.975])
     return {
-        "clip_ratio": float(gain.mean() / possible.mean()),
+        "clip_ratio": float(ratio(np.arange(count))),
         "clip_ratio_low": float(low),
         "clip_ratio_high": float(high),
     }

@@ -58,7 +58,9 @@ class ModelFile:
                 file.tensors[key] = weight.detach().to("cpu", torch.float16, copy=True)
         file.check()
         if bad := [key for key, tensor in file.tensors.items() if not tensor.isfinite().all()]:
-            raise DiscretaError(f"cannot pack weights that are not finite in fp16: {first_few(bad)}")
+            raise DiscretaError(
+                f"cannot pack weights that are not finite in fp16: {first_few(bad)}"
+            )
         return file
 
     @classmethod
@@ -106,7 +108,9 @@ class ModelFile:
                 weights[key] = self.unquantized(key).float()
             else:
                 name = key.removesuffix(".weight")
-                weights[key] = self.quantized(name, tensor.shape, torch.device("cpu")).latent_weight()
+                weights[key] = self.quantized(
+                    name, tensor.shape, torch.device("cpu")
+                ).latent_weight()
         return weights
 
     def compacted(self) -> Self:

@@ -35,7 +35,9 @@ class CodeWatch:
                 flips.append((codes != before).count_nonzero())
             self.previous[name] = pack_base3(codes)
         counts = {"zero_share": zeros, "flip_share": flips}
-        return {key: int(torch.stack(found).sum()) / total for key, found in counts.items() if found}
+        return {
+            key: int(torch.stack(found).sum()) / total for key, found in counts.items() if found
+        }
 
 
 def probe(unet: Any, shape: torch.Size, context: Tensor) -> dict[str, float]:
@@ -45,7 +47,9 @@ def probe(unet: Any, shape: torch.Size, context: Tensor) -> dict[str, float]:
     with ExitStack() as hooks:
         for name, module in unet.named_modules():
             if name.split(".")[-2:-1] == ["resnets"]:
-                hook = module.register_forward_hook(lambda _, __, out: peaks.append(out.abs().max()))
+                hook = module.register_forward_hook(
+                    lambda _, __, out: peaks.append(out.abs().max())
+                )
                 hooks.enter_context(hook)
         first, second = unet(noise, TRAIN_STEPS // 4, context.to(noise).expand(2, -1, -1)).sample
     dependence = (first - second).norm() / first.norm().clamp_min(1e-12)

@@ -96,7 +96,9 @@ def _architecture(shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
     attends = [f"{level}.attentions.0.norm.weight" in shapes for level in levels]
     return architecture(
         {
-            "block_out_channels": [shapes[f"{level}.resnets.0.conv1.weight"][0] for level in levels],
+            "block_out_channels": [
+                shapes[f"{level}.resnets.0.conv1.weight"][0] for level in levels
+            ],
             "down_block_types": ["CrossAttnDownBlock2D" if a else "DownBlock2D" for a in attends],
             "layers_per_block": count(r"down_blocks\.0\.resnets\.(\d+)\."),
             "cross_attention_dim": shapes[text_key][1],

@@ -34,7 +34,9 @@ class PackedUNet(UNet2DConditionModel):
             note(f"backend: {name}, in {str(compute).removeprefix('torch.')} on {device}")
         unet = file.skeleton()
         packed = set(file.packed_layers(unet))
-        for layer_name, layer in weight_layers(unet).items():
+        # Largest first, so that the largest temporaries come while little is resident.
+        layers = sorted(weight_layers(unet).items(), key=lambda item: -item[1].weight.numel())
+        for layer_name, layer in layers:
             if layer_name in packed:
                 weight = file.quantized(layer_name, layer.weight.shape, device)
                 built = backends.BACKENDS[name].build(layer, weight, compute)
@@ -62,7 +64,12 @@ class PackedUNet(UNet2DConditionModel):
         return self.conv_in.bias.device
 
     def forward(
-        self, sample: Tensor, timestep: Any, encoder_hidden_states: Tensor, *args: Any, **kwargs: Any
+        self,
+        sample: Tensor,
+        timestep: Any,
+        encoder_hidden_states: Tensor,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         sample = sample.to(self.dtype, memory_format=torch.channels_last)
         with torch.no_grad():
@@ -80,7 +87,7 @@ class PackedUNet(UNet2DConditionModel):
         backend, dtype = self._request
         dtype = dtype if probe.dtype == probe_type else probe.dtype
         if probe.device != self.device or (dtype or self.dtype) != self.dtype:
-            vars(self).update(vars(self.build(self.file, backend, probe.device, dtype)))
+            self.__dict__.update(vars(self.build(self.file, backend, probe.device, dtype)))
         return self
 
     def save_pretrained(self, save_directory: PathLike, **_: Any) -> None:

@@ -47,7 +47,9 @@ class EncodedPrompts:
 class AquariusPipeline(DiffusionPipeline):
     """Get one from `from_pretrained`, and call it as any diffusers text-to-image pipeline."""
 
-    def __init__(self, unet: Any, text_encoder: TextEncoder, codec: Codec, parts: Components) -> None:
+    def __init__(
+        self, unet: Any, text_encoder: TextEncoder, codec: Codec, parts: Components
+    ) -> None:
         super().__init__()
         self.register_to_config(**parts.settings.model_dump(mode="json"))
         found = (unet.config.cross_attention_dim, unet.config.in_channels)
@@ -82,7 +84,9 @@ class AquariusPipeline(DiffusionPipeline):
         parts = Components.find(file, location, text_encoder=text_encoder, vae=vae)
         unet = PackedUNet.build(file, backend, target, dtype or torch_dtype)
         text = TextEncoder(parts.sources["text_encoder"], parts.settings.text, target)
-        return cls(unet, text, load_codec(parts.sources.get("vae"), parts.settings.latents.patch), parts)
+        return cls(
+            unet, text, load_codec(parts.sources.get("vae"), parts.settings.latents.patch), parts
+        )
 
     def save_pretrained(self, save_directory: PathLike, **_: Any) -> None:
         self.parts.write_folder(as_model_file(self.unet), Path(save_directory).expanduser())
@@ -122,7 +126,9 @@ class AquariusPipeline(DiffusionPipeline):
         if isinstance(self.codec, VaeCodec):
             self.codec.use_tiles(tile_size)
 
-    def encode_prompt(self, prompt: Text, negative_prompt: Text | None = None, *, warn_of_cuts: bool = True) -> EncodedPrompts:
+    def encode_prompt(
+        self, prompt: Text, negative_prompt: Text | None = None, *, warn_of_cuts: bool = True
+    ) -> EncodedPrompts:
         """Return what the pipeline can be called with in place of the text."""
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         negative = negative_prompt or ""
@@ -175,9 +181,13 @@ class AquariusPipeline(DiffusionPipeline):
         x = self._first_latents(len(prompt), height, width, generator, latents)
 
         copies = 1 if scale == 1 else 2
-        context, mask = (t[:copies].flatten(0, 1).to(x.device) for t in (prompt.embeddings, prompt.mask))
+        context, mask = (
+            t[:copies].flatten(0, 1).to(x.device) for t in (prompt.embeddings, prompt.mask)
+        )
         denoise = self._get_denoiser()
-        denoise.prepare(torch.cat([x] * copies), timesteps, context, mask if settings.text.mask else None)
+        denoise.prepare(
+            torch.cat([x] * copies), timesteps, context, mask if settings.text.mask else None
+        )
         bar = progress(timesteps, "sampling", **self._progress_bar_config)
         for step, (t, following) in enumerate(zip(bar, [*timesteps[1:], None], strict=True)):
             output = denoise(torch.cat([x] * copies), step)
@@ -203,7 +213,12 @@ class AquariusPipeline(DiffusionPipeline):
         return scale
 
     def _first_latents(
-        self, count: int, height: int | None, width: int | None, generator: Any, given: Tensor | None
+        self,
+        count: int,
+        height: int | None,
+        width: int | None,
+        generator: Any,
+        given: Tensor | None,
     ) -> Tensor:
         settings, factor = self.settings, self.codec.factor
         sides = [settings.height if height is None else height]

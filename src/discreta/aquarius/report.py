@@ -26,7 +26,9 @@ _MOST_GRIDS = 8
 
 def write_grid(path: Path, images: Sequence[Image.Image], prompts: Sequence[str]) -> None:
     small = max(images[0].size) <= 64
-    columns, side, wrap = (min(10, len(images)), 0.95, 16) if small else (min(4, len(images)), 2.4, 42)
+    columns, side, wrap = (
+        (min(10, len(images)), 0.95, 16) if small else (min(4, len(images)), 2.4, 42)
+    )
     rows = -(-len(images) // columns)
     with plotting():
         figure = Figure((side * columns, (side + 0.35) * rows))
@@ -46,7 +48,9 @@ def write_run_report(
     if metrics:
         rows = [[k, f"{v:.4g}" if isinstance(v, float) else v] for k, v in metrics.items()]
         parts.append(Part("Results", table=[["measure", "value"], *rows]))
-        parts.append(Part("Samples", "From the packed model.", png=(folder / "samples.png").read_bytes()))
+        parts.append(
+            Part("Samples", "From the packed model.", png=(folder / "samples.png").read_bytes())
+        )
     if history:
         with plotting():
             parts.append(Part("Curves", _saturation(history), png=to_png(_curves(history))))

@@ -61,9 +61,12 @@ class Source:
         name = self.name
         if not self.files:
             name, subfolder = _split(name)
-            options |= {"revision": self.revision, **({"subfolder": subfolder} if subfolder else {})}
+            options |= {
+                "revision": self.revision,
+                **({"subfolder": subfolder} if subfolder else {}),
+            }
         try:
-            with quiet():
+            with _quiet():
                 return loader.from_pretrained(name, **options)
         except Exception as error:  # these libraries raise errors of many families
             message = f"cannot load the {self.role} '{self.name}': {first_line(error)}"
@@ -82,7 +85,7 @@ class Source:
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
+def _quiet() -> Iterator[None]:
     """Hide the libraries' progress bars, and their load reports, which `load_weights` replaces."""
     logs = [transformers.utils.logging, diffusers.utils.logging]
     states = [(log.get_verbosity(), log.is_progress_bar_enabled()) for log in logs]

@@ -56,7 +56,9 @@ def make_splits(config: Config, given: Mapping[str, Captioned] | None = None) ->
     train = captioned["train"]
     if "validation" not in captioned:
         order = np.random.default_rng([config.seed, 5]).permutation(len(train))
-        count = min(_VALIDATION_MOST, max(min(2, len(train) - 1), round(_VALIDATION_SHARE * len(train))))
+        count = min(
+            _VALIDATION_MOST, max(min(2, len(train) - 1), round(_VALIDATION_SHARE * len(train)))
+        )
         captioned["validation"] = train.subset(np.sort(order[: max(1, count)]))
         train = train.subset(np.sort(order[count:]))
     name = "test" if "test" in captioned else "validation"

@@ -58,7 +58,9 @@ class DiffusionTask(Task):
                 arguments = (evaluation.clip_model, evaluation.clip_captions)
                 self.clip = ClipTest(pipeline, splits.validation, *arguments)
             self.encoded_prompts = pipeline.encode_prompt(self.prompts, warn_of_cuts=False)
-            pipeline.text_encoder.warn_of_cuts([*self.batches.texts[1:], *self.validation.texts[1:]])
+            pipeline.text_encoder.warn_of_cuts(
+                [*self.batches.texts[1:], *self.validation.texts[1:]]
+            )
             jobs = self.batches.jobs(splits.train, *encoders)
             jobs += self.validation.jobs(validation, *encoders)
             cache.fill(self.folder, jobs, private=config.data.cache_dir is None)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import tokenizers
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,7 @@ import transformers
 from torch import Tensor
 
 from discreta.aquarius.config import TextSection
-from discreta.aquarius.sources import Source, quiet
+from discreta.aquarius.sources import Source
 from discreta.console import warn
 from discreta.devices import frozen_dtype
 from discreta.errors import DiscretaError, first_line
@@ -40,7 +41,9 @@ class TextEncoder:
             tokens = self.tokenizer(batch, truncation=True, max_length=limit + 1)["input_ids"]
             cut += [text for text, ids in zip(batch, tokens, strict=True) if len(ids) > limit]
         if cut:
-            warn(f"{len(cut):,} of {len(texts):,} texts are cut to {limit} tokens: {cut[0][:60]!r}…")
+            warn(
+                f"{len(cut):,} of {len(texts):,} texts are cut to {limit} tokens: {cut[0][:60]!r}…"
+            )
 
     @torch.no_grad()
     def __call__(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
@@ -101,9 +104,12 @@ def write_seeded_encoder(folder: Path, captions: Iterable[str], seed: int) -> No
         num_hidden_layers=2,
         num_attention_heads=4,
     )
-    with torch.random.fork_rng(devices=[]), quiet():
+    with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        transformers.BertModel(config).save_pretrained(folder)
+        weights = transformers.BertModel(config).state_dict()
+    config.save_pretrained(folder)
+    # Under torchrun, the model's own `save_pretrained` writes on the first rank alone.
+    (folder / "model.safetensors").write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, pad_token="[PAD]", unk_token="[UNK]"
     ).save_pretrained(folder)

@@ -47,7 +47,9 @@ def train(
     return run
 
 
-def fit(config: Config, given: Mapping[str, Captioned] | None = None) -> tuple[Path, Config, Splits]:
+def fit(
+    config: Config, given: Mapping[str, Captioned] | None = None
+) -> tuple[Path, Config, Splits]:
     """Train or resume, and pack. Return the run's folder, its whole config and its splits."""
     with join_world(config.device) as world, tempfile.TemporaryDirectory() as scratch:
         config = with_paths(config, "aquarius", config.data.path, bool(given))
@@ -67,7 +69,9 @@ def fit(config: Config, given: Mapping[str, Captioned] | None = None) -> tuple[P
         note(f"{splits}; {config.data.image_size} px; text encoder {config.text.encoder}")
 
         side = _sample_side(config)
-        sections = {name: getattr(config, name) for name in ("text", "latents", "diffusion", "sampling")}
+        sections = {
+            name: getattr(config, name) for name in ("text", "latents", "diffusion", "sampling")
+        }
         parts = Components(Settings(**sections, height=side, width=side), sources)
         keywords = _unet_keywords(config, text.width, codec.channels, earlier)
         training = {
@@ -75,11 +79,18 @@ def fit(config: Config, given: Mapping[str, Captioned] | None = None) -> tuple[P
             "data_fingerprint": None if given else splits.fingerprint(),
         }
         in_run = ("text_encoder",) if config.text.encoder == SEEDED else ()
-        described = {"unet": keywords, "mode": config.model.mode, "group_size": config.model.group_size}
+        described = {
+            "unet": keywords,
+            "mode": config.model.mode,
+            "group_size": config.model.group_size,
+        }
         identity = {
             "model": described,
             "data": {"fingerprint": splits.fingerprint(), "image_size": config.data.image_size},
-            "text": {**config.text.model_dump(exclude={"encoder"}), "revision": text.source.revision},
+            "text": {
+                **config.text.model_dump(exclude={"encoder"}),
+                "revision": text.source.revision,
+            },
             "latents": config.latents.model_dump(exclude={"vae"}),
             "diffusion": config.diffusion.model_dump(include={"schedule", "prediction"}),
         }
@@ -124,7 +135,9 @@ def _find_sources(config: Config, earlier: StoredModel | None) -> tuple[Config, 
 
 
 def _vocabulary(config: Config, splits: Splits) -> set[str]:
-    unseen = {caption_for(name, config.data.caption_template) for name in config.data.unseen_classes}
+    unseen = {
+        caption_for(name, config.data.caption_template) for name in config.data.unseen_classes
+    }
     return unseen | {text for captions in splits.train.captions for text in captions}
 
 

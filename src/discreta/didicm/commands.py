@@ -99,7 +99,9 @@ def _with_sampler(classifier: Classifier, arguments: Namespace) -> Classifier:
     flags = {key: getattr(arguments, key) for key in ("method", "solver", "steps", "particles")}
     chosen = classifier.with_sampler(**{k: v for k, v in flags.items() if v is not None})
     if classifier.calibration.has_sets and chosen is not classifier:
-        warn("the temperature and prediction sets were fitted for another sampler, and are not used")
+        warn(
+            "the temperature and prediction sets were fitted for another sampler, and are not used"
+        )
     return chosen
 
 
@@ -122,7 +124,9 @@ def _predictions(
 def _print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        print(
+            "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        )
 
 
 def _print_metrics(metrics: Mapping[str, Any]) -> None:

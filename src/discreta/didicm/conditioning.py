@@ -28,7 +28,9 @@ class ScoreNetwork(nn.Module):
         features = self.encode(images)
         if label.ndim > 1 and label.shape[1] > 1:
             features = features.repeat_interleave(label.shape[1], 0)
-        return self.score(features, label.flatten(), total_noise.flatten()).unflatten(0, label.shape)
+        return self.score(features, label.flatten(), total_noise.flatten()).unflatten(
+            0, label.shape
+        )
 
 
 class Embedding(nn.Module):

@@ -26,6 +26,7 @@ PAPER: dict[str, Any] = {
     "diffusion.label_mix": 0,
     "diffusion.weighting": "rate",
     "sampler.solver": "euler",
+    "sampler.start": 1,
 }
 """Further defaults with `model.conditioning=all`, which make it the paper's method."""
 
@@ -34,7 +35,7 @@ class DataSection(Section):
     path: str | None = Field(None, min_length=1)
     """Class folders, a CSV of file and label, or IDX files. Without it, the embedded digits."""
     image_size: int | None = Field(None, ge=2, le=MAX_SIDE)
-    """The side that the network sees. By default the images' own up to 64, or the pretrained one."""
+    """The side that the network sees. By default the images' own (16 to 64), or timm's."""
     crop: float = Field(1.0, ge=0.1, le=1)
     """The share of the shorter side that the central crop keeps."""
     mean: Colour | None = None
@@ -44,7 +45,7 @@ class DataSection(Section):
     ratio: float = Field(1.0, gt=0, le=1)
     """The stratified share of the training data that is kept, before any split is carved."""
     validation_share: float | None = Field(None, gt=0, lt=1)
-    """Carved from the training data if there is no validation split. By default 10%, up to 5,000."""
+    """Carved from the training data if no split is given. By default 10%, up to 5,000."""
     calibration_share: float | None = Field(None, ge=0, lt=1)
     """Carved from the training data, for temperature and sets. By default 10%, up to 5,000."""
     label_noise: float = Field(0.0, ge=0, lt=1)
@@ -122,11 +123,11 @@ class SamplerSection(Section):
     """The label at which CP queries the network."""
     queries: int = Field(1, ge=1, le=10_000)
     """How many labels CP queries in a step, to average their scores."""
-    start: float = Field(1.0, gt=0, le=1)
+    start: float = Field(0.9, gt=0, le=1)
     """The time at which sampling starts."""
     spacing: float = Field(2.0, ge=0.25, le=4)
     """The exact step's times are evenly spaced, to this power."""
-    floor: float = Field(0.01, gt=0, le=1)
+    floor: float = Field(1e-3, gt=0, le=1)
     """The exact step's least probability for a class, times the number of classes."""
 
 

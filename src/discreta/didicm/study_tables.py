@@ -73,7 +73,9 @@ def _markdown(groups: Groups) -> Iterator[str]:
             cells.append(f"{runs[0].lr:g}")
             for name, (_, factor, decimals) in _METRICS.items():
                 numbers = _mean_and_spread(runs, checkpoint, name)
-                cells.append(" ± ".join(f"{factor * n:.{decimals}f}" for n in numbers if n is not None))
+                cells.append(
+                    " ± ".join(f"{factor * n:.{decimals}f}" for n in numbers if n is not None)
+                )
             yield line(cells)
         yield ""
 

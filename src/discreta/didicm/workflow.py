@@ -52,7 +52,9 @@ def fit(
     """Train or resume, and export the model. Return the run's folder and its splits."""
     with join_world(config.device) as world:
         if network is not None:
-            config = config.updated({"model.backbone": CUSTOM}).with_defaults({"diffusion.draws": 1})
+            config = config.updated({"model.backbone": CUSTOM}).with_defaults(
+                {"diffusion.draws": 1}
+            )
         stock = timm_settings(config.model.backbone)
         config = with_paths(config, "didicm", config.data.path, bool(given))
         splits = make_splits(config, given)
@@ -70,7 +72,9 @@ def fit(
             "diffusion": {"schedule": config.diffusion.schedule},
             **config.model_dump(include={"model", "degrade"}),
         }
-        untrained = Classifier(model, classes, config, data_fingerprint=None if given else fingerprint)
+        untrained = Classifier(
+            model, classes, config, data_fingerprint=None if given else fingerprint
+        )
         with open_run(config, world, identity) as run:
             if config.optimizer.scale_by_ratio:
                 lr = config.optimizer.lr / math.sqrt(config.data.ratio)

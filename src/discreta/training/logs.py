@@ -54,5 +54,7 @@ def _summary_writer(folder: Path, step: int) -> Any:
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:
-        raise DiscretaError("train.tensorboard needs TensorBoard: pip install tensorboard") from None
+        raise DiscretaError(
+            "train.tensorboard needs TensorBoard: pip install tensorboard"
+        ) from None
     return SummaryWriter(str(folder), purge_step=step + 1)

@@ -89,7 +89,9 @@ class Trainer:
         with ExitStack() as stack:
             signals = stack.enter_context(_deferred_signals())
             bar = stack.enter_context(progress(None, "training", total=self.steps, initial=start))
-            loader = load_each(parts, range(start, self.steps), workers, world.device.type == "cuda")
+            loader = load_each(
+                parts, range(start, self.steps), workers, world.device.type == "cuda"
+            )
             for loaded in stack.enter_context(closing(loader)):
                 self._optimize(parallel, forward, loaded)
                 step, last = self.progress.step, self.progress.step == self.steps
@@ -166,7 +168,7 @@ class Trainer:
             if evaluating:
                 row |= self._evaluate()
         self.history.append(row)
-        self.world.on_first(lambda: self._log and self._log.append(row))
+        self.world.on_first(lambda: self._log.append(row) if self._log else None)
         return row
 
     def _evaluate(self) -> Row:

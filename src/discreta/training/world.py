@@ -1,6 +1,8 @@
 """The processes of a run: one, or the ranks that torchrun started."""
 
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -87,11 +89,9 @@ def join_world(device_name: str) -> Iterator[World]:
     ours = not dist.is_initialized()
     if ours:
         store, rank, size = next(dist.rendezvous("env://"))
-        # torchrun's store outlives a restart, with the addresses of the dead ranks still in it.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            store=dist.PrefixStore(f"attempt-{attempt}", store),
+            store=dist.PrefixStore(_fresh_prefix(store, rank, size), store),
             rank=rank,
             world_size=size,
         )
@@ -101,3 +101,25 @@ def join_world(device_name: str) -> Iterator[World]:
     finally:
         if ours:
             dist.destroy_process_group()
+
+
+def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
+    """Agree with the other living ranks on a name that no earlier attempt has used.
+
+    torchrun's store outlives a restart, with the dead ranks' addresses still in it, and its
+    count of restarts differs between nodes. So the first rank answers each rank's random token.
+    """
+    token = uuid.uuid4().hex
+    if rank:
+        store.set(f"token/{rank}", token)
+        prefix = store.get(f"answer/{token}").decode()
+        store.add(f"agreed/{prefix}", 1)
+        return prefix
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while store.add(f"agreed/{token}", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise DiscretaError(f"not all of the {size} ranks joined within {store.timeout}")
+        for other in range(1, size):
+            store.set(f"answer/{store.get(f'token/{other}').decode()}", token)
+        time.sleep(0.05)
+    return token

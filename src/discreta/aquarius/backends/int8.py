@@ -42,7 +42,7 @@ class Int8Layer(PackedLayer):
         activations = _to_uint8(channels_last(x) if self.is_conv else x.contiguous())
         bias = None if self.bias is None else self.bias.float()
         operands = (*activations, self.packed, self.scales, self.zero_points, bias)
-        output = (1.0, 0, x.dtype, "none", [], "")
+        output: tuple[object, ...] = (1.0, 0, x.dtype, "none", [], "")
         if self.is_conv:
             geometry = (self.stride, self.padding, self.dilation, 1)
             return torch.ops.onednn.qconv_pointwise(*operands, *geometry, *output)

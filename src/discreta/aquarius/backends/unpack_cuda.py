@@ -35,7 +35,10 @@ def _expand(
         row = word * 8 // CHANNELS
         first = (row // TAPS * CHANNELS + word * 8 % CHANNELS) * TAPS + row % TAPS
         group = tl.minimum(first // GROUP, last_group)
-        this, following = tl.load(scales + group), tl.load(scales + tl.minimum(group + 1, last_group))
+        this, following = (
+            tl.load(scales + group),
+            tl.load(scales + tl.minimum(group + 1, last_group)),
+        )
         scale = tl.where(first % GROUP + lane * TAPS < GROUP, this, following)
     else:
         line = place // CHANNELS

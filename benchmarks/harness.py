@@ -1,0 +1,72 @@
+"""What the benchmarks share: interleaved timing, peak memory, and tables."""
+
+import multiprocessing
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    name = next((x.split(": ")[1] for x in lines if x.startswith("model name")), platform.machine())
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return f"{name} ({vectors}), {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def seconds(function: Callable[[], object]) -> float:
+    def now() -> float:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    start = now()
+    function()
+    return now() - start
+
+
+def interleaved(
+    contestants: Mapping[str, Callable[[], object]], rounds: int, warm_up: int = 1
+) -> dict[str, float]:
+    """Return each one's median seconds. They take turns, so that any drift hits all alike."""
+    times = [{name: seconds(f) for name, f in contestants.items()} for _ in range(warm_up + rounds)]
+    return {name: statistics.median(t[name] for t in times[warm_up:]) for name in contestants}
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def memory_mb(field: str = "VmRSS") -> float:
+    """Return this process's resident memory, or with "VmHWM" its peak. Linux alone has these."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
+
+
+def added_peak_mb(function: Callable[[], object], device: torch.device) -> float:
+    """Return how far `function` raises the memory of the process, or of the GPU, at its peak."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        function()
+        return (torch.cuda.max_memory_allocated() - before) / 1e6
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = memory_mb()
+    function()
+    return memory_mb("VmHWM") - before
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n| {' | '.join(header)} |\n{'|---' * len(header)}|", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)

@@ -1,0 +1,160 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from diffusers import DiffusionPipeline
+from PIL import Image
+from support import DEVICES, flip_bit, seeded
+
+from discreta import DiscretaError
+from discreta.aquarius import AquariusPipeline
+from discreta.aquarius.model_file import ModelFile
+
+PROMPT, OTHER = "a photo of a 01", "a photo of a =A1"
+
+
+def load(path, **options):
+    return AquariusPipeline.from_pretrained(path, "dense", dtype=torch.float32, **options)
+
+
+def pixels(pipeline, prompt=PROMPT, seed=0, **options):
+    return pipeline(prompt, generator=seeded(seed), output_type="np", **options).images
+
+
+@pytest.fixture(scope="module")
+def pipeline(aquarius_run):
+    return load(aquarius_run)
+
+
+def test_it_behaves_as_a_diffusers_pipeline(pipeline):
+    images = pipeline([PROMPT, OTHER], height=12, width=6, num_images_per_prompt=2).images
+    assert isinstance(pipeline, DiffusionPipeline)
+    assert [(image.mode, image.size) for image in images] == [("RGB", (6, 12))] * 4
+    assert np.array_equal(pixels(pipeline), pixels(pipeline))
+    assert not np.array_equal(pixels(pipeline), pixels(pipeline, seed=1))
+    both = pipeline([OTHER, PROMPT], generator=[seeded(1), seeded(0)], output_type="np").images
+    assert both[1] == pytest.approx(pixels(pipeline)[0], abs=1e-4)
+
+
+def test_guidance_extrapolates_from_the_negative_prompt(pipeline):
+    def once(prompt, scale, **options):
+        options |= {"guidance_scale": scale, "output_type": "latent", "num_inference_steps": 1}
+        return pipeline(prompt, generator=seeded(), **options).images
+
+    for negative in (None, OTHER):
+        wanted, unwanted = once(PROMPT, 1), once(negative or "", 1)
+        found = once(PROMPT, 4, negative_prompt=negative)
+        torch.testing.assert_close(found, unwanted + 4 * (wanted - unwanted), rtol=0, atol=1e-4)
+
+
+def test_the_callback_sees_each_step_and_may_replace_the_latents(pipeline):
+    seen = []
+
+    def callback(_, step, timestep, values):
+        seen.append((step, timestep))
+        return {"latents": 0 * values["latents"]}
+
+    assert (pixels(pipeline, num_inference_steps=3, callback_on_step_end=callback) == 0.5).all()
+    assert seen == [(0, 999), (1, 500), (2, 0)]
+
+
+def test_a_released_text_encoder_is_not_needed_and_comes_back(pipeline):
+    expected, encoded = pixels(pipeline), pipeline.encode_prompt(PROMPT)
+    pipeline.release_text_encoder()
+    assert np.array_equal(pixels(pipeline, encoded), expected)
+    assert pipeline.text_encoder._model is None
+    assert np.array_equal(pixels(pipeline), expected)
+
+
+@pytest.mark.parametrize(
+    "options", [{"height": 7}, {"num_inference_steps": 0}, {"guidance_scale": -1}]
+)
+def test_impossible_requests_are_refused(pipeline, options):
+    with pytest.raises(DiscretaError, match="must be"):
+        pipeline(PROMPT, **options)
+
+
+def test_saved_folders_and_packed_files_stand_alone(aquarius_run, pipeline, cli):
+    shutil.copytree(aquarius_run, "run")
+    load("run").save_pretrained("folder")
+    assert cli("aquarius", "pack", "run", "--out", "file")[0] == 0
+    assert (
+        cli("aquarius", "pack", "run/checkpoints/step-00000015.safetensors", "--out", "early")[0]
+        == 0
+    )
+    shutil.rmtree("run")
+    load("file").save_pretrained("again")
+    for path in ("folder", "file", "again"):
+        assert np.array_equal(pixels(load(path)), pixels(pipeline))
+    assert ModelFile.read(Path("early")).training["step"] == 15
+    assert not np.array_equal(pixels(load("early")), pixels(pipeline))
+
+
+def test_pack_overwrites_nothing_but_a_packed_file(aquarius_run, cli):
+    Path("notes").write_text("mine")
+    assert cli("aquarius", "pack", aquarius_run, "--out", "notes")[0] == 2
+    assert Path("notes").read_text() == "mine"
+
+
+@pytest.mark.parametrize("file", ["unet.safetensors", "text_encoder/model.safetensors"])
+def test_a_flipped_bit_in_a_model_folder_exits_2(aquarius_run, cli, file):
+    flip_bit(Path(shutil.copytree(aquarius_run / "model", "model"), file))
+    status, _, error = cli("aquarius", "sample", "model", PROMPT)
+    assert status == 2
+    assert "damaged" in error
+    assert Path(file).parts[0] in error
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_sample_writes_one_png_a_prompt_inside_its_folder_and_overwrites_none(
+    aquarius_run, cli, device
+):
+    arguments = [
+        "aquarius",
+        "sample",
+        aquarius_run,
+        "../../x",
+        "--out",
+        "out",
+        PROMPT,
+        "--device",
+        device,
+    ]
+    for _ in range(2):
+        assert "backend: " in cli(*arguments)[2]
+    names = sorted(str(path) for path in Path().rglob("*.png"))
+    assert names == [
+        f"out/00{n}.png" for n in ("0-x", "1-a-photo-of-a-01", "1-x", "2-a-photo-of-a-01")
+    ]
+    assert np.array_equal(Image.open(names[0]), Image.open(names[2]))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_eval_prints_one_json_object(aquarius_run, cli, device):
+    arguments = [aquarius_run, "--json", "--count", 9, "--out", "report", "--device", device]
+    metrics = json.loads(cli("aquarius", "eval", *arguments)[1])
+    assert (metrics["count"], metrics["judge_accuracy"], metrics["split"]) == (9, 1, "validation")
+    assert 0 <= metrics["prompt_agreement"] <= 1
+    assert Path("report/report.html").read_text().count('src="data:image/png') == 2
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("backend", ["dense", "unpack", "int4"])
+def test_cuda_graphs_give_the_eager_images_and_nearly_the_cpu_s(aquarius_run, pipeline, backend):
+    graphed, eager = (
+        AquariusPipeline.from_pretrained(aquarius_run, backend).to("cuda") for _ in "ab"
+    )
+    eager.cuda_graphs = False
+    for prompt, options in [
+        (PROMPT, {}),
+        (OTHER, {"seed": 1}),
+        (OTHER, {"height": 16}),
+        ([PROMPT] * 3, {}),
+        (PROMPT, {}),
+    ]:
+        found = pixels(graphed, prompt, **options)
+        assert found == pytest.approx(pixels(eager, prompt, **options), abs=0.02)
+        assert np.abs(found - pixels(pipeline, prompt, **options)).mean() < 0.02

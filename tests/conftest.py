@@ -1,0 +1,61 @@
+import pytest
+import torch
+from support import aquarius_config, didicm_config, write_captioned, write_classes
+
+from discreta.cli import main
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_out_of_the_checkout(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command; return its exit status, standard output and standard error."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            main([str(argument) for argument in arguments])
+            status = 0
+        except SystemExit as exit_:
+            status = exit_.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def classes(tmp_path_factory):
+    return write_classes(tmp_path_factory.mktemp("classes"), ["<b>x", "=A1", "01"], each=20)
+
+
+@pytest.fixture(scope="session")
+def captioned(tmp_path_factory):
+    return write_captioned(tmp_path_factory.mktemp("captioned"), "jsonl")
+
+
+@pytest.fixture(scope="session")
+def didicm_run(tmp_path_factory, classes):
+    """A finished run that tests may read, and must not change."""
+    from discreta import didicm
+
+    keys = {"train.steps": 60, "optimizer.lr": 0.01, "data.calibration_share": 0.2}
+    return didicm.train(didicm_config(tmp_path_factory.mktemp("didicm"), classes, keys))
+
+
+@pytest.fixture(scope="session")
+def aquarius_run(tmp_path_factory, classes):
+    """A finished run that tests may read, and must not change."""
+    from discreta import aquarius
+
+    keys = {"train.steps": 30, "train.log_every": 10, "train.checkpoint_every": 15}
+    return aquarius.train(aquarius_config(tmp_path_factory.mktemp("aquarius"), classes, keys))

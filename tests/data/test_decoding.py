@@ -1,0 +1,81 @@
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import picture
+
+from discreta import DiscretaError
+from discreta.data.decoding import check_image, read_image, to_image, upright_size
+
+ORANGE = (250, 120, 10)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        *((f"é b{end}", "RGB") for end in (".JPG", ".png", ".webp", ".bmp", ".tiff")),
+        ("cmyk.jpg", "CMYK"),
+        ("palette.png", "P"),
+    ],
+)
+def test_every_format_and_mode_shows_its_colour(name, mode):
+    Image.new("RGB", (9, 7), ORANGE).convert(mode, palette=Image.Palette.ADAPTIVE).save(name)
+    check_image(name)
+    assert np.abs(np.asarray(read_image(name), int) - ORANGE).max() <= 3
+
+
+@pytest.mark.parametrize("name", ["deep.png", "deep.tiff"])
+def test_16_bit_grey_is_scaled_to_its_range(name):
+    Image.fromarray(np.array([[0, 257 * 100, 65535]], np.uint16)).save(name)
+    assert np.asarray(read_image(name))[0].tolist() == [[0] * 3, [100] * 3, [255] * 3]
+
+
+def test_transparency_shows_white():
+    Image.new("RGBA", (2, 2), (0, 0, 0, 51)).save("a.png")
+    Image.new("P", (2, 2)).save("p.png", transparency=0)
+    assert read_image("a.png").getpixel((0, 0)) == (204, 204, 204)
+    assert read_image("p.png").getpixel((0, 0)) == (255, 255, 255)
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.tiff"])
+def test_a_rotated_photo_is_upright_and_so_is_its_size(name):
+    image, exif = Image.new("RGB", (32, 16)), Image.Exif()
+    image.paste("white", (0, 0, 16, 16))
+    exif[0x0112] = 6  # a quarter turn clockwise brings the left half to the top
+    image.save(name, exif=exif)
+    shown = read_image(name)
+    assert shown.size == upright_size(name) == (16, 32)
+    assert shown.getpixel((8, 4))[0] > 200 > 50 > shown.getpixel((8, 28))[0]
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.bmp", "a.tiff"])
+@pytest.mark.parametrize("share", [0, 0.8])
+def test_the_cheap_check_names_an_empty_or_truncated_file(name, share):
+    picture(0, (64, 64)).save(name)
+    content = Path(name).read_bytes()
+    Path(name).write_bytes(content[: int(share * len(content))])
+    with pytest.raises(DiscretaError, match=name):
+        check_image(name)
+
+
+@pytest.mark.parametrize("side", [11_000, 60_000])
+def test_too_many_pixels_are_refused_from_the_header(side):
+    picture(0).save("big.png")
+    content = bytearray(Path("big.png").read_bytes())
+    content[16:24] = struct.pack(">II", side, side)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    Path("big.png").write_bytes(content)
+    with pytest.raises(DiscretaError, match=r"big\.png: more than the limit"):
+        read_image("big.png")
+
+
+def test_arrays_and_tensors_of_one_picture_agree():
+    pixels = np.asarray(picture(0))
+    for form in (pixels / 255, pixels.astype(int), torch.tensor(pixels).permute(2, 0, 1) / 255):
+        assert np.array_equal(to_image(form), pixels)
+    with pytest.raises(DiscretaError, match="without normalisation"):
+        to_image(pixels / 50 - 1)

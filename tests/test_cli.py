@@ -1,0 +1,71 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import discreta
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = Path(discreta.__file__).parent
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True)
+
+
+def test_help_and_version_do_not_import_torch():
+    result = python("-X", "importtime", "-m", "discreta", "--help")
+    assert "aquarius" in result.stdout
+    assert "argparse" in result.stderr
+    assert "torch" not in result.stderr
+    assert python("-m", "discreta", "--version").stdout == f"discreta {discreta.__version__}\n"
+
+
+def test_didicm_imports_neither_diffusers_nor_transformers():
+    loaded = python("-c", "import sys, discreta.didicm; print(*sys.modules)").stdout.split()
+    assert "torch" in loaded
+    assert not {"diffusers", "transformers"} & set(loaded)
+
+
+def test_imports_run_one_way():
+    levels = {"cli": 3, "__main__": 4, "didicm": 2, "aquarius": 2, "training": 1, "data": 0.5}
+    method = {"schedule", "forward", "loss", "solvers", "samplers", "network", "conditioning"}
+    method |= {"quantizer", "layers", "packing", "unet", "ddim", "denoiser"}
+    for path in PACKAGE.rglob("*.py"):
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("discreta."):
+                _, other, *rest = node.module.split(".")
+                lower = levels.get(other, 0) < levels.get(own, 0.1)
+                assert other == own or lower, f"{path} imports {node.module}"
+                if path.stem in method:
+                    assert other == "errors" or rest[0] in method, f"{path} imports {node.module}"
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("scripts/*.py")), ids=lambda path: path.name)
+def test_a_script_is_its_command(script):
+    verb, model = script.stem.split("_")
+    assert python(script, "--help").stdout.startswith(f"usage: discreta {model} {verb}")
+
+
+@pytest.mark.parametrize("model", ["didicm", "aquarius"])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "train.step=3"], "did you mean 'train.steps'"),
+        (["train", "steps"], "key=value"),
+        (["train", "--config", "nowhere.yaml"], "nowhere.yaml: no such config file"),
+        (["train", "data.path=nowhere"], "nowhere: no such file or folder"),
+        (["train", f"device=cuda:{torch.cuda.device_count()}"], "use the device auto or cpu"),
+        (["eval", "nowhere"], "nowhere: no such file or folder"),
+        (["eval", "."], "no model/"),
+    ],
+)
+def test_a_mistake_exits_2_with_its_cause_and_writes_nothing(cli, model, arguments, message):
+    status, out, error = cli(model, *arguments)
+    assert (status, out) == (2, "")
+    assert message in error
+    assert not list(Path().iterdir())

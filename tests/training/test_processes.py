@@ -1,0 +1,120 @@
+"""Faults and ranks, on real processes."""
+
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from kill_and_resume import broken_and_unbroken, command, start, wait_until
+from support import aquarius_config, didicm_config, last_checkpoint
+
+from discreta.aquarius import workflow as aquarius
+from discreta.didicm import workflow as didicm
+from discreta.training.checkpoints import Checkpoints
+from discreta.training.logs import read_rows
+
+MODELS = ["didicm", "aquarius"]
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_killed_run_ends_bit_identical_with_every_row_once(model, tmp_path):
+    broken, unbroken, _ = broken_and_unbroken(model, 2, tmp_path)
+    assert broken == unbroken
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_running_run_refuses_a_second_and_outlasts_a_full_disk_and_a_signal(model, tmp_path, cli):
+    run = tmp_path / "run"
+    arguments, checkpoints = command(model, run, 100_000), Checkpoints(run)
+    process = start(arguments)
+    wait_until(checkpoints.steps, process)
+    status, _, error = cli(*arguments)
+    assert status == 2
+    assert "another run is using this folder" in error
+
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (100_000, 100_000))  # as on a full disk
+    process.join(60)
+    assert process.exitcode == 2
+    reached = checkpoints.newest_good()
+
+    process = start(arguments)
+    wait_until(lambda: max(checkpoints.steps()) > reached, process)
+    for member in [*psutil.Process(process.pid).children(), process]:  # as Slurm signals a job
+        os.kill(member.pid, signal.SIGTERM)
+    process.join(60)
+    assert process.exitcode == 128 + signal.SIGTERM
+    last = checkpoints.newest_good()
+    assert [row["step"] for row in read_rows(run)] == list(range(3, last + 1, 3))
+
+
+def torchrun(model, config, *options):
+    Path(f"{model}.yaml").write_text(config.to_yaml())
+    launcher = [sys.executable, "-m", "torch.distributed.run", *map(str, options)]
+    arguments = ["-m", "discreta", model, "train", "--config", f"{model}.yaml"]
+    return subprocess.Popen([*launcher, *arguments], env={**os.environ, "OMP_NUM_THREADS": "1"})
+
+
+def finish(*launchers):
+    try:
+        return [launcher.wait(150) for launcher in launchers]
+    finally:
+        for launcher in launchers:
+            launcher.terminate()
+
+
+def test_two_nodes_match_one_process_for_aquarius(captioned):
+    keys = {"train.batch_size": 5, "train.log_every": 1, "model.mode": "float"}
+    one = aquarius.fit(aquarius_config("one", captioned, keys))[0]
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    config = aquarius_config("two", captioned, {**keys, "train.accumulation": 2})
+    options = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port]
+    assert finish(*(torchrun("aquarius", config, *options, "--node-rank", n) for n in (0, 1))) == [
+        0,
+        0,
+    ]
+    for alone, shared in zip(read_rows(one), read_rows(Path("two")), strict=True):
+        assert shared == pytest.approx(alone, rel=1e-3)
+    weights = [last_checkpoint(run).weights["conv_in.weight"] for run in (one, Path("two"))]
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-4)
+
+
+def test_a_dead_rank_restarts_the_job_and_another_number_of_ranks_resumes_it(classes):
+    keys = {"train.steps": 60, "train.checkpoint_every": 5, "train.log_every": 10}
+    keys["data.validation_share"] = 0.15  # nine images, for two ranks
+    options = [
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        2,
+        "--max-restarts",
+        1,
+    ]
+    launcher = torchrun("didicm", didicm_config("run", classes, keys), *options)
+    launcher.is_alive = lambda: launcher.poll() is None
+    wait_until(Checkpoints(Path("run")).steps, launcher)
+    psutil.Process(launcher.pid).children()[-1].kill()
+    assert finish(launcher) == [0]
+    run = didicm.fit(didicm_config("run", classes, {**keys, "train.steps": 70}))[0]
+    rows = read_rows(run)
+    assert [row["step"] for row in rows] == list(range(10, 71, 10))
+    assert [row["val_count"] for row in rows[-2:]] == [9, 9]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("model", "config"), [("didicm", didicm_config), ("aquarius", aquarius_config)]
+)
+def test_torchrun_trains_over_nccl(model, config, classes):
+    keys = {"device": "cuda", "train.accumulation": 2}
+    options = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "gpu"]
+    assert finish(torchrun(model, config("run", classes, keys), *options)) == [0]
+    assert read_rows(Path("run"))[-1]["step"] == 4
