@@ -141,53 +141,39 @@ def footprint(
     return [name, f"{resident / 1e6:.1f}", f"{load_time:.1f}", f"{loading:.0f}", f"{stepping:.0f}"]
 
 
-def speed_rows(models: dict[str, Any], device: torch.device, options: Any) -> Iterator[list[str]]:
-    too_slow: set[str] = set()
-    for batch in options.batches:
-        for side in options.sizes:
-            x, context = inputs(side, batch, device)
-            steps, errors, first = {}, {}, {}
-            for name, unet in models.items():
-                if name in too_slow:
-                    continue
-                # On the CPU a single step is the plain call, with nothing computed ahead.
-                is_ours = name in BACKENDS and device.type == "cuda"
-                try:
-                    steps[name] = (pipeline_step if is_ours else plain_step)(unet, x, context)
-                    first[name] = seconds(
-                        lambda n=name, s=steps, e=errors, x=x: e.update({n: s[n](x, 10)})
-                    )
-                except RuntimeError:
-                    if name != PEER:
-                        raise
-                    steps.pop(name, None)
-            too_slow |= {name for name in steps if first[name] > options.slow * first[BASELINE]}
-            calls = {
-                name: partial(step, x, 10) for name, step in steps.items() if name not in too_slow
-            }
-            rounds = 50 if device.type == "cuda" else max(1, options.rounds // batch)
-            times, images = first | interleaved(calls, rounds, warm_up=0), {}
-            if batch == 1 and side in options.image_sizes:
-                loops = {
-                    name: pipeline_step(models[name], x, context)
-                    if name in BACKENDS
-                    else steps[name]
-                    for name in calls
-                }
-                calls = {
-                    name: partial(whole_image, step, x, context) for name, step in loops.items()
-                }
-                images = interleaved(calls, 5 if device.type == "cuda" else 1, warm_up=0)
-            for name in steps:
-                error = (errors[name] - errors[BASELINE]).norm() / errors[BASELINE].norm()
-                yield [
-                    f"{side}, {batch}",
-                    name,
-                    f"{times[name] * 1e3:,.1f}",
-                    f"{times[BASELINE] / times[name]:.2f}",
-                    f"{images[name]:.3g}" if name in images else "",
-                    f"{float(error):.2%}",
-                ]
+def speed_rows(
+    models: dict[str, Any], x: Tensor, context: Tensor, options: argparse.Namespace
+) -> Iterator[list[str]]:
+    batch, side = len(x), 8 * x.shape[-1]
+    steps, outputs, times = {}, {}, {}
+
+    def first_call(name: str) -> None:
+        outputs[name] = steps[name](x, 10)
+
+    for name, unet in models.items():
+        # On the CPU a single step is the plain call, with nothing computed ahead.
+        make = pipeline_step if name in BACKENDS and x.is_cuda else plain_step
+        try:
+            steps[name] = make(unet, x, context)
+            times[name] = seconds(partial(first_call, name))
+        except RuntimeError as error:
+            if name != PEER:
+                raise
+            print(f"{PEER} does not run here: {error}"[:200])
+    # On the CPU the first call is the only one for a large batch, or for a much slower model.
+    repeated = [name for name in times if x.is_cuda or times[name] < 2 * times[BASELINE]]
+    if rounds := 50 if x.is_cuda else options.rounds // batch:
+        times |= interleaved({n: partial(steps[n], x, 10) for n in repeated}, rounds, warm_up=0)
+    images = {}
+    if batch == 1 and side in options.image_sizes:
+        steps |= {n: pipeline_step(models[n], x, context) for n in repeated if n in BACKENDS}
+        loops = {name: partial(whole_image, steps[name], x, context) for name in repeated}
+        images = interleaved(loops, 5 if x.is_cuda else 1, warm_up=0)
+    for name, time in times.items():
+        error = float((outputs[name] - outputs[BASELINE]).norm() / outputs[BASELINE].norm())
+        step = [f"{time * 1e3:,.1f}", f"{times[BASELINE] / time:.2f}"]
+        image = f"{images[name]:.3g}" if name in images else ""
+        yield [f"{side}, {batch}", name, *step, image, f"{error:.2%}"]
 
 
 def print_profile(unet: Any, x: Tensor, context: Tensor) -> None:
@@ -210,8 +196,7 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="*", type=int, default=[256, 512])
     parser.add_argument("--batches", nargs="*", type=int, default=[1, 4])
     parser.add_argument("--image-sizes", nargs="*", type=int, default=[256, 512], help="20 steps")
-    parser.add_argument("--rounds", type=int, default=5, help="on a CPU, at batch 1")
-    parser.add_argument("--slow", type=float, default=8, help="time once what is this much slower")
+    parser.add_argument("--rounds", type=int, default=3, help="on a CPU, at batch 1")
     parser.add_argument("--profile", nargs="*", default=[], metavar="BACKEND")
     parser.add_argument("--no-memory", action="store_true")
     options = parser.parse_args()
@@ -238,7 +223,8 @@ def main() -> None:
     except ImportError:
         print("\ntorchao is not installed, and is left out")
     header = ["px, batch", "", "step, ms", "speed-up", "20 steps, s", "relative L2"]
-    print_table(header, speed_rows(models, device, options))
+    cases = (inputs(side, batch, device) for batch in options.batches for side in options.sizes)
+    print_table(header, (row for case in cases for row in speed_rows(models, *case, options)))
     for name in options.profile:
         print_profile(models[name], *inputs(max(options.sizes), 1, device))
 

@@ -57,7 +57,7 @@ def main() -> None:
         f"output_dir={options.out / 'run'}",
         f"latents.vae={options.out / 'vae'}",
         "text.encoder=HuggingFaceTB/SmolLM2-135M-Instruct",
-        "train.steps=1000",
+        "train.steps=800",
         "evaluation.count=500",
     ]
     config = aquarius.Config.load("fashion_mnist", [*settings, *options.overrides])

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint examples test-cuda test-install test-oldest
+
+demo: .venv/installed  ## train both models on the embedded digits
+	$(BIN)/discreta didicm train
+	$(BIN)/discreta aquarius train
+
+test: .venv/installed
+	$(BIN)/pytest -q
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+examples: .venv/installed  ## the notebooks and the README's Python, at reduced size
+	$(BIN)/python .ci/examples.py
+
+test-cuda: .venv/installed  ## on a machine with a GPU: its tests, then its benchmarks
+	$(BIN)/pytest -q -m cuda
+	$(BIN)/python benchmarks/aquarius_inference.py --device cuda
+	$(BIN)/python benchmarks/aquarius_image.py --device cuda
+
+test-install: .venv/installed  ## both demos from a wheel and from a git URL, outside the checkout
+	$(BIN)/python .ci/installs.py fresh
+
+test-oldest: .venv/installed  ## the tests, on the lower bounds in pyproject.toml
+	$(BIN)/python .ci/installs.py oldest
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -e ".[dev]"
+	touch $@
