@@ -1,6 +1,7 @@
 import random
 from pathlib import Path
 
+import generate_config
 import pytest
 
 from discreta import DiscretaError, aquarius, didicm
@@ -100,3 +101,7 @@ def test_every_recipe_loads_by_its_name(path):
     else:
         kind = {"didicm": didicm, "aquarius": aquarius}[path.parent.name].Config
         assert kind.load(path.stem) == kind.load(path) != kind()
+
+
+def test_the_manual_lists_the_keys_as_they_are():
+    assert generate_config.PAGE.read_text() == generate_config.page(), "run generate_config.py"

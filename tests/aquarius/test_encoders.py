@@ -84,8 +84,13 @@ def test_embeddings_are_normalised_and_the_empty_caption_has_a_token():
 
 def test_long_captions_give_one_warning():
     with pytest.warns(UserWarning, match="2 of 3 texts are cut to 4 tokens") as caught:
-        encoder().warn_of_cuts(["a a a a", "a a a a a", "red " * 99])
+        encoder().warn_of_losses(["a a a a", "a a a a a", "red " * 99])
     assert len(caught) == 1
+
+
+def test_words_that_the_encoder_lacks_give_a_warning():
+    with pytest.warns(UserWarning, match="words that the encoder lacks: 'a red 7'"):
+        encoder().warn_of_losses(["a red seven", "a red 7"])
 
 
 def test_missing_weights_are_refused():

@@ -116,3 +116,8 @@ def test_damage_is_seeded_and_only_the_resolution_reaches_predictions(damage):
     assert np.array_equal(prepare(image, 5), prepare(image, 5))
     assert not np.array_equal(prepare(image, 5), image)
     assert np.array_equal(prepare(image), image) != ("resolution" in damage)
+
+
+def test_a_batch_of_one_trains_where_batch_norm_has_a_single_position(classes):
+    run, _ = fit(didicm_config("run", classes, {"train.batch_size": 1}))
+    assert np.isfinite(read_rows(run)[-1]["loss"])

@@ -76,13 +76,20 @@ class Components:
         """Return the settings to store, with the parts in `beside` named by relative folders."""
         return merge(self.settings.model_dump(mode="json"), naming(self.sources, beside))
 
-    def write_folder(self, file: ModelFile, folder: Path) -> None:
-        """Write a model folder, with a copy of each encoder that is not on the hub."""
-        local = tuple(part for part, source in self.sources.items() if source.files)
-        for part in local:
+    @property
+    def local(self) -> tuple[str, ...]:
+        """The parts that are not on the hub."""
+        return tuple(part for part, source in self.sources.items() if source.files)
+
+    def copy_encoders(self, folder: Path) -> None:
+        for part in self.local:
             self.sources[part].copy_to(folder / part)
-        bare = replace(file, tensors=_without_attachments(file), pipeline=self.described(local))
-        bare.write(folder / FILE_NAME)
+
+    def write_folder(self, file: ModelFile, folder: Path) -> None:
+        """Write a model folder, with a copy of each local encoder."""
+        self.copy_encoders(folder)
+        tensors, pipeline = _without_attachments(file), self.described(self.local)
+        replace(file, tensors=tensors, pipeline=pipeline).write(folder / FILE_NAME)
 
     def write_file(self, file: ModelFile, path: Path) -> None:
         """Write one file. Small local encoders go inside it, and large ones are named by path."""

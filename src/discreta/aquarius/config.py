@@ -125,7 +125,7 @@ class SamplingSection(Section):
 class EvaluationSection(Section):
     prompts: list[str] = Field(default_factory=list)
     """For the sample grids. By default the classes, or some validation captions."""
-    count: int = Field(500, ge=1)
+    count: int = Field(200, ge=1)
     """Images generated for prompt agreement."""
     backend: Literal["auto", "dense", "int4", "int8", "unpack"] = "auto"
     """The backend for the samples at the end of training."""

@@ -127,7 +127,7 @@ class AquariusPipeline(DiffusionPipeline):
             self.codec.use_tiles(tile_size)
 
     def encode_prompt(
-        self, prompt: Text, negative_prompt: Text | None = None, *, warn_of_cuts: bool = True
+        self, prompt: Text, negative_prompt: Text | None = None, *, warn_of_losses: bool = True
     ) -> EncodedPrompts:
         """Return what the pipeline can be called with in place of the text."""
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
@@ -139,8 +139,8 @@ class AquariusPipeline(DiffusionPipeline):
             raise DiscretaError(f"{len(prompts)} prompts, but {len(negatives)} negative prompts")
         texts = [" ".join(text.split()) for text in prompts + negatives]
         place = {text: i for i, text in enumerate(dict.fromkeys(texts))}
-        if warn_of_cuts:
-            self.text_encoder.warn_of_cuts([text for text in place if text])
+        if warn_of_losses:
+            self.text_encoder.warn_of_losses([text for text in place if text])
         rows = [place[text] for text in texts]
         embeddings, mask = (t[rows].unflatten(0, (2, -1)) for t in self.text_encoder(list(place)))
         return EncodedPrompts(embeddings, mask, any(negatives))

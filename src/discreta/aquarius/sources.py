@@ -51,10 +51,15 @@ class Source:
         return files_in(Path(self.name), _MODEL_FILES) if Path(self.name).is_absolute() else []
 
     def copy_to(self, folder: Path) -> None:
+        if folder.is_dir() and _digest(folder) == self.revision:
+            return
         for file in self.files:
-            if file.parent != folder.resolve():
-                with replacing(folder / file.name) as scratch:
-                    shutil.copyfile(file, scratch)
+            with replacing(folder / file.name) as scratch:
+                shutil.copyfile(file, scratch)
+        names = {file.name for file in self.files}
+        for file in files_in(folder, _MODEL_FILES):  # of an encoder that was here before
+            if file.name not in names:
+                file.unlink()
 
     def load(self, loader: Any, **options: Any) -> Any:
         """Return `loader.from_pretrained(...)`."""

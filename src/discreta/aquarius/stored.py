@@ -6,11 +6,11 @@ from pathlib import Path
 from torch import Tensor
 
 from discreta.aquarius.components import Components, find_model_file
-from discreta.aquarius.model_file import ModelFile
+from discreta.aquarius.model_file import FILE_NAME, ModelFile
 from discreta.errors import DiscretaError
 from discreta.files import PathLike, existing
 from discreta.training.checkpoints import Checkpoint, Checkpoints
-from discreta.training.run_folder import RECORD, enclosing_run, read_record
+from discreta.training.run_folder import enclosing_run, read_record
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class StoredModel:
             raise DiscretaError(f"{run}: not an Aquarius run")
         file = ModelFile(tensors={}, **record["aquarius"])
         file = replace(file, training={**file.training, "step": checkpoint.progress["step"]})
-        return cls(file, Components.find(file, run / RECORD), checkpoint.weights)
+        return cls(file, Components.find(file, run / "model" / FILE_NAME), checkpoint.weights)
 
     def latent_weights(self) -> dict[str, Tensor]:
         return self.latent or self.file.latent_weights()

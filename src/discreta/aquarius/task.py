@@ -57,8 +57,8 @@ class DiffusionTask(Task):
             if evaluation.track_clip:
                 arguments = (evaluation.clip_model, evaluation.clip_captions)
                 self.clip = ClipTest(pipeline, splits.validation, *arguments)
-            self.encoded_prompts = pipeline.encode_prompt(self.prompts, warn_of_cuts=False)
-            pipeline.text_encoder.warn_of_cuts(
+            self.encoded_prompts = pipeline.encode_prompt(self.prompts, warn_of_losses=False)
+            pipeline.text_encoder.warn_of_losses(
                 [*self.batches.texts[1:], *self.validation.texts[1:]]
             )
             jobs = self.batches.jobs(splits.train, *encoders)

@@ -34,12 +34,18 @@ class TextEncoder:
     def release(self) -> None:
         self._model = None
 
-    def warn_of_cuts(self, texts: Sequence[str]) -> None:
-        limit, cut = self.settings.max_tokens, []
+    def warn_of_losses(self, texts: Sequence[str]) -> None:
+        """Give one warning if some texts will not reach the model whole."""
+        limit, cut, unknown = self.settings.max_tokens, [], []
+        # Some tokenizers have no unknown token of their own, and name the end of text as one.
+        unk = {self.tokenizer.unk_token_id} - {self.tokenizer.eos_token_id}
         for start in range(0, len(texts), 4096):
             batch = list(texts[start : start + 4096])
             tokens = self.tokenizer(batch, truncation=True, max_length=limit + 1)["input_ids"]
             cut += [text for text, ids in zip(batch, tokens, strict=True) if len(ids) > limit]
+            unknown += [text for text, ids in zip(batch, tokens, strict=True) if unk & set(ids)]
+        if unknown and not cut:
+            warn(f"{len(unknown):,} texts have words that the encoder lacks: {unknown[0][:60]!r}")
         if cut:
             warn(
                 f"{len(cut):,} of {len(texts):,} texts are cut to {limit} tokens: {cut[0][:60]!r}…"

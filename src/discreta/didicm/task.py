@@ -38,7 +38,10 @@ class LabelledBatches:
 
     def load(self, step: int, indices: np.ndarray, part: slice) -> Batch:
         config, pictures = self.config, []
-        for index in indices[part]:
+        places = np.arange(len(indices))[part]
+        if len(places) == 1:  # BatchNorm needs two; the mean loss of two views is the image's
+            places = places.repeat(2)
+        for index in indices[places]:
             picture = self.data.load(index)
             for transform in self.transforms:
                 picture = transform(picture)
@@ -48,9 +51,9 @@ class LabelledBatches:
         uniform = generator.random((len(indices), config.diffusion.draws, 2), np.float32)
         return {
             "pixels": pixels,
-            "labels": torch.from_numpy(self.data.labels[indices[part]]),
+            "labels": torch.from_numpy(self.data.labels[indices[places]]),
             "own_share": torch.tensor(share),
-            "uniform": torch.from_numpy(uniform[part]),
+            "uniform": torch.from_numpy(uniform[places]),
         }
 
 

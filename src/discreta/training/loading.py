@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import sys
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -44,6 +45,8 @@ class StepParts:
 
 def default_workers(reads_files: bool, device: torch.device) -> int:
     """Return a count of workers. On the CPU, they would mostly take cores from the model."""
+    if device.type != "cuda" and sys.platform != "linux":
+        return 0  # without fork, workers cannot see a notebook's classes
     cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return min(8, cores // (2 if device.type == "cuda" else 4) or 1) if reads_files else 0
 

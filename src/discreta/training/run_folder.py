@@ -123,7 +123,7 @@ def _check_resume(run: Path, config: RunConfig, identity: Mapping[str, Any]) -> 
         return
     record, steps = read_record(run), Checkpoints(run).steps()
     if not steps:
-        if (run / "model").exists():
+        if any(run.glob("model/*.safetensors")):
             raise DiscretaError(f"{run}: it holds a model, but no checkpoint to resume. {advice}")
         return
     if conflicts := _differences(record["identity"], identity):

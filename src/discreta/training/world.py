@@ -95,11 +95,14 @@ def join_world(device_name: str) -> Iterator[World]:
             rank=rank,
             world_size=size,
         )
+    finished = False
     try:
         control = dist.new_group(backend="gloo", timeout=timedelta(days=1))
         yield World(device, dist.get_rank(), dist.get_world_size(), control)
+        finished = True
     finally:
-        if ours:
+        # After an error on one rank, NCCL's shutdown would wait for the others.
+        if ours and (finished or device.type != "cuda"):
             dist.destroy_process_group()
 
 
