@@ -19,17 +19,14 @@ from discreta.aquarius.stored import StoredModel
 from discreta.aquarius.workflow import fit
 from discreta.devices import resolve_device
 
-ORIGINAL_TEXT = {"text.normalize": False, "text.mask": False}
 RUNS = {
     "modes": {mode: {"model.mode": mode} for mode in ("ternary", "binary", "float")},
     "options": {
         "ternary": {},
         "v": {"diffusion.prediction": "v"},
         "min-snr": {"diffusion.min_snr": 5},
-        "v-min-snr": {"diffusion.prediction": "v", "diffusion.min_snr": 5},
         "unnormalised": {"text.normalize": False},
         "unmasked": {"text.mask": False},
-        "original": {**ORIGINAL_TEXT, "diffusion.caption_dropout": 0},
     },
 }
 
@@ -51,7 +48,7 @@ def evaluate(
     judge = LabelJudge(real, pipeline.settings.height, device)
     scales = options.guidance or sorted({1, pipeline.settings.sampling.guidance_scale})
     rows = []
-    for scale in scales if config.diffusion.caption_dropout else [1]:
+    for scale in scales:
         found, images = prompt_agreement(
             pipeline, judge, held_out, config, config.evaluation.count, guidance_scale=scale
         )

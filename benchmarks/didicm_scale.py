@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -58,13 +59,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         root, rows = Path(scratch), []
         if options.what == "files":
-            for count in (20_000, 60_000, 200_000):
+            for count in (20_000, 200_000):
                 data = write_classes(root / str(count), count, 32)
                 wait, memory = in_new_process(start_up, data)
-                names = sum(len(os.fsencode(path)) for path in data.glob("*/*")) / 1e6
+                names = sum(8 + sys.getsizeof(str(path)) for path in data.glob("*/*")) / 1e6
                 rows.append([f"{count:,}", f"{wait:.1f}", f"{memory:.1f}", f"{names:.1f}"])
             print_table(
-                ["files", "to the first step, s", "added peak, MB", "paths as text, MB"], rows
+                ["files", "to the first step, s", "added peak, MB", "a list of the paths, MB"], rows
             )
             return
         write_classes(root / "data" / "train", 2000, 256)

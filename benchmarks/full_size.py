@@ -4,7 +4,6 @@ from pathlib import Path
 
 import transformers
 from diffusers import AutoencoderKL
-
 from tokenizers.pre_tokenizers import ByteLevel
 
 

@@ -1,7 +1,5 @@
 # A pretrained start, for tens of images a class. Add data.path=...
-# Sized for a laptop; on a GPU, data.image_size=224 suits the pretrained weights better.
-data:
-  image_size: 96
+# Photos train at the backbone's 224 px; on a laptop, data.image_size=112 is four times as fast.
 augment:
   flip: true
 model:

@@ -13,11 +13,13 @@ import pytest
 import torch
 from kill_and_resume import broken_and_unbroken, command, start, wait_until
 from support import aquarius_config, didicm_config, last_checkpoint
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from discreta.aquarius import workflow as aquarius
 from discreta.didicm import workflow as didicm
 from discreta.training.checkpoints import Checkpoints
 from discreta.training.logs import read_rows
+from discreta.training.world import World
 
 MODELS = ["didicm", "aquarius"]
 
@@ -60,6 +62,32 @@ def torchrun(model, config, *options):
     return subprocess.Popen([*launcher, *arguments], env={**os.environ, "OMP_NUM_THREADS": "1"})
 
 
+def free_port():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return free.getsockname()[1]
+
+
+def test_gradients_are_exchanged_once_a_step_however_many_parts_it_has(classes, monkeypatch):
+    rank = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "MASTER_PORT": free_port()}
+    for name, value in {**rank, "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, str(value))
+    exchanges, parallel = [], World.parallel
+
+    def count(state, bucket):
+        exchanges.append(bucket.is_last())
+        return allreduce_hook(state, bucket)
+
+    def counting(world, model):
+        wrapped = parallel(world, model)
+        wrapped.register_comm_hook(None, count)
+        return wrapped
+
+    monkeypatch.setattr(World, "parallel", counting)
+    didicm.fit(didicm_config("run", classes, {"train.steps": 4, "train.accumulation": 3}))
+    assert sum(exchanges) == 4
+
+
 def finish(*launchers):
     try:
         return [launcher.wait(150) for launcher in launchers]
@@ -71,9 +99,7 @@ def finish(*launchers):
 def test_two_nodes_match_one_process_for_aquarius(captioned):
     keys = {"train.batch_size": 5, "train.log_every": 1, "model.mode": "float"}
     one = aquarius.fit(aquarius_config("one", captioned, keys))[0]
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    port = free_port()
     config = aquarius_config("two", captioned, {**keys, "train.accumulation": 2})
     options = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port]
     assert finish(*(torchrun("aquarius", config, *options, "--node-rank", n) for n in (0, 1))) == [

@@ -30,6 +30,7 @@ def train(arguments: Namespace) -> None:
     run = workflow.train(Config.load(arguments.config, arguments.overrides))
     if is_main_process():
         metrics = read_json(run / "report" / "metrics.json")
+        print(f"validation loss {metrics['val_loss']:.4g} at step {metrics['step']:,}")
         _print_metrics(metrics)
         print(f"model:   {run / 'model'} (packed UNet: {metrics['file_bytes'] / 1e6:.2f} MB)")
         print(
@@ -147,8 +148,8 @@ def _free_name(folder: Path, index: int, prompt: str) -> Path:
 
 
 def _print_metrics(metrics: Mapping[str, Any]) -> None:
-    made = f"{metrics.get('count', 0):,} samples on the {metrics['backend']} backend"
     if "prompt_agreement" in metrics:
+        made = f"{metrics['count']:,} samples on the {metrics['backend']} backend"
         print(f"prompt agreement {metrics['prompt_agreement']:.1%}, over {made}")
         if "unseen_count" in metrics:
             share, size = metrics["unseen_prompt_agreement"], metrics["unseen_count"]
@@ -157,4 +158,5 @@ def _print_metrics(metrics: Mapping[str, Any]) -> None:
         print(f"the judge is right on {accuracy:.1%} of real {metrics['split']} images")
     if "clip_ratio" in metrics:
         ratio, low, high = (metrics[f"clip_ratio{end}"] for end in ("", "_low", "_high"))
-        print(f"clip_ratio {ratio:.3f} (95%: {low:.3f} to {high:.3f}), {metrics['split']}, {made}")
+        split = metrics.get("split", "validation")
+        print(f"clip_ratio {ratio:.3f} (95% interval {low:.3f} to {high:.3f}), {split} captions")

@@ -25,7 +25,7 @@ class LabelJudge:
         self.size, self.device = (min(side, _MOST_SIDE),) * 2, device
         real = some_of(real, _MOST_IMAGES)
         images = torch.cat([to_tensor([real.load(i)], self.size) for i in range(len(real))])
-        images, labels = images.to(device), torch.from_numpy(real.labels).to(device)
+        images, labels = images.to(device), torch.from_numpy(real.labels).to(device, torch.long)
         steps = max(200, _EPOCHS * len(real) // _BATCH)
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             torch.default_generator.manual_seed(0)

@@ -24,6 +24,8 @@ from discreta.training.loop import Trainer
 from discreta.training.run_folder import open_run
 from discreta.training.world import join_world
 
+_FROM_THE_LOG = ("step", "val_loss", "clip_ratio", "clip_ratio_low", "clip_ratio_high")
+
 
 def train(
     config: Config | None = None, *, train_data: Any = None, validation_data: Any = None
@@ -88,7 +90,9 @@ def _initial_unet(plan: Plan) -> Any:
 def _sample_and_report(run: Path, config: Config, splits: Splits) -> None:
     backend = "dense" if config.model.mode == "float" else config.evaluation.backend
     pipeline = AquariusPipeline.from_pretrained(run, backend, device=config.device)
+    history = read_rows(run)
     metrics: dict[str, Any] = {
+        **{key: value for row in history for key, value in row.items() if key in _FROM_THE_LOG},
         "backend": pipeline.unet.backend,
         "file_bytes": (run / "model" / FILE_NAME).stat().st_size,
     }
@@ -101,4 +105,4 @@ def _sample_and_report(run: Path, config: Config, splits: Splits) -> None:
         measured, _ = prompt_agreement(pipeline, judge, held_out, config, config.evaluation.count)
         metrics |= {"split": splits.final_name, **measured}
     write_json(run / "report" / "metrics.json", metrics)
-    write_run_report(run / "report", read_rows(run), metrics)
+    write_run_report(run / "report", history, metrics)

@@ -103,7 +103,7 @@ def _from_folder(folder: Path) -> dict[str, Labelled]:
         raise _no_labels(folder)
     if loose := files_in(folder, IMAGE_SUFFIXES):
         warn(f"{len(loose):,} images outside any class folder are left out: {first_few(loose, 3)}")
-    labels = np.repeat(np.arange(len(counts)), list(counts.values()))
+    labels = np.repeat(np.arange(len(counts), dtype=np.int32), list(counts.values()))
     return {"train": Labelled.of(images, labels, list(counts))}
 
 

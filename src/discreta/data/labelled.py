@@ -23,7 +23,8 @@ class Labelled:
 
     @classmethod
     def of(cls, images: Images, labels: Sequence[int] | np.ndarray, classes: list[str]) -> Self:
-        return cls(images, np.arange(len(images)), np.asarray(labels, dtype=np.int64), classes)
+        rows = np.arange(len(images), dtype=np.int32)
+        return cls(images, rows, np.asarray(labels, dtype=np.int32), classes)
 
     @classmethod
     def from_names(cls, images: Images, names: Sequence[str]) -> Self:
@@ -65,7 +66,7 @@ class Labelled:
         used = [self.classes[label] for label in np.unique(self.labels)]
         if unknown := [repr(name) for name in used if name not in index]:
             raise DiscretaError(f"{what} has classes that training lacks: {first_few(unknown)}")
-        mapping = np.array([index.get(name, -1) for name in self.classes])
+        mapping = np.array([index.get(name, -1) for name in self.classes], np.int32)
         return replace(self, labels=mapping[self.labels], classes=classes)
 
     def divide(self, share: float, seed: Sequence[int], at_least: int = 0) -> tuple[Self, Self]:
@@ -73,17 +74,18 @@ class Labelled:
 
         Every class leaves an image in the rest and, if it has them to spare, gives `at_least`.
         """
-        shuffled = np.random.default_rng(seed).permutation(len(self))
+        shuffled = np.random.default_rng(seed).permutation(np.arange(len(self), dtype=np.int32))
         by_class = shuffled[np.argsort(self.labels[shuffled], kind="stable")]
         counts = np.bincount(self.labels, minlength=len(self.classes))
         taken = np.minimum(np.maximum(np.rint(counts * share), at_least), counts - 1)
-        place = np.arange(len(self)) - np.repeat(np.cumsum(counts) - counts, counts)
         chosen = np.zeros(len(self), dtype=bool)
-        chosen[by_class] = place < np.repeat(taken, counts)
+        for start, count in zip(np.cumsum(counts) - counts, taken.clip(0).astype(int), strict=True):
+            chosen[by_class[start : start + count]] = True
         return self.subset(chosen), self.subset(~chosen)
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(repr(self.classes).encode() + self.labels.tobytes())
+        digest = hashlib.sha256(repr(self.classes).encode())
+        digest.update(self.labels.astype("<i8").data)
         for row in self.rows:
             digest.update(self.images.identity(int(row)))
         return digest.hexdigest()[:16]

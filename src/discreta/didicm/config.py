@@ -35,7 +35,7 @@ class DataSection(Section):
     path: str | None = Field(None, min_length=1)
     """Class folders, a CSV of file and label, or IDX files. Without it, the embedded digits."""
     image_size: int | None = Field(None, ge=2, le=MAX_SIDE)
-    """The side that the network sees. By default the images' own (16 to 64), or timm's."""
+    """The network's input side. By default the images' own: 16 to 64, or if pretrained 64 up."""
     crop: float = Field(1.0, ge=0.1, le=1)
     """The share of the shorter side that the central crop keeps."""
     mean: Colour | None = None

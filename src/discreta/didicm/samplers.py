@@ -34,6 +34,7 @@ class Posterior:
     """[len(times), B, K], if it was asked for."""
 
 
+@torch.no_grad()
 def sample_cp(
     score_fn: ScoreFn,
     batch_size: int,
@@ -71,6 +72,7 @@ def sample_cp(
     return _posterior(p, steps * queries, start, plan, path)
 
 
+@torch.no_grad()
 def sample_cl(
     score_fn: ScoreFn,
     batch_size: int,
@@ -120,6 +122,7 @@ def sample_cl(
     return _posterior(histogram(), asked / max(1, batch_size), start, plan, path)
 
 
+@torch.no_grad()
 def sample_full(
     score_fn: ScoreFn,
     batch_size: int,
@@ -157,7 +160,7 @@ def _query(
     """Return the scores at `label`, normalised to estimate q(c_t | y) (eq. 7)."""
     total_noise = torch.full(rows.shape, step.total_noise, device=rows.device, dtype=dtype)
     log_score = score_fn(rows, label, total_noise).to(dtype)
-    return log_score.scatter(1, label[:, None], 0.0).softmax(1).clamp_min(_MIN_Q)
+    return log_score.scatter(1, label[:, None], 0.0).softmax(1).clamp_min_(_MIN_Q)
 
 
 def _choose_labels(p: Tensor, choice: str, count: int, generator: torch.Generator | None) -> Tensor:
@@ -177,8 +180,7 @@ def _uniform(like: Tensor, count: int, generator: torch.Generator | None) -> Ten
 
 
 def _as_distribution(p: Tensor) -> Tensor:
-    p = p.clamp(0, 1)
-    return p / p.sum(1, keepdim=True)
+    return p.clamp_(0, 1).div_(p.sum(1, keepdim=True))
 
 
 def _posterior(

@@ -2,7 +2,8 @@
 
 A step maps p [M, K], a distribution over the label, to the next one. It is given q [M, K], the
 network's normalised scores. The paper builds the K x K matrix q·(1/q)ᵀ from them; that has
-rank one, so its product with p takes O(K).
+rank one, so its product with p takes O(K). A step may overwrite q, because at that cost
+allocating is as slow as the arithmetic.
 """
 
 from dataclasses import dataclass
@@ -26,9 +27,9 @@ class EulerStep:
     size: float  # the rate times the length of the step
 
     def __call__(self, p: Tensor, q: Tensor) -> Tensor:
-        ratio = p / q
-        flow = q * ratio.sum(-1, keepdim=True) - ratio
-        return p.add(flow, alpha=self.size / p.shape[-1])
+        ratio, rate = torch.div(p, q), self.size / p.shape[-1]
+        inflow = ratio.sum(-1, keepdim=True)
+        return torch.add(p, ratio, alpha=-rate, out=ratio).addcmul_(q, inflow, value=rate)
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,14 @@ class ExactStep:
 
     def __call__(self, p: Tensor, q: Tensor) -> Tensor:
         classes, kept = p.shape[-1], self.signal_t / self.signal_s
-        clean = (q - (1 - self.signal_t) / classes).clamp_min_(self.floor * self.signal_t / classes)
+        clean = q.sub_((1 - self.signal_t) / classes)
+        clean.clamp_min_(self.floor * self.signal_t / classes)
         q_s = clean.mul_(self.signal_s / clean.sum(-1, keepdim=True))
         q_s += (1 - self.signal_s) / classes
-        ratio = p / (kept * q_s).add_((1 - kept) / classes)
-        return q_s.mul_(((1 - kept) / classes * ratio.sum(-1, keepdim=True)).add(ratio, alpha=kept))
+        q_t = q_s.mul(kept).add_((1 - kept) / classes)
+        ratio = torch.div(p, q_t, out=q_t)
+        spread = (1 - kept) / classes * ratio.sum(-1, keepdim=True)
+        return q_s.mul_(torch.add(spread, ratio, alpha=kept, out=ratio))
 
 
 Step = EulerStep | ExactStep

@@ -74,6 +74,8 @@ def make_splits(config: Config, given: Mapping[str, Labelled] | None = None) -> 
 
 
 def _with_wrong_labels(data: Labelled, share: float, seed: int) -> Labelled:
+    if not share:
+        return data
     generator, labels = np.random.default_rng([seed, 7]), data.labels.copy()
     wrong = generator.choice(len(data), round(share * len(data)), replace=False)
     labels[wrong] += generator.integers(1, len(data.classes), len(wrong))

@@ -138,10 +138,12 @@ def _run(config: Config) -> None:
     """Train one run, and evaluate both its best checkpoint and its last."""
     run, splits = fit(config)
     classifier, checkpoints = Classifier.load(run, config.device), Checkpoints(run)
-    best = evaluate(classifier, *splits.final())
+    best = last = evaluate(classifier, *splits.final())
     step = checkpoints.steps()[-1]
-    classifier.network.load_state_dict(Checkpoint.read(checkpoints.path(step)).weights)
-    last = evaluate(calibrated(replace(classifier, step=step), splits.calibration), *splits.final())
+    if step != classifier.step:
+        classifier.network.load_state_dict(Checkpoint.read(checkpoints.path(step)).weights)
+        classifier = calibrated(replace(classifier, step=step), splits.calibration)
+        last = evaluate(classifier, *splits.final())
     validation = max(row.get("val_top1", 0) for row in read_rows(run))
     result = {"version": RESULT_VERSION, "validation": validation, "best": best, "last": last}
     write_json(_result_path(config), result)

@@ -94,10 +94,10 @@ def _with_defaults(config: Config, splits: Splits, stock: Any, demo: bool) -> Co
         "data.mean": data.mean or (stock.mean if stock else IMAGENET_MEAN),
         "data.std": data.std or (stock.std if stock else IMAGENET_STD),
     }
-    if data.image_size is None and stock and config.model.pretrained:
-        values["data.image_size"] = stock.input_size[-1]
-    elif data.image_size is None:
-        values["data.image_size"] = min(64, max(16, typical_side(train.images, train.rows)))
+    if data.image_size is None:
+        # Pretrained weights expect a few positions to be left after their stride of 32.
+        least, most = (64, stock.input_size[-1]) if stock and config.model.pretrained else (16, 64)
+        values["data.image_size"] = min(most, max(least, typical_side(train.images, train.rows)))
     if config.train.steps is None and config.train.epochs is None:
         values["train.steps"] = min(3000, max(200, 60 * len(train) // config.train.batch_size))
     return config.updated(values)

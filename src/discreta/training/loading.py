@@ -5,6 +5,7 @@ import random
 import signal
 import sys
 from collections.abc import Generator, Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -58,19 +59,27 @@ def load_each(
     if not workers:
         yield from (items[key] for key in keys)
         return
+    wanted = True
     loader: DataLoader[Any] = DataLoader(
         _ErrorsAsValues(items),
         batch_size=None,
-        sampler=keys,
+        sampler=takewhile(lambda _: wanted, keys),
         num_workers=workers,
         pin_memory=pin,
         worker_init_fn=_leave_signals_to_parent,
         generator=torch.Generator(),  # or it would draw from the global one
     )
-    for item in loader:
-        if isinstance(item, DiscretaError):
-            raise item
-        yield item
+    loaded = iter(loader)
+    try:
+        for item in loaded:
+            if isinstance(item, DiscretaError):
+                raise item
+            yield item
+    except (GeneratorExit, DiscretaError):
+        wanted = False
+        for _ in loaded:  # a worker that is shut down with a batch in flight aborts, noisily
+            pass
+        raise
 
 
 class _ErrorsAsValues(torch.utils.data.Dataset[Any]):

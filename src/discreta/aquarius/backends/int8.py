@@ -14,6 +14,8 @@ from discreta.aquarius.backends.base import PackedLayer, channels_last
 from discreta.aquarius.layers import Layer
 from discreta.aquarius.quantizer import Quantized
 
+_CHUNK = 2**18  # activations scaled at a time, so that their float copy stays in the cache
+
 
 def _weight_levels() -> int:
     """Without VNNI, two products are summed in 16 bits, which weights above 63 would overflow."""
@@ -51,14 +53,20 @@ class Int8Layer(PackedLayer):
 
 def _to_uint8(x: Tensor) -> tuple[Tensor, float, int]:
     """Return levels, scale and zero point. A spare level at each end makes clamping needless."""
-    in_memory_order = x.permute(0, 2, 3, 1) if x.ndim == 4 and not x.is_contiguous() else x
-    low, high = (float(bound) for bound in torch.aminmax(in_memory_order))
+    low, high = (float(bound) for bound in torch.aminmax(_in_memory_order(x)))
     if not math.isfinite(high - low):
         return torch.ones_like(x, dtype=torch.uint8), math.nan, 1
     scale = max(max(high, 0) - min(low, 0), 1e-12) / 253
     zero_point = 1 + round(-min(low, 0) / scale)
-    shifted = torch.add(torch.tensor(zero_point + 0.5), x.float(), alpha=1 / scale)
-    return shifted.to(torch.uint8), scale, zero_point
+    levels, offset = torch.empty_like(x, dtype=torch.uint8), torch.tensor(zero_point + 0.5)
+    pieces = (_in_memory_order(t).split(_CHUNK) for t in (x, levels))
+    for values, out in zip(*pieces, strict=True):
+        out.copy_(torch.add(offset, values.float(), alpha=1 / scale))
+    return levels, scale, zero_point
+
+
+def _in_memory_order(dense: Tensor) -> Tensor:
+    return dense.as_strided((dense.numel(),), (1,))
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:

@@ -35,7 +35,8 @@ class UnpackLayer(PackedLayer):
         packed = first << 6 | second << 4 | third << 2 | fourth
         self.register_buffer("words", packed.view(torch.int32)[:, None])
         self.register_buffer("scales", weight.scales[:, None])
-        shifts = torch.arange(0, 8, 2, dtype=torch.int32, device=codes.device)
+        # As factors, because torch vectorises an integer product and not a shift.
+        shifts = torch.tensor([1, 4, 16, 64], dtype=torch.int32, device=codes.device)
         self.register_buffer("shifts", shifts[:, None])
 
     def expand(self, dtype: torch.dtype) -> Tensor:
@@ -45,7 +46,7 @@ class UnpackLayer(PackedLayer):
         scales = self.scales.to(dtype).float() / 64
         for start in range(0, len(groups), _CHUNK_GROUPS):
             part = slice(start, start + _CHUNK_GROUPS)
-            codes = (self.words[part] << self.shifts).bitwise_and_(_TOP_TWO_BITS)
+            codes = (self.words[part] * self.shifts).bitwise_and_(_TOP_TWO_BITS)
             codes = codes.view(torch.int8).flatten(1)[:, : self.group_size]
             groups[part].copy_(codes).mul_(scales[part])
         return from_groups(groups, self.shape)
