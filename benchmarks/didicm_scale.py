@@ -69,12 +69,12 @@ def main() -> None:
             )
             return
         write_classes(root / "data" / "train", 2000, 256)
-        write_classes(root / "data" / "val", 4, 256, classes=4)
+        write_classes(root / "data" / "val", 2, 256, classes=2)
         for recipe in ("imagenet_strong", "imagenet_weak"):
             settings = [f"data.path={root / 'data'}", f"output_dir={root / recipe}"]
             settings += ["train.steps=3", "train.batch_size=4", "train.log_every=1"]
             config = didicm.Config.load(recipe, [*settings, *options.overrides])
-            took = seconds(lambda config=config: didicm.train(config))
+            took = seconds(lambda config=config: fit(config))
             losses = ", ".join(f"{row['loss']:.3g}" for row in read_rows(root / recipe))
             rows.append([recipe, losses, f"{took:.0f}"])
         print_table(["recipe", "losses", "whole run, s"], rows)

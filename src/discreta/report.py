@@ -63,6 +63,7 @@ def plotting() -> Iterator[None]:
             "font.size": 9,
             "legend.frameon": False,
             "figure.constrained_layout.use": True,
+            "figure.constrained_layout.h_pad": 0.08,
         }
     ):
         yield

@@ -1,4 +1,6 @@
 import copy
+import importlib.util
+from pathlib import Path
 
 import pytest
 import torch
@@ -79,3 +81,19 @@ def test_cuda_takes_unpack_and_its_int4_needs_bfloat16():
     assert choose("auto", "ternary", torch.device("cuda"), None)[0] == "unpack"
     with pytest.raises(DiscretaError, match="use 'unpack'"):
         choose("int4", "ternary", torch.device("cuda"), torch.float32)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernel itself is tested")
+@pytest.mark.parametrize("shape", list(LAYERS))
+@pytest.mark.parametrize("group_size", [128, 20])
+def test_the_cuda_expansion_is_exact_in_triton_s_interpreter(shape, group_size, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    source = Path(BACKENDS["unpack"].__file__).with_name("unpack_cuda.py")
+    specification = importlib.util.spec_from_file_location("interpreted", source)
+    specification.loader.exec_module(module := importlib.util.module_from_spec(specification))
+    layer = LAYERS[shape]()
+    weight = aquarius.quantize(layer.weight, group_size=group_size)
+    found = module.CudaUnpackLayer(layer, weight).expand(torch.float32)
+    assert torch.equal(found, weight.dequantize())
+    assert found.movedim(1, -1).is_contiguous()

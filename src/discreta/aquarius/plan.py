@@ -92,7 +92,7 @@ def _vocabulary(config: Config, splits: Splits) -> set[str]:
     unseen = {
         caption_for(name, config.data.caption_template) for name in config.data.unseen_classes
     }
-    return unseen | {text for captions in splits.train.captions for text in captions}
+    return unseen.union(*splits.train.captions, *splits.validation.captions)
 
 
 def _with_defaults(config: Config, splits: Splits, codec: Codec) -> Config:

@@ -16,9 +16,9 @@ _CURVES = {
     "val_loss": "validation loss",
     "clip_ratio": "clip_ratio, with its 95% interval",
     "zero_share": "share of zero codes",
-    "flip_share": "share of codes changed between logs",
+    "flip_share": "codes changed between logs",
     "max_activation": "largest activation",
-    "input_dependence": "the output's dependence on the input",
+    "input_dependence": "dependence on the input",
     "lr": "learning rate",
 }
 _MOST_GRIDS = 8

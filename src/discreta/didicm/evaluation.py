@@ -53,7 +53,7 @@ def evaluate(
         from discreta.didicm.report import write_evaluation  # matplotlib takes a second
 
         write_json(report / "metrics.json", metrics)
-        write_evaluation(report, classifier, max(parts, key=len), outcomes, metrics)
+        write_evaluation(report, classifier, parts[0], outcomes, metrics)
     return metrics
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from discreta.didicm.metrics import Outcomes
 
-_MOST_CLASSES = 30
+MOST_CLASSES = 30
 
 
 def _short(name: str) -> str:
@@ -32,7 +32,7 @@ def confusion(outcomes: Outcomes, classes: Sequence[str]) -> Figure:
     """Plot the confusion matrix; of many classes, those with the most errors."""
     wrong = np.concatenate([outcomes.label, outcomes.predicted])[np.tile(~outcomes.correct, 2)]
     errors = np.bincount(wrong, minlength=len(classes))
-    shown = np.sort(np.argsort(-errors, kind="stable")[:_MOST_CLASSES])
+    shown = np.sort(np.argsort(-errors, kind="stable")[:MOST_CLASSES])
     counts = (outcomes.label == shown[:, None]).astype(int) @ (outcomes.predicted[:, None] == shown)
     shares = counts / np.bincount(outcomes.label, minlength=len(classes))[shown, None].clip(1)
     side = 2.4 + 0.27 * len(shown)

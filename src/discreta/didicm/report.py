@@ -15,7 +15,9 @@ from discreta.didicm.metrics import Outcomes
 from discreta.didicm.preprocessing import Preprocessing, to_pixels
 from discreta.report import Part, plotting, to_png, write_png, write_report
 
-_CURVE_IMAGES = 256
+# The images, CP's step counts and CL's particle counts of the plot of accuracy against cost.
+_CHEAP_CURVES = (256, (1, 2, 4, 8, 16), (1, 4, 16))
+_COSTLY_CURVES = (64, (1, 2, 4, 8), (1, 4))
 
 
 def write_evaluation(
@@ -25,7 +27,10 @@ def write_evaluation(
     outcomes: Outcomes,
     metrics: Mapping[str, Any],
 ) -> None:
-    """Write `report.html`, and for a diffusion model `trajectories.png`."""
+    """Write `report.html`, and for a diffusion model `trajectories.png`.
+
+    The pictures come from `data`, whose outcomes are the first in `outcomes`.
+    """
     with plotting():
         parts = [
             _summary(metrics),
@@ -37,12 +42,12 @@ def write_evaluation(
             ),
             Part(
                 "Confusion matrix",
-                "Of more than 30 classes, the 30 with the most errors.",
+                f"Counts of images, for up to {plots.MOST_CLASSES} classes with the most errors.",
                 png=to_png(plots.confusion(outcomes, classifier.classes)),
             ),
         ]
         if isinstance(classifier.network, ScoreNetwork):
-            parts += _diffusion(classifier, data)
+            parts += _diffusion(classifier, data, outcomes.confidence)
             write_png(folder / "trajectories.png", parts[-1].png)
     rows = [
         [entry["class"], entry["count"], _percent(entry["recall"]), _percent(entry["precision"])]
@@ -75,11 +80,12 @@ def _summary(metrics: Mapping[str, Any]) -> Part:
     return Part("Results", text, [["", "top-1", "top-5", "NLL", "Brier", "ECE"], *rows])
 
 
-def _diffusion(classifier: Classifier, data: Labelled) -> list[Part]:
+def _diffusion(classifier: Classifier, data: Labelled, confidence: np.ndarray) -> list[Part]:
     # Every query of a network that is conditioned throughout is a whole pass.
     cheap = isinstance(classifier.network, ConditionedHead)
-    count = _CURVE_IMAGES if cheap else _CURVE_IMAGES // 4
-    data = data.subset(np.random.default_rng(0).permutation(len(data))[:count])
+    count, steps, particles = _CHEAP_CURVES if cheap else _COSTLY_CURVES
+    picked = np.random.default_rng(0).permutation(len(data))[:count]
+    data = data.subset(picked)
     prepare = Preprocessing(classifier.config)
     pictures = [prepare(data.load(i), int(data.rows[i])) for i in range(len(data))]
     features = [encode(classifier, pixels) for pixels in to_pixels(pictures).split(32)]
@@ -91,13 +97,12 @@ def _diffusion(classifier: Classifier, data: Labelled) -> list[Part]:
         return nfe, float((predicted == data.labels).mean())
 
     curves = {
-        "CP, 1 to 16 steps": [point(method="cp", steps=n) for n in (1, 2, 4, 8, 16)],
-        "CL, 2 steps, 1 to 16 particles": [
-            point(method="cl", steps=2, particles=n) for n in (1, 4, 16)
+        f"CP, 1 to {steps[-1]} steps": [point(method="cp", steps=n) for n in steps],
+        f"CL, 2 steps, 1 to {particles[-1]} particles": [
+            point(method="cl", steps=2, particles=n) for n in particles
         ],
     }
-    confidence = [posterior(classifier, batch).probs.amax(1).cpu().numpy() for batch in features]
-    by_confidence = np.argsort(-np.concatenate(confidence))
+    by_confidence = np.argsort(-confidence[picked])
     places = (np.array([0.1, 0.6, 0.9, 0.95, 0.98, 1]) * (len(data) - 1)).astype(int)
     chosen = by_confidence[np.unique(places)]
     shown = [pictures[i] for i in chosen]

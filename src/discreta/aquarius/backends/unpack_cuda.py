@@ -66,7 +66,7 @@ class CudaUnpackLayer(PackedLayer):
         count, (outputs, channels, *kernel) = len(self.words), self.shape
         out = torch.empty(8 * count, dtype=dtype, device=self.words.device)
         sizes = (channels, self.shape[2:].numel(), self.group_size, _WORDS_PER_PROGRAM)
-        with torch.cuda.device(out.device):
+        with torch.cuda.device_of(out):
             grid = (triton.cdiv(count, _WORDS_PER_PROGRAM),)
             _expand[grid](self.words, self.scales, out, count, len(self.scales) - 1, *sizes)
         return out[: self.shape.numel()].view(outputs, *kernel, channels).movedim(-1, 1)
