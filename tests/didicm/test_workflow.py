@@ -140,3 +140,10 @@ def test_a_study_tunes_on_validation_tabulates_seeds_and_resumes(classes, cli):
     _, again, error = cli("didicm", "study", "--config", "study.yaml")
     assert again == out
     assert error.count("resuming") == 1
+
+
+def test_a_model_that_gives_nan_is_an_error_and_not_a_class(didicm_run):
+    classifier = didicm.Classifier.load(didicm_run)
+    classifier.network.fc.bias.data.fill_(torch.nan)
+    with pytest.raises(DiscretaError, match="not finite"):
+        classifier.predict([picture(0)])

@@ -14,22 +14,10 @@ from discreta.aquarius.model_file import ATTACHED, FILE_NAME, ModelFile
 from discreta.aquarius.sources import Source
 from discreta.config import explain, merge
 from discreta.errors import DiscretaError
-from discreta.files import PathLike, existing
 
 MAX_ATTACHED_BYTES = 8_000_000  # a local encoder up to this size travels inside a packed file
 # Each part's folder, with its role in messages and the section and key of its name.
 _PARTS = {"text_encoder": ("text encoder", "text", "encoder"), "vae": ("VAE", "latents", "vae")}
-
-
-def find_model_file(path: PathLike) -> Path:
-    root = existing(path)
-    for candidate in (root, root / FILE_NAME, root / "model" / FILE_NAME):
-        if candidate.is_file():
-            return candidate
-    raise DiscretaError(
-        f"{path}: no model/{FILE_NAME} here. If its training is not finished, "
-        "`discreta aquarius pack` makes a model from the newest checkpoint"
-    )
 
 
 def read_settings(values: dict[str, Any] | None, path: Path) -> Settings:

@@ -14,6 +14,7 @@ from discreta.aquarius.packing import pack_base3, pack_signs, unpack_base3, unpa
 from discreta.aquarius.quantizer import MODES, Quantized, quantize
 from discreta.aquarius.unet import check_sizes
 from discreta.errors import DiscretaError, first_few, first_line
+from discreta.files import PathLike, existing
 from discreta.tensor_file import Format
 
 PACKED = Format("discreta.aquarius", 1)
@@ -147,6 +148,17 @@ class ModelFile:
         }
         if wrong := sorted({key for key, _ in needed.items() ^ found.items()}):
             raise DiscretaError(f"tensors are missing, extra or misshapen: {first_few(wrong, 3)}")
+
+
+def find_model_file(path: PathLike) -> Path:
+    root = existing(path)
+    for candidate in (root, root / FILE_NAME, root / "model" / FILE_NAME):
+        if candidate.is_file():
+            return candidate
+    raise DiscretaError(
+        f"{path}: no model/{FILE_NAME} here. If its training is not finished, "
+        "`discreta aquarius pack` makes a model from the newest checkpoint"
+    )
 
 
 def _is_time_weight(key: str, tensor: Tensor) -> bool:

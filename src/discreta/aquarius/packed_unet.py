@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from discreta.aquarius import backends
 from discreta.aquarius.backends.base import HalfLayer
 from discreta.aquarius.layers import weight_layers
-from discreta.aquarius.model_file import FILE_NAME, ModelFile
+from discreta.aquarius.model_file import FILE_NAME, ModelFile, find_model_file
 from discreta.console import note
 from discreta.devices import resolve_device
-from discreta.files import PathLike, existing
+from discreta.files import PathLike
 
 
 class PackedUNet(UNet2DConditionModel):
@@ -119,6 +119,6 @@ def load_packed(
     device: str | torch.device = "cpu",
     dtype: torch.dtype | None = None,
 ) -> PackedUNet:
-    """Return the UNet in a packed file, for inference. `dtype` is by default the fastest."""
+    """Return the UNet of a packed file or model folder. `dtype` is by default the fastest."""
     target = resolve_device(device)
-    return PackedUNet.build(ModelFile.read(existing(path)), backend, target, dtype)
+    return PackedUNet.build(ModelFile.read(find_model_file(path)), backend, target, dtype)

@@ -12,11 +12,11 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from discreta.aquarius.codec import Codec, VaeCodec, load_codec, to_images
-from discreta.aquarius.components import Components, find_model_file
+from discreta.aquarius.components import Components
 from discreta.aquarius.config import MAX_SIDE, Settings
 from discreta.aquarius.ddim import ddim_step, ddim_timesteps
 from discreta.aquarius.denoiser import Denoiser
-from discreta.aquarius.model_file import ModelFile
+from discreta.aquarius.model_file import ModelFile, find_model_file
 from discreta.aquarius.packed_unet import PackedUNet, as_model_file
 from discreta.aquarius.text_encoder import TextEncoder
 from discreta.console import progress, warn
@@ -102,6 +102,11 @@ class AquariusPipeline(DiffusionPipeline):
     @property
     def dtype(self) -> torch.dtype:
         return self.unet.dtype
+
+    @property
+    def vae(self) -> Any:
+        """The `AutoencoderKL`, or None for a model in pixels."""
+        return self.codec.vae if isinstance(self.codec, VaeCodec) else None
 
     @property
     def components(self) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from discreta.aquarius.components import Components, find_model_file
-from discreta.aquarius.model_file import FILE_NAME, ModelFile
+from discreta.aquarius.components import Components
+from discreta.aquarius.model_file import FILE_NAME, ModelFile, find_model_file
 from discreta.errors import DiscretaError
 from discreta.files import PathLike, existing
 from discreta.training.checkpoints import Checkpoint, Checkpoints

@@ -71,6 +71,8 @@ def infer(model: Model, images: Any, batch_size: int | None = None) -> Inference
             result = posterior(model, encode(model, pixels), generator)
             probs[start : start + size] = result.probs.cpu().numpy()
             queries += result.nfe * len(pixels)
+    if not np.isfinite(probs).all():
+        raise DiscretaError("the model's output is not finite: its training has diverged")
     return Inference(probs, queries / max(1, len(images)))
 
 

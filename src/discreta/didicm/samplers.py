@@ -159,7 +159,8 @@ def _query(
 ) -> Tensor:
     """Return the scores at `label`, normalised to estimate q(c_t | y) (eq. 7)."""
     total_noise = torch.full(rows.shape, step.total_noise, device=rows.device, dtype=dtype)
-    log_score = score_fn(rows, label, total_noise).to(dtype)
+    log_score = score_fn(rows, label, total_noise)
+    log_score = log_score.to(torch.promote_types(log_score.dtype, dtype))
     return log_score.scatter(1, label[:, None], 0.0).softmax(1).clamp_min_(_MIN_Q)
 
 

@@ -118,10 +118,10 @@ def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
         prefix = store.get(f"answer/{token}").decode()
         store.add(f"agreed/{prefix}", 1)
         return prefix
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
     while store.add(f"agreed/{token}", 0) < size - 1:
         if time.monotonic() > deadline:
-            raise DiscretaError(f"not all of the {size} ranks joined within {store.timeout}")
+            raise DiscretaError(f"not all of the {size} ranks joined in time")
         for other in range(1, size):
             store.set(f"answer/{store.get(f'token/{other}').decode()}", token)
         time.sleep(0.05)
