@@ -1,7 +1,7 @@
-# The original project's recipe, for one GPU of 32 GB. Add data.path=..., the folder that holds
+# The original project's recipe, for one GPU. Add data.path=..., the folder that holds
 # train2017/, val2017/ and annotations/. COCO has its own terms: cocodataset.org/#termsofuse
 #
-# For guidance and the other changes of docs/aquarius.md, add
+# For guidance and the other changes of docs/aquarius-method.md, add
 #   diffusion.caption_dropout=0.1 text.normalize=true text.mask=true
 data:
   image_size: 640

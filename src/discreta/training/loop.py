@@ -88,7 +88,8 @@ class Trainer:
         self.model.train()
         with ExitStack() as stack:
             signals = stack.enter_context(_deferred_signals())
-            bar = stack.enter_context(progress(None, "training", total=self.steps, initial=start))
+            bar = progress(None, "training", total=self.steps, initial=start, delay=0)
+            stack.enter_context(bar)
             loader = load_each(
                 parts, range(start, self.steps), workers, world.device.type == "cuda"
             )

@@ -1,0 +1,65 @@
+"""Write docs/config.md from the config classes. A test fails when the page is out of date."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from discreta import aquarius, didicm
+from discreta.config import keys_of
+from discreta.didicm.study import Study
+
+PAGE = Path(__file__).with_name("config.md")
+INTRODUCTION = """# Config keys
+
+<!-- Written by docs/generate_config.py. Edit the classes' docstrings, then run it. -->
+
+`train` reads the defaults below, then the file or recipe in `--config`, then `key=value`
+overrides from left to right. A file may nest its keys or write them with dots. A recipe's name is
+that of a file in `configs/`; recipes ship with the package. The run's `config.yaml` records the
+values in effect.
+
+A value is read by the type of its key, so `5e-4` is a number for `optimizer.lr` and `007` is text
+for `output_dir`. Write lists as `[64, 128]`, and no value as `null`. An unknown key, or one given
+twice in a file, is an error. Setting `train.steps` clears a recipe's `train.epochs`, and the
+reverse.
+"""
+
+
+def table(title: str, fields: Iterable[tuple[str, Any]]) -> str:
+    rows = [f"## {title}\n", "| Key | Default | Meaning |", "|---|---|---|"]
+    for key, field in fields:
+        default = field.get_default(call_default_factory=True)
+        shown = "required" if field.is_required() else f"`{json.dumps(default)}`"
+        rows.append(f"| `{key}` | {shown} | {field.description} |")
+    return "\n".join(rows) + "\n"
+
+
+def overlay(when: str, values: Mapping[str, Any]) -> str:
+    listed = ", ".join(f"`{key}={json.dumps(value)}`" for key, value in values.items())
+    return f"{when}, these are the defaults instead: {listed}.\n"
+
+
+def page() -> str:
+    labels, images = (dict(keys_of(model.Config)) for model in (didicm, aquarius))
+    shared = {
+        key: field
+        for key, field in labels.items()
+        if key in images
+        and (field.default, field.description) == (images[key].default, images[key].description)
+    }
+    parts = [
+        INTRODUCTION,
+        table("Both models", shared.items()),
+        table("DiDiCM", (item for item in labels.items() if item[0] not in shared)),
+        overlay("With `model.conditioning=all`", didicm.config.PAPER),
+        overlay("Without data", didicm.config.DEMO),
+        table("Aquarius", (item for item in images.items() if item[0] not in shared)),
+        overlay("Without data", aquarius.config.DEMO),
+        table("A study", keys_of(Study)),
+    ]
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
