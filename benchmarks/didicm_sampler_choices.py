@@ -12,7 +12,7 @@ from discreta.didicm.inference import encode, posterior
 from discreta.didicm.metrics import Outcomes
 from discreta.didicm.preprocessing import Preprocessing, to_pixels
 from discreta.didicm.splits import make_splits
-from discreta.training.checkpoints import Checkpoint, Checkpoints
+from discreta.training.checkpoints import Checkpoints
 
 CHOICES = [
     {},
@@ -29,9 +29,8 @@ CHOICES = [
 
 
 def measure(run: Path) -> list[list[float]]:
-    classifier, checkpoints = Classifier.load(run), Checkpoints(run)
-    last = Checkpoint.read(checkpoints.path(checkpoints.steps()[-1]))
-    classifier.network.load_state_dict(last.weights)
+    classifier = Classifier.load(run)
+    classifier.network.load_state_dict(Checkpoints(run).newest_good().weights)
     data, prepare = make_splits(classifier.config).validation, Preprocessing(classifier.config)
     pixels = to_pixels([prepare(data.load(i), int(data.rows[i])) for i in range(len(data))])
     features = torch.cat([encode(classifier, batch) for batch in pixels.split(512)])

@@ -22,17 +22,19 @@ SETTINGS = {
 }
 
 
-def _run(arguments: Sequence[str]) -> None:
+def _run(arguments: Sequence[str], prepare: Callable[[], object] | None) -> None:
     multiprocessing.set_start_method("fork", force=True)  # as in a process started from a shell
+    if prepare:
+        prepare()
     discreta(arguments)
 
 
-def start(arguments: Sequence[str]) -> BaseProcess:
+def start(arguments: Sequence[str], prepare: Callable[[], object] | None = None) -> BaseProcess:
     """Run a command in a process of its own, forked from one that has done the slow imports."""
     context = multiprocessing.get_context("forkserver")
     modules = ["discreta.didicm.commands", "discreta.aquarius.commands", "sklearn.datasets", "timm"]
     context.set_forkserver_preload([*modules, "transformers.models.bert.modeling_bert"])
-    process = context.Process(target=_run, args=(arguments,))
+    process = context.Process(target=_run, args=(arguments, prepare))
     process.start()
     return process
 

@@ -1,13 +1,22 @@
 """Tiny data sets, configs and models for the tests."""
 
 import json
+import os
+import resource
+import struct
+import zlib
+from functools import partial
+from pathlib import Path
 
+import huggingface_hub
 import numpy as np
+import psutil
 import pytest
 import torch
+from kill_and_resume import start
 from PIL import Image
 
-from discreta.training.checkpoints import Checkpoint, Checkpoints
+from discreta.training.checkpoints import Checkpoints
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 TINY_UNET = {"block_out_channels": (32, 64), "cross_attention_dim": 32, "layers_per_block": 1}
@@ -78,8 +87,7 @@ def aquarius_config(run, data, keys=None):
 
 
 def last_checkpoint(run):
-    checkpoints = Checkpoints(run)
-    return Checkpoint.read(checkpoints.path(checkpoints.steps()[-1]))
+    return Checkpoints(run).newest_good()
 
 
 def relative_error(found, expected):
@@ -95,3 +103,30 @@ def flip_bit(path, position=-5):
     content = bytearray(path.read_bytes())
     content[position] ^= 4
     path.write_bytes(content)
+
+
+def write_png_declaring(path, side):
+    """Write a small PNG whose header says that it has `side` x `side` pixels."""
+    picture(0).save(path)
+    content = bytearray(Path(path).read_bytes())
+    content[16:24] = struct.pack(">II", side, side)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    Path(path).write_bytes(content)
+
+
+def run_process(*arguments, spare_bytes=None):
+    """Run a command in a real process, offline; return its exit status and standard error."""
+    process = start([str(word) for word in arguments], partial(_confine, spare_bytes))
+    process.join(120)
+    process.kill()
+    return process.exitcode, Path("stderr.txt").read_text()
+
+
+def _confine(spare_bytes):
+    os.dup2(os.open("stderr.txt", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+    huggingface_hub.constants.HF_HUB_OFFLINE = True
+    if spare_bytes:
+        torch.set_num_threads(1)  # each thread's stack would count
+        most = psutil.Process().memory_info().data + spare_bytes
+        resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+        resource.setrlimit(resource.RLIMIT_CPU, (20, 20))

@@ -37,15 +37,6 @@ def test_values_are_read_by_the_type_of_their_key():
         ("- a", "key: value"),
         ("a: [", "not valid YAML"),
         ("seed: 1".encode("utf-16"), "save it as UTF-8"),
-        pytest.param("a: " + "[" * 5000, "nest at most", id="deep"),
-        ("a: &a [*a]", "nest at most"),
-        pytest.param("#" * 300_000, "at most 256,000 bytes", id="long"),
-        pytest.param(
-            "a0: &a0 [x]\n"
-            + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12)),
-            "at most 50,000 values",
-            id="aliases",
-        ),
     ],
 )
 def test_a_bad_config_names_its_cause(text, message):

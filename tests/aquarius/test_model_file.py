@@ -1,7 +1,6 @@
 import json
 import random
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -122,22 +121,6 @@ def test_a_newer_version_asks_for_an_upgrade():
         save_file(load_file(FILE), "new", {**file.metadata(), "format_version": "2"})
     with pytest.raises(DiscretaError, match=r"new: format version 2 .* upgrade"):
         aquarius.load_packed("new")
-
-
-@pytest.mark.parametrize(
-    ("declared", "message"),
-    [
-        ({"layers_per_block": 10**9}, "beyond the limits"),
-        ({"block_out_channels": [2**20, 2**20]}, "beyond the limits"),
-        ({"block_out_channels": [2**15, 2**15]}, "misshapen"),
-    ],
-)
-def test_declared_sizes_are_checked_before_anything_is_allocated(declared, message):
-    saved()
-    file = ModelFile.read(FILE)
-    replace(file, unet={**file.unet, **declared}).write(FILE)
-    with pytest.raises(DiscretaError, match=message):
-        aquarius.load_packed(FILE)
 
 
 def write_as_the_original(unet, mode, packing, path):

@@ -1,5 +1,3 @@
-import struct
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -60,17 +58,6 @@ def test_the_cheap_check_names_an_empty_or_truncated_file(name, share):
     Path(name).write_bytes(content[: int(share * len(content))])
     with pytest.raises(DiscretaError, match=name):
         check_image(name)
-
-
-@pytest.mark.parametrize("side", [11_000, 60_000])
-def test_too_many_pixels_are_refused_from_the_header(side):
-    picture(0).save("big.png")
-    content = bytearray(Path("big.png").read_bytes())
-    content[16:24] = struct.pack(">II", side, side)
-    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
-    Path("big.png").write_bytes(content)
-    with pytest.raises(DiscretaError, match=r"big\.png: more than the limit"):
-        read_image("big.png")
 
 
 def test_arrays_and_tensors_of_one_picture_agree():

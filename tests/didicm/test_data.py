@@ -37,7 +37,7 @@ def test_a_test_folder_is_neither_validated_nor_calibrated_on(tmp_path):
     write_classes(tmp_path / "train", ["a", "b"], 10)
     splits = splits_of(tmp_path)
     assert splits.validation.images is splits.calibration.images is splits.train.images
-    assert (splits.final()[0], len(splits.final()[1])) == ("test", 6)
+    assert (splits.final_name, len(splits.final)) == ("test", 6)
 
 
 def test_validation_labels_match_by_name_and_must_be_known(tmp_path):

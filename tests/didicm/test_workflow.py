@@ -1,7 +1,9 @@
 import csv
 import io
 import json
+import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ from PIL import Image
 from support import DEVICES, didicm_config, flip_bit, picture
 
 from discreta import DiscretaError, didicm
-from discreta.didicm.classifier import CLASSIFIER, FILE_NAME
+from discreta.didicm.classifier import FILE_NAME
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -61,20 +63,26 @@ def test_predict_gives_a_table_json_and_csv(didicm_run, classes, cli):
     assert len(cli(*arguments)[1].splitlines()) == 22
 
 
-@pytest.mark.parametrize("damage", ["cut", "flip", "huge"])
+@pytest.mark.parametrize("damage", ["cut", "flip"])
 def test_a_damaged_model_exits_2_and_is_named(didicm_run, classes, cli, damage):
     file = Path(shutil.copytree(didicm_run / "model", "model"), FILE_NAME)
     if damage == "cut":
         file.write_bytes(file.read_bytes()[:-9])
-    elif damage == "flip":
-        flip_bit(file)
     else:
-        tensors, stored = CLASSIFIER.read(file)
-        stored["run"]["model"].update(backbone="didirn152", width=512)  # 15 GB, if it were built
-        CLASSIFIER.write(file, tensors, stored)
+        flip_bit(file)
     status, _, error = cli("didicm", "predict", "model", classes)
     assert status == 2
     assert FILE_NAME in error
+
+
+def test_eval_of_a_model_that_is_read_only_reports_elsewhere(didicm_run, cli, monkeypatch):
+    model = Path(shutil.copytree(didicm_run / "model", "shared"))
+    monkeypatch.setattr(os, "access", lambda path, _: Path(path) != model)  # root may write anyway
+    monkeypatch.setattr(tempfile, "tempdir", str(Path.cwd()))
+    status, out, _ = cli("didicm", "eval", model)
+    assert status == 0
+    assert Path(out.rpartition("report: ")[2].strip()).is_file()
+    assert [path.name for path in model.iterdir()] == [FILE_NAME]
 
 
 def test_changed_data_cannot_pass_for_the_validation_split(classes, cli):

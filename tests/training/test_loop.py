@@ -15,7 +15,7 @@ from discreta.didicm import Classifier
 from discreta.didicm import workflow as didicm
 from discreta.didicm.task import ClassifierTask
 from discreta.errors import StoppedError
-from discreta.training.checkpoints import Checkpoints
+from discreta.training.checkpoints import Checkpoint, Checkpoints
 from discreta.training.config import OptimizerSection
 from discreta.training.logs import read_rows
 from discreta.training.loop import Trainer
@@ -128,7 +128,7 @@ def test_pruning_keeps_the_newest_and_the_best_which_is_exported(fit_didicm, mon
 def test_the_average_follows_its_recursion(fit_didicm):
     keys = {"train.checkpoint_every": 1, "train.ema_decay": 0.25, "train.steps": 3}
     checkpoints = Checkpoints(fit_didicm("run", keys))
-    before = type(last := last_checkpoint(checkpoints.folder.parent)).read(checkpoints.path(2))
+    before, last = (Checkpoint.read(checkpoints.path(step)) for step in (2, 3))
     expected = 0.25 * before.weights["fc.weight"] + 0.75 * last.parts["model"]["fc.weight"]
     torch.testing.assert_close(last.weights["fc.weight"], expected)
 

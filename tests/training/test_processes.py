@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 from kill_and_resume import broken_and_unbroken, command, start, wait_until
-from support import aquarius_config, didicm_config, last_checkpoint
+from support import aquarius_config, didicm_config, flip_bit, last_checkpoint, run_process
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from discreta.aquarius import workflow as aquarius
@@ -22,6 +22,8 @@ from discreta.training.logs import read_rows
 from discreta.training.world import World
 
 MODELS = ["didicm", "aquarius"]
+STANDALONE = ["--standalone", "--local-addr", "127.0.0.1"]
+OFFLINE = {"didicm": [], "aquarius": ["text.encoder=seeded"]}
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -43,7 +45,7 @@ def test_a_running_run_refuses_a_second_and_outlasts_a_full_disk_and_a_signal(mo
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (100_000, 100_000))  # as on a full disk
     process.join(60)
     assert process.exitcode == 2
-    reached = checkpoints.newest_good()
+    reached = checkpoints.newest_good().step
 
     process = start(arguments)
     wait_until(lambda: max(checkpoints.steps()) > reached, process)
@@ -51,8 +53,49 @@ def test_a_running_run_refuses_a_second_and_outlasts_a_full_disk_and_a_signal(mo
         os.kill(member.pid, signal.SIGTERM)
     process.join(60)
     assert process.exitcode == 128 + signal.SIGTERM
-    last = checkpoints.newest_good()
+    last = checkpoints.newest_good().step
     assert [row["step"] for row in read_rows(run)] == list(range(3, last + 1, 3))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_ctrl_c_saves_and_each_later_start_resumes_or_is_refused(model, classes):
+    run = Path("run")
+    arguments, checkpoints = command(model, run, 100_000), Checkpoints(run)
+    process = start(arguments)
+    wait_until(lambda: len(checkpoints.steps()) > 1, process)
+    os.kill(process.pid, signal.SIGINT)
+    process.join(60)
+    assert process.exitcode == 128 + signal.SIGINT
+    *_, before, last = checkpoints.steps()
+
+    status, error = run_process(*arguments, f"data.path={classes}", *OFFLINE[model])
+    assert (status, checkpoints.steps()[-1]) == (2, last)
+    assert "cannot resume with another model or data set" in error
+
+    flip_bit(checkpoints.path(last))
+    status, error = run_process(*arguments, "optimizer.lr=1e30", "optimizer.warmup_steps=0")
+    assert f"using the checkpoint of step {before}" in error
+    assert "and is now 1e+30" in error
+    assert status == 2
+    assert "not finite" in error
+    assert checkpoints.newest_good().step == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        *(((model, "train.steps=true"), "'train.steps' is 'true'") for model in MODELS),
+        *(((model, "device=cuda:99"), "use the device auto or cpu") for model in MODELS),
+        (("aquarius", "text.encoder=no/such-model"), "give its folder"),
+        (("didicm", "model.backbone=resnet10t.c3_in1k", "model.pretrained=true"), "the network"),
+    ],
+)
+def test_a_mistake_ends_the_process_before_any_work(arguments, message):
+    status, error = run_process(arguments[0], "train", *arguments[1:])
+    assert status == 2
+    assert message in error
+    assert "Traceback" not in error
+    assert not Path("runs").exists()
 
 
 def torchrun(model, config, *options):
@@ -102,10 +145,8 @@ def test_two_nodes_match_one_process_for_aquarius(captioned):
     port = free_port()
     config = aquarius_config("two", captioned, {**keys, "train.accumulation": 2})
     options = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port]
-    assert finish(*(torchrun("aquarius", config, *options, "--node-rank", n) for n in (0, 1))) == [
-        0,
-        0,
-    ]
+    nodes = [torchrun("aquarius", config, *options, "--node-rank", rank) for rank in (0, 1)]
+    assert finish(*nodes) == [0, 0]
     for alone, shared in zip(read_rows(one), read_rows(Path("two")), strict=True):
         assert shared == pytest.approx(alone, rel=1e-3)
     weights = [last_checkpoint(run).weights["conv_in.weight"] for run in (one, Path("two"))]
@@ -115,15 +156,7 @@ def test_two_nodes_match_one_process_for_aquarius(captioned):
 def test_a_dead_rank_restarts_the_job_and_another_number_of_ranks_resumes_it(classes):
     keys = {"train.steps": 60, "train.checkpoint_every": 5, "train.log_every": 10}
     keys["data.validation_share"] = 0.15  # nine images, for two ranks
-    options = [
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        2,
-        "--max-restarts",
-        1,
-    ]
+    options = [*STANDALONE, "--nproc-per-node", 2, "--max-restarts", 1]
     launcher = torchrun("didicm", didicm_config("run", classes, keys), *options)
     launcher.is_alive = lambda: launcher.poll() is None
     wait_until(Checkpoints(Path("run")).steps, launcher)
@@ -141,6 +174,6 @@ def test_a_dead_rank_restarts_the_job_and_another_number_of_ranks_resumes_it(cla
 )
 def test_torchrun_trains_over_nccl(model, config, classes):
     keys = {"device": "cuda", "train.accumulation": 2}
-    options = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "gpu"]
+    options = [*STANDALONE, "--nproc-per-node", "gpu"]
     assert finish(torchrun(model, config("run", classes, keys), *options)) == [0]
     assert read_rows(Path("run"))[-1]["step"] == 4

@@ -1,41 +1,36 @@
 """What the `discreta aquarius` commands do, and print."""
 
-import json
 import re
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from discreta.aquarius import workflow
 from discreta.aquarius.config import Config
-from discreta.aquarius.evaluation import ClipTest, generate, prompt_agreement
-from discreta.aquarius.judges import LabelJudge
+from discreta.aquarius.evaluation import evaluate, generate
 from discreta.aquarius.model_file import PACKED
 from discreta.aquarius.original import import_original
 from discreta.aquarius.pipeline import AquariusPipeline
-from discreta.aquarius.report import write_grid, write_run_report
-from discreta.aquarius.splits import Splits, make_splits
+from discreta.aquarius.report import write_results
 from discreta.aquarius.stored import StoredModel
-from discreta.console import is_main_process, note
-from discreta.data.captioned import caption_for
+from discreta.console import is_main_process
 from discreta.errors import DiscretaError
-from discreta.files import existing, read_json, replacing, unused_folder, write_json
+from discreta.files import existing, read_json, replacing, unused_folder
+from discreta.training.evaluating import print_results, report_folder
 from discreta.training.logs import read_rows
-from discreta.training.run_folder import enclosing_run, report_folder
+from discreta.training.run_folder import enclosing_run
 
 
 def train(arguments: Namespace) -> None:
     run = workflow.train(Config.load(arguments.config, arguments.overrides))
     if is_main_process():
         metrics = read_json(run / "report" / "metrics.json")
-        print(f"validation loss {metrics['val_loss']:.4g} at step {metrics['step']:,}")
-        _print_metrics(metrics)
+        print(*_summary(metrics), sep="\n")
         print(f"model:   {run / 'model'} (packed UNet: {metrics['file_bytes'] / 1e6:.2f} MB)")
-        print(
-            f"samples: {run / 'report' / 'samples.png'}\nreport:  {run / 'report' / 'report.html'}"
-        )
+        print(f"samples: {run / 'report' / 'samples.png'}")
+        print(f"report:  {run / 'report' / 'report.html'}")
 
 
 def sample(arguments: Namespace) -> None:
@@ -66,34 +61,17 @@ def eval_(arguments: Namespace) -> None:
     pipeline = AquariusPipeline.from_pretrained(
         arguments.run, arguments.backend, device=arguments.device
     )
-    config, splits = _evaluation_data(pipeline.unet.file.training, arguments.data)
-    evaluation, options = config.evaluation, _sampling_options(arguments)
-    if splits.labelled and not arguments.clip_model:
-        real, held_out = splits.labelled
-        judge = LabelJudge(real, pipeline.settings.height, pipeline.device)
-        size = arguments.count or evaluation.count
-        measured, images = prompt_agreement(pipeline, judge, held_out, config, size, **options)
-        prompts = [caption_for(name, config.data.caption_template) for name in real.classes]
-    else:
-        model = arguments.clip_model or evaluation.clip_model
-        test = ClipTest(pipeline, splits.final, model, arguments.count or evaluation.clip_captions)
-        (measured, images), prompts = test(pipeline, **options), test.captions
-    metrics = {"backend": pipeline.unet.backend, "split": splits.final_name, "count": len(images)}
-    metrics |= measured
-    report, shown = (
-        arguments.out or report_folder(arguments.run, usual=False),
-        min(30, len(prompts)),
+    metrics, images, prompts = evaluate(
+        pipeline,
+        arguments.data,
+        arguments.count,
+        arguments.clip_model,
+        **_sampling_options(arguments),
     )
-    write_grid(report / "samples.png", images[:shown], prompts[: min(shown, len(images))])
-    write_json(report / "metrics.json", metrics)
+    report = arguments.out or report_folder(arguments.run, usual=False)
     run = enclosing_run(arguments.run)
-    write_run_report(report, read_rows(run) if run else [], metrics)
-    if arguments.json:
-        note(f"evaluated on: {splits.final_name}; report: {report / 'report.html'}")
-        print(json.dumps(metrics, indent=2))
-    else:
-        _print_metrics(metrics)
-        print(f"report: {report / 'report.html'}")
+    write_results(report, images, prompts, read_rows(run) if run else [], metrics)
+    print_results(metrics, "\n".join(_summary(metrics)), report, arguments.json)
 
 
 def pack(arguments: Namespace) -> None:
@@ -124,22 +102,6 @@ def _sampling_options(arguments: Namespace) -> dict[str, Any]:
     }
 
 
-def _evaluation_data(training: Mapping[str, Any], path: str | None) -> tuple[Config, Splits]:
-    config = Config(**training.get("config", {}))
-    if path:
-        config = config.updated({"data.path": path, "data.unseen_classes": []})
-        return config, make_splits(config).whole()
-    if not training.get("data_fingerprint"):
-        raise DiscretaError("this model does not know where its data is; pass --data PATH")
-    splits = make_splits(config)
-    if splits.final_name != "test" and splits.fingerprint() != training["data_fingerprint"]:
-        raise DiscretaError(
-            f"{config.data.path} has changed since training, so its validation split "
-            "could now hold training images; pass --data PATH"
-        )
-    return config, splits
-
-
 def _free_name(folder: Path, index: int, prompt: str) -> Path:
     """Return a name from the prompt's words that overwrites nothing."""
     words = re.sub(r"[\W_]+", "-", prompt.lower())[:50].strip("-") or "image"
@@ -147,16 +109,18 @@ def _free_name(folder: Path, index: int, prompt: str) -> Path:
     return next(path for path in names if not path.exists())
 
 
-def _print_metrics(metrics: Mapping[str, Any]) -> None:
+def _summary(metrics: Mapping[str, Any]) -> Iterator[str]:
+    if "val_loss" in metrics:
+        yield f"validation loss {metrics['val_loss']:.4g} at step {metrics['step']:,}"
     if "prompt_agreement" in metrics:
         made = f"{metrics['count']:,} samples on the {metrics['backend']} backend"
-        print(f"prompt agreement {metrics['prompt_agreement']:.1%}, over {made}")
+        yield f"prompt agreement {metrics['prompt_agreement']:.1%}, over {made}"
         if "unseen_count" in metrics:
             share, size = metrics["unseen_prompt_agreement"], metrics["unseen_count"]
-            print(f"on classes kept out of training: {share:.1%} of {size}")
+            yield f"on classes kept out of training: {share:.1%} of {size}"
         accuracy = metrics["judge_accuracy"]
-        print(f"the judge is right on {accuracy:.1%} of real {metrics['split']} images")
+        yield f"the judge is right on {accuracy:.1%} of real {metrics['split']} images"
     if "clip_ratio" in metrics:
         ratio, low, high = (metrics[f"clip_ratio{end}"] for end in ("", "_low", "_high"))
         split = metrics.get("split", "validation")
-        print(f"clip_ratio {ratio:.3f} (95% interval {low:.3f} to {high:.3f}), {split} captions")
+        yield f"clip_ratio {ratio:.3f} (95% interval {low:.3f} to {high:.3f}), {split} captions"

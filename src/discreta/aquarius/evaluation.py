@@ -11,11 +11,12 @@ from discreta.aquarius.config import Config
 from discreta.aquarius.judges import ClipJudge, LabelJudge, some_of
 from discreta.aquarius.metrics import frechet_distance
 from discreta.aquarius.pipeline import AquariusPipeline, EncodedPrompts
-from discreta.aquarius.splits import Splits
+from discreta.aquarius.splits import Splits, make_splits
 from discreta.console import progress
 from discreta.data.captioned import Captioned, caption_for
 from discreta.data.labelled import Labelled
 from discreta.errors import DiscretaError
+from discreta.training.evaluating import splits_as_trained
 
 _GRID_MOST, _GRID_CAPTIONS = 30, 8
 
@@ -77,6 +78,38 @@ def prompt_agreement(
         metrics["unseen_count"] = int(unseen.sum())
         metrics["unseen_prompt_agreement"] = float((judged == wanted)[unseen].mean())
     return metrics, images
+
+
+def evaluate(
+    pipeline: AquariusPipeline,
+    data: str | None = None,
+    count: int | None = None,
+    clip_model: str | None = None,
+    **options: Any,
+) -> tuple[dict[str, Any], list[Image.Image], list[str]]:
+    """Return a packed model's metrics on `data` or its own, and some images with their prompts."""
+    training = pipeline.unet.file.training
+    config = Config(**training.get("config", {}))
+    if data:
+        config = config.updated({"data.path": data, "data.unseen_classes": []})
+        splits = make_splits(config).whole()
+    else:
+        fingerprint = training.get("data_fingerprint")
+        splits = splits_as_trained(lambda: make_splits(config), fingerprint, config.data.path)
+    settings = config.evaluation
+    if splits.labelled and not clip_model:
+        real, held_out = splits.labelled
+        judge = LabelJudge(real, pipeline.settings.height, pipeline.device)
+        count = count or settings.count
+        measured, images = prompt_agreement(pipeline, judge, held_out, config, count, **options)
+        prompts = [caption_for(name, config.data.caption_template) for name in real.classes]
+    else:
+        count = count or settings.clip_captions
+        test = ClipTest(pipeline, splits.final, clip_model or settings.clip_model, count)
+        (measured, images), prompts = test(pipeline, **options), test.captions
+    metrics = {"backend": pipeline.unet.backend, "split": splits.final_name, "count": len(images)}
+    shown = min(_GRID_MOST, len(images), len(prompts))
+    return metrics | measured, images[:shown], prompts[:shown]
 
 
 class ClipTest:

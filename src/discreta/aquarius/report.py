@@ -8,6 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from PIL import Image
 
+from discreta.files import write_json
 from discreta.report import Part, plotting, to_png, write_png, write_report
 from discreta.training.task import Row
 
@@ -38,6 +39,18 @@ def write_grid(path: Path, images: Sequence[Image.Image], prompts: Sequence[str]
             axes.set_title(textwrap.fill(prompt, wrap, max_lines=2, placeholder="…"), size=7)
             axes.axis("off")
         write_png(path, to_png(figure))
+
+
+def write_results(
+    folder: Path,
+    images: Sequence[Image.Image],
+    prompts: Sequence[str],
+    history: Sequence[Row],
+    metrics: Mapping[str, Any],
+) -> None:
+    write_grid(folder / "samples.png", images, prompts)
+    write_json(folder / "metrics.json", metrics)
+    write_run_report(folder, history, metrics)
 
 
 def write_run_report(

@@ -25,20 +25,20 @@ class StoredModel:
         """Open a checkpoint, a run at its newest checkpoint, a model folder or a packed file."""
         path, run = existing(path), enclosing_run(path)
         if run and path.is_file() and path.resolve().parent.name == "checkpoints":
-            return cls._from_checkpoint(run, path)
-        if run == path and (step := Checkpoints(path).newest_good()) is not None:
-            return cls._from_checkpoint(path, Checkpoints(path).path(step))
+            return cls._from_checkpoint(run, Checkpoint.read(path))
+        if run == path and (newest := Checkpoints(path).newest_good()):
+            return cls._from_checkpoint(path, newest)
         location = find_model_file(path)
         file = ModelFile.read(location)
         return cls(file, Components.find(file, location))
 
     @classmethod
-    def _from_checkpoint(cls, run: Path, path: Path) -> "StoredModel":
-        record, checkpoint = read_record(run), Checkpoint.read(path)
+    def _from_checkpoint(cls, run: Path, checkpoint: Checkpoint) -> "StoredModel":
+        record = read_record(run)
         if "aquarius" not in record:
             raise DiscretaError(f"{run}: not an Aquarius run")
         file = ModelFile(tensors={}, **record["aquarius"])
-        file = replace(file, training={**file.training, "step": checkpoint.progress["step"]})
+        file = replace(file, training={**file.training, "step": checkpoint.step})
         return cls(file, Components.find(file, run / "model" / FILE_NAME), checkpoint.weights)
 
     def latent_weights(self) -> dict[str, Tensor]:

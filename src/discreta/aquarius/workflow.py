@@ -11,13 +11,12 @@ from discreta.aquarius.judges import LabelJudge
 from discreta.aquarius.model_file import FILE_NAME
 from discreta.aquarius.pipeline import AquariusPipeline
 from discreta.aquarius.plan import Plan, make_plan
-from discreta.aquarius.report import write_grid, write_run_report
+from discreta.aquarius.report import write_results
 from discreta.aquarius.splits import Splits
 from discreta.aquarius.task import DiffusionTask
 from discreta.aquarius.unet import build_unet
 from discreta.console import is_main_process, note
 from discreta.data.captioned import Captioned
-from discreta.files import write_json
 from discreta.training.loading import seed_globals
 from discreta.training.logs import read_rows
 from discreta.training.loop import Trainer
@@ -98,11 +97,9 @@ def _sample_and_report(run: Path, config: Config, splits: Splits) -> None:
     }
     prompts = grid_prompts(config, splits)
     images = generate(pipeline, pipeline.encode_prompt(prompts, warn_of_losses=False))
-    write_grid(run / "report" / "samples.png", images, prompts)
     if splits.labelled and len(splits.labelled[0].classes) > 1:
         real, held_out = splits.labelled
         judge = LabelJudge(real, pipeline.settings.height, pipeline.device)
         measured, _ = prompt_agreement(pipeline, judge, held_out, config, config.evaluation.count)
         metrics |= {"split": splits.final_name, **measured}
-    write_json(run / "report" / "metrics.json", metrics)
-    write_run_report(run / "report", history, metrics)
+    write_results(run / "report", images, prompts, history, metrics)

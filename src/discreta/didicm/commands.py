@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from discreta.console import is_main_process, note, warn
+from discreta.console import is_main_process, warn
 from discreta.data.folders import expand, subfolders
 from discreta.didicm import workflow
 from discreta.didicm.authors import import_checkpoint
@@ -17,13 +17,13 @@ from discreta.didicm.evaluation import all_under, evaluate, held_out
 from discreta.didicm.inference import infer
 from discreta.errors import DiscretaError
 from discreta.files import existing, format_csv, read_json, read_text, unused_folder
-from discreta.training.run_folder import report_folder
+from discreta.training.evaluating import print_results, report_folder
 
 
 def train(arguments: Namespace) -> None:
     run = workflow.train(Config.load(arguments.config, arguments.overrides))
     if is_main_process():
-        _print_metrics(read_json(run / "report" / "metrics.json"))
+        print(_summary(read_json(run / "report" / "metrics.json")))
         print(f"model:  {run / 'model'}\nreport: {run / 'report' / 'report.html'}")
 
 
@@ -38,12 +38,7 @@ def eval_(arguments: Namespace) -> None:
     usual = classifier is trained and not arguments.data
     report = arguments.out or report_folder(arguments.run, usual)
     metrics = evaluate(classifier, split, *parts, report=report)
-    if arguments.json:
-        note(f"evaluated on: {split}; report: {report / 'report.html'}")
-        print(json.dumps(metrics, indent=2))
-    else:
-        _print_metrics(metrics)
-        print(f"report: {report / 'report.html'}")
+    print_results(metrics, _summary(metrics), report, arguments.json)
 
 
 def predict(arguments: Namespace) -> None:
@@ -129,20 +124,21 @@ def _print_table(rows: Sequence[Sequence[str]]) -> None:
         )
 
 
-def _print_metrics(metrics: Mapping[str, Any]) -> None:
-    print(
+def _summary(metrics: Mapping[str, Any]) -> str:
+    lines = [
         f"{metrics['split']}, {metrics['count']:,} images: top-1 {metrics['top1']:.2%}, "
         f"top-5 {metrics['top5']:.2%}, NLL {metrics['nll']:.3f}, Brier {metrics['brier']:.3f}, "
         f"ECE {metrics['ece']:.3f}, NFE {metrics['nfe']:.3g}"
-    )
+    ]
     if metrics["temperature"] != 1:
         raw = metrics["uncalibrated"]
-        print(
+        lines.append(
             f"without the temperature of {metrics['temperature']:.2f}: "
             f"NLL {raw['nll']:.3f}, ECE {raw['ece']:.3f}"
         )
     if sets := metrics["sets"]:
-        print(
+        lines.append(
             f"{sets['target']:.0%} prediction sets cover {sets['coverage']:.1%}, "
             f"with {sets['mean_size']:.2f} classes on average"
         )
+    return "\n".join(lines)

@@ -11,8 +11,8 @@ from discreta.didicm.classifier import Classifier
 from discreta.didicm.inference import infer
 from discreta.didicm.metrics import PROBABILITY_FLOOR, Outcomes
 from discreta.didicm.splits import make_splits
-from discreta.errors import DiscretaError
 from discreta.files import PathLike, write_json
+from discreta.training.evaluating import splits_as_trained
 
 _COVERAGES = (0.5, 0.8, 0.9, 0.95)
 
@@ -59,16 +59,10 @@ def evaluate(
 
 def held_out(classifier: Classifier) -> tuple[str, Labelled]:
     """Return the name and images of the run's test split, or of its validation split."""
-    if classifier.data_fingerprint is None:
-        raise DiscretaError("this model does not know where its data is; pass --data PATH")
-    splits = make_splits(classifier.config)
-    if splits.test is None and splits.fingerprint() != classifier.data_fingerprint:
-        raise DiscretaError(
-            f"{classifier.config.data.path} has changed since training, so its validation split "
-            "could now hold training images; pass --data PATH"
-        )
-    name, data = splits.final()
-    return name, data.matched_to(classifier.classes, f"the {name} split")
+    config, fingerprint = classifier.config, classifier.data_fingerprint
+    splits = splits_as_trained(lambda: make_splits(config), fingerprint, config.data.path)
+    name = splits.final_name
+    return name, splits.final.matched_to(classifier.classes, f"the {name} split")
 
 
 def all_under(path: PathLike, classifier: Classifier) -> list[Labelled]:

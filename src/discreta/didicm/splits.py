@@ -24,8 +24,13 @@ class Splits:
     test: Labelled | None
     """Gives the final figures, and nothing else."""
 
-    def final(self) -> tuple[str, Labelled]:
-        return ("validation", self.validation) if self.test is None else ("test", self.test)
+    @property
+    def final_name(self) -> str:
+        return "validation" if self.test is None else "test"
+
+    @property
+    def final(self) -> Labelled:
+        return self.validation if self.test is None else self.test
 
     def fingerprint(self) -> str:
         return "-".join(s.fingerprint() for s in (self.train, self.validation, self.calibration))

@@ -42,7 +42,7 @@ def train(
     run, splits = fit(config or Config(), given, network)
     if is_main_process():
         classifier = Classifier.load(run, (config or Config()).device, network)
-        evaluate(classifier, *splits.final(), report=run / "report")
+        evaluate(classifier, splits.final_name, splits.final, report=run / "report")
     return run
 
 

@@ -32,6 +32,10 @@ class Checkpoint:
         return cls(parts, progress)
 
     @property
+    def step(self) -> int:
+        return self.progress["step"]
+
+    @property
     def weights(self) -> dict[str, Tensor]:
         """The weights to use: the average, if the run kept one."""
         return self.parts.get("average", self.parts["model"])
@@ -69,18 +73,18 @@ class Checkpoints:
         for leftover in self.folder.glob(".*.partial"):
             shutil.rmtree(leftover)
 
-    def newest_good(self) -> int | None:
-        """Return the step of the newest sound checkpoint, or None if there are none at all."""
+    def newest_good(self) -> Checkpoint | None:
+        """Return the newest sound checkpoint, or None if there are none at all."""
         damaged = []
         for step in reversed(self.steps()):
             try:
-                CHECKPOINT.read(self.path(step))
+                checkpoint = Checkpoint.read(self.path(step))
             except DamagedFileError as error:
                 damaged.append(error)
                 continue
             for problem in damaged:
                 warn(f"{problem}; using the checkpoint of step {step}")
-            return step
+            return checkpoint
         if damaged:
             raise DiscretaError(
                 f"{damaged[0]}, and there is no sound checkpoint before it. Restore it, "

@@ -205,11 +205,16 @@ class Trainer:
         self.world.on_first(lambda: self.checkpoints.save(parts, asdict(self.progress), keep))
 
     def _resume(self) -> None:
-        step = self.world.on_first(self.checkpoints.newest_good)
-        if step is None:
+        checkpoint = self.checkpoints.newest_good()
+        step = checkpoint.step if checkpoint else 0
+        if len(set(found := self.world.gather(step))) > 1:
+            raise DiscretaError(
+                f"{self.run}: the ranks find checkpoints of different steps, {found}; "
+                "put output_dir on a file system that every node sees"
+            )
+        if checkpoint is None:
             return
         self.world.on_first(lambda: self.checkpoints.set_aside_after(step))
-        checkpoint = Checkpoint.read(self.checkpoints.path(step))
         self.average.model.load_state_dict(checkpoint.weights)
         self.model.load_state_dict(checkpoint.parts["model"])
         load_optimizer_state(self.optimizer, self.model, checkpoint.parts.get("optimizer", {}))

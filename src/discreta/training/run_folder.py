@@ -46,13 +46,6 @@ def enclosing_run(path: PathLike) -> Path | None:
     return folder if (folder / RECORD).is_file() else None
 
 
-def report_folder(path: PathLike, usual: bool) -> Path:
-    """Return where an evaluation writes. One with other settings spares the run's own report."""
-    path = existing(path)
-    home = enclosing_run(path) or (path if path.is_dir() else path.parent)
-    return home / "report" if usual else home / "report" / "other"
-
-
 def read_record(run: Path) -> dict[str, Any]:
     record = read_json(run / RECORD)
     if not isinstance(record, dict) or not {"version", "identity", "config"} <= record.keys():

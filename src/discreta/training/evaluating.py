@@ -1,0 +1,53 @@
+"""What evaluating a finished run needs, for any model: safe data, and a place for the results."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from discreta.console import note
+from discreta.errors import DiscretaError
+from discreta.files import PathLike, existing
+from discreta.training.run_folder import enclosing_run
+
+
+class Splits(Protocol):
+    @property
+    def final_name(self) -> str: ...
+
+    def fingerprint(self) -> str: ...
+
+
+S = TypeVar("S", bound=Splits)
+
+
+def splits_as_trained(make: Callable[[], S], fingerprint: str | None, path: str | None) -> S:
+    """Return a run's splits from `make`, if the final one is sure to hold no training image."""
+    if fingerprint is None:
+        raise DiscretaError("this model does not know where its data is; pass --data PATH")
+    splits = make()
+    if splits.final_name != "test" and splits.fingerprint() != fingerprint:
+        raise DiscretaError(
+            f"{path} has changed since training, so its validation split "
+            "could now hold training images; pass --data PATH"
+        )
+    return splits
+
+
+def report_folder(model: PathLike, usual: bool) -> Path:
+    """Return where an evaluation writes. One with other settings spares the run's own report."""
+    path = existing(model)
+    home = enclosing_run(path) or (path if path.is_dir() else path.parent)
+    folder = home / "report" if usual else home / "report" / "other"
+    if os.access(next(p for p in (folder, *folder.parents) if p.exists()), os.W_OK):
+        return folder
+    return Path(tempfile.mkdtemp(prefix="discreta-report-"))  # the model is someone else's
+
+
+def print_results(metrics: Mapping[str, Any], summary: str, report: Path, as_json: bool) -> None:
+    page = report / "report.html"
+    if as_json:
+        note(f"evaluated on: {metrics['split']}; report: {page}")
+    print(json.dumps(metrics, indent=2) if as_json else f"{summary}\nreport: {page}")
