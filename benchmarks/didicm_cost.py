@@ -12,7 +12,7 @@ from discreta.data.labelled import Labelled
 from discreta.devices import autocast, autocast_dtype, resolve_device
 from discreta.didicm import Classifier, Config
 from discreta.didicm.backbones import build_network
-from discreta.didicm.config import PAPER
+from discreta.didicm.config import HEAD_DROPOUT, PAPER
 from discreta.didicm.inference import encode, posterior
 from discreta.didicm.splits import Splits
 from discreta.didicm.task import ClassifierTask
@@ -20,7 +20,7 @@ from discreta.training.world import World
 
 MODELS = {
     "cross-entropy": {"model.objective": "cross_entropy"},
-    "default, 8 CP steps": {},
+    "default, 8 CP steps": {"model.dropout": HEAD_DROPOUT, "train.early_epochs": 0},
     "the paper's, 8 CP steps": {"model.conditioning": "all", **PAPER},
 }
 
@@ -34,6 +34,7 @@ def calls(keys: dict, side: int, size: int, device: torch.device) -> tuple[Calla
     data = Labelled.of(ArrayImages(pixels), np.arange(size), classes)
     classifier = Classifier(network, classes, config)
     task = ClassifierTask(classifier, Splits(data, data, data, None), World(device))
+    task.before_step(0)
     batch = {k: v.to(device) for k, v in task.batches.load(0, np.arange(size), slice(None)).items()}
     optimizer = torch.optim.AdamW(network.parameters(), 1e-5, fused=True)
 

@@ -14,7 +14,10 @@ from discreta.tensor_file import checksum
 from discreta.training.checkpoints import CHECKPOINT, Checkpoints
 
 SETTINGS = {
-    "didicm": ["model.width=8", "augment.mixup=0.2", "augment.rand_augment=rand-m7"],
+    "didicm": [
+        *("model.width=8", "augment.mixup=0.2", "augment.rand_augment=rand-m7"),
+        "train.early_epochs=0.1",  # so that dropout begins within the run
+    ],
     "aquarius": [
         *("model.channels=[32]", "data.image_size=8", "sampling.steps=1"),
         *("evaluation.count=2", "evaluation.backend=dense", "evaluation.prompts=[a red one]"),

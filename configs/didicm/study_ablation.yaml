@@ -1,4 +1,4 @@
-# Each of our changes taken away in turn, in the contest's settings.
+# Each of our changes taken away in turn, in the contest's clean settings and in a short run.
 output_dir: runs/study-ablation
 base:
   data:
@@ -16,11 +16,14 @@ grid:
   setting:
     14 px: {data.image_size: 14}
     7 px: {data.image_size: 7}
-    14 px with 20% wrong labels: {data.image_size: 14, data.label_noise: 0.2}
+    14 px for 800 steps: {data.image_size: 14, train.steps: 800}
 models:
-  the default:
+  DiDiCM:
   one draw: {diffusion.draws: 1}
-  no importance sampling: {diffusion.label_mix: 0}
   weighted by the rate: {diffusion.weighting: rate}
+  no importance sampling: {diffusion.label_mix: 0}
+  no dropout: {model.dropout: 0}
+  early throughout: {train.early_epochs: 1000}
   the paper's model: {model.conditioning: all}
+  cross-entropy with the dropout: {model.objective: cross_entropy, model.dropout: 0.15}
 seeds: [0, 1]

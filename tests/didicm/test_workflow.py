@@ -14,6 +14,7 @@ from support import DEVICES, didicm_config, flip_bit, picture
 
 from discreta import DiscretaError, didicm
 from discreta.didicm.classifier import FILE_NAME
+from discreta.training.logs import read_rows
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -114,6 +115,36 @@ def test_a_user_s_own_data_set_and_network_train_and_load():
     ]
     with pytest.raises(DiscretaError, match="pass network="):
         didicm.Classifier.load(run)
+
+
+def losses(name, data, keys):
+    """Return each step's loss. 48 images train, so an epoch has four steps."""
+    common = {"train.steps": 8, "train.batch_size": 12, "train.log_every": 1}
+    run, _ = didicm.workflow.fit(didicm_config(name, data, {**common, **keys}))
+    return [row["loss"] for row in read_rows(run)]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"model.dropout": 0},
+        {"diffusion.label_mix": 0},
+        {"model.objective": "cross_entropy", "model.dropout": 0.5},
+    ],
+    ids=["importance sampling ends", "dropout begins", "the baseline's dropout begins"],
+)
+def test_training_changes_exactly_when_the_early_epochs_end(classes, keys):
+    short, long = (losses(f"run{n}", classes, {**keys, "train.early_epochs": n}) for n in (1, 2))
+    assert short[:4] == long[:4]
+    assert short[4] != long[4]
+
+
+def test_the_paper_s_model_has_no_early_epochs_and_refuses_dropout(classes):
+    paper = {"model.conditioning": "all"}
+    short, long = (losses(f"run{n}", classes, {**paper, "train.early_epochs": n}) for n in (1, 2))
+    assert short == long
+    with pytest.raises(DiscretaError, match=r"model\.dropout needs DiDiCM's head"):
+        losses("refused", classes, {**paper, "model.dropout": 0.1})
 
 
 def test_a_study_tunes_on_validation_tabulates_seeds_and_resumes(classes, cli):

@@ -20,6 +20,8 @@ def build_network(
 ) -> nn.Module:
     """Return a `ScoreNetwork`, or for cross-entropy a module from images to logits."""
     network = _build(model, num_classes, image_size, custom)
+    if model.dropout and not isinstance(getattr(network, "dropout", None), nn.Dropout):
+        raise DiscretaError("model.dropout needs DiDiCM's head, or cross-entropy on a DiDiRN")
     if custom is None:  # a user's network may `view` its activations
         network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return network
@@ -48,7 +50,7 @@ def _build(
         trunk = Trunk(depth, width)
         if plain:
             fc = nn.Linear(trunk.num_features, num_classes)
-            return nn.Sequential(OrderedDict(trunk=trunk, fc=fc))
+            return nn.Sequential(OrderedDict(trunk=trunk, dropout=nn.Dropout(0), fc=fc))
         return ConditionedHead(trunk, trunk.num_features, num_classes)
     stock = _timm_model(model, num_classes if plain else 0, image_size)
     if plain:

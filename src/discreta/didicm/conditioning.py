@@ -70,6 +70,7 @@ class ConditionedHead(ScoreNetwork):
         self.fc = nn.Linear(width, num_classes)
         self.embedding = Embedding(num_classes)
         self.modulation = _zero_linear(2 * width)
+        self.dropout = nn.Dropout(0)  # training sets the rate
 
     def encode(self, images: Tensor) -> Tensor:
         return self.trunk(images)
@@ -78,7 +79,7 @@ class ConditionedHead(ScoreNetwork):
         # In fp32: the exact step subtracts nearly equal numbers, and the head costs little.
         with torch.autocast(features.device.type, enabled=False):
             scale, shift = self.modulation(self.embedding(label, total_noise)).chunk(2, 1)
-            logits = self.fc(features * (1 + scale) + shift)
+            logits = self.fc(self.dropout(features) * (1 + scale) + shift)
             # A score is a ratio to the noisy label's probability, so its log is a difference.
             return logits - logits.gather(1, label[:, None])
 

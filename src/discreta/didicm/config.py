@@ -9,6 +9,7 @@ from discreta.training import config as common
 
 CUSTOM = "custom"
 MAX_SIDE = 4096
+HEAD_DROPOUT = 0.15
 Colour = tuple[float, float, float]
 Spread = Annotated[float, Field(gt=0)]
 
@@ -97,6 +98,8 @@ class ModelSection(Section):
     """`cross_entropy` trains the same backbone without conditioning, as a baseline."""
     label_smoothing: float = Field(0.0, ge=0, lt=1)
     """The share of each training label that is spread over all classes."""
+    dropout: float | None = Field(None, ge=0, lt=1)
+    """Of the pooled features, after `train.early_epochs`. By default 0.15 with DiDiCM's head."""
 
 
 class DiffusionSection(Section):
@@ -105,7 +108,7 @@ class DiffusionSection(Section):
     draws: int = Field(8, ge=1, le=1024)
     """Noise draws for each training image, stratified over time. The paper's is 1."""
     label_mix: float = Field(0.5, ge=0, le=1)
-    """The share of noisy labels drawn uniformly and importance-weighted. The paper's is 0."""
+    """In `train.early_epochs`, the share of noisy labels drawn uniformly. The paper's is 0."""
     weighting: Literal["rate", "flat"] = "flat"
     """The loss's weight over time: the schedule's rate, as in the paper, or none."""
 
@@ -125,7 +128,7 @@ class SamplerSection(Section):
     """How many labels CP queries in a step, to average their scores."""
     start: float = Field(0.9, gt=0, le=1)
     """The time at which sampling starts."""
-    spacing: float = Field(2.0, ge=0.25, le=4)
+    spacing: float = Field(1.0, ge=0.25, le=4)
     """The exact step's times are evenly spaced, to this power."""
     floor: float = Field(1e-3, gt=0, le=1)
     """The exact step's least probability for a class, times the number of classes."""
@@ -141,6 +144,8 @@ class CalibrationSection(Section):
 class TrainSection(common.TrainSection):
     export: Literal["best", "last"] = "best"
     """Which checkpoint becomes the model: the best by validation top-1, or the last."""
+    early_epochs: float = Field(20.0, ge=0)
+    """The first passes over the data, which have `diffusion.label_mix` and no `model.dropout`."""
 
 
 class OptimizerSection(common.OptimizerSection):

@@ -66,6 +66,15 @@ class ClassifierTask(Task):
         self.model = untrained.network
         self.batches = LabelledBatches(splits.train, self.config)
         self.export_best = self.config.train.export == "best"
+        self.label_mix = self.config.diffusion.label_mix
+
+    def before_step(self, step: int) -> None:
+        """Noise in the gradient slows learning at first, and later holds back memorising."""
+        config = self.config
+        early = step < config.train.early_epochs * self.batches.order.steps_per_epoch
+        self.label_mix = config.diffusion.label_mix if early else 0
+        if config.model.dropout:
+            self.model.get_submodule("dropout").p = 0 if early else config.model.dropout
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         config, labels, count = self.config, batch["labels"], len(self.classifier.classes)
@@ -81,7 +90,7 @@ class ClassifierTask(Task):
             p0,
             batch["uniform"],
             SCHEDULES[config.diffusion.schedule],
-            config.diffusion.label_mix,
+            self.label_mix,
             weight_by_rate=config.diffusion.weighting == "rate",
         ).mean()
 

@@ -12,7 +12,7 @@ from discreta.data.images import typical_side
 from discreta.data.labelled import Labelled
 from discreta.didicm.backbones import build_network, timm_settings
 from discreta.didicm.classifier import Classifier
-from discreta.didicm.config import CUSTOM, DEMO, PAPER, Config
+from discreta.didicm.config import CUSTOM, DEMO, HEAD_DROPOUT, PAPER, Config
 from discreta.didicm.evaluation import evaluate
 from discreta.didicm.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from discreta.didicm.splits import Splits, make_splits
@@ -89,14 +89,17 @@ def _with_defaults(config: Config, splits: Splits, stock: Any, demo: bool) -> Co
         config = config.with_defaults(DEMO)
     if config.model.conditioning == "all":
         config = config.with_defaults(PAPER)
-    data, train = config.data, splits.train
+    data, model, train = config.data, config.model, splits.train
     values: dict[str, Any] = {
         "data.mean": data.mean or (stock.mean if stock else IMAGENET_MEAN),
         "data.std": data.std or (stock.std if stock else IMAGENET_STD),
     }
+    if model.dropout is None:
+        has_head = model.objective == "didicm" and model.conditioning == "head"
+        values["model.dropout"] = HEAD_DROPOUT if has_head and model.backbone != CUSTOM else 0
     if data.image_size is None:
         # Pretrained weights expect a few positions to be left after their stride of 32.
-        least, most = (64, stock.input_size[-1]) if stock and config.model.pretrained else (16, 64)
+        least, most = (64, stock.input_size[-1]) if stock and model.pretrained else (16, 64)
         values["data.image_size"] = min(most, max(least, typical_side(train.images, train.rows)))
     if config.train.steps is None and config.train.epochs is None:
         values["train.steps"] = min(3000, max(200, 60 * len(train) // config.train.batch_size))

@@ -113,6 +113,7 @@ class Trainer:
         seed_globals(self.config.seed, 2, step, self.world.rank)  # for dropout
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(torch.initial_seed())
+        self.task.before_step(step)
         losses = []
         for index, (share, batch) in enumerate(loaded, 1):
             batch = {key: value.to(device, non_blocking=True) for key, value in batch.items()}

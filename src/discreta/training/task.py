@@ -52,6 +52,9 @@ class Task(ABC):
     def export(self, model: nn.Module, folder: Path, step: int) -> None:
         """Write the usable model to `folder`, on the first rank alone."""
 
+    def before_step(self, step: int) -> None:  # noqa: B027
+        """Adjust to a step, counted from 0. For exact resumes, depend on nothing else."""
+
     def inspect(self, history: Sequence[Row]) -> Row:
         """Return further values for a row of the log, or raise to stop the run."""
         return {}
