@@ -29,7 +29,7 @@ reverse.
 def table(title: str, fields: Iterable[tuple[str, Any]]) -> str:
     rows = [f"## {title}\n", "| Key | Default | Meaning |", "|---|---|---|"]
     for key, field in fields:
-        default = field.get_default(call_default_factory=True)
+        default = field.get_default(call_default_factory=True, validated_data={})
         shown = "required" if field.is_required() else f"`{json.dumps(default)}`"
         rows.append(f"| `{key}` | {shown} | {field.description} |")
     return "\n".join(rows) + "\n"
