@@ -16,6 +16,7 @@ from discreta.devices import autocast, resolve_device
 from discreta.training.loop import Trainer
 
 NEVER = 10**9
+TIMED_STEPS = {"didicm": 1500, "aquarius": 350}  # about as long for each
 
 
 def run_demo(model: str, keys: dict, folder: Path, fit: Callable[[Trainer], None]) -> None:
@@ -59,7 +60,7 @@ def overhead(model: str, device: str, folder: Path) -> list[str]:
         trainer._write_row = row_then_bare_loop
         usual(trainer)
 
-    keys = {"train.steps": 350, "train.eval_every": NEVER, "device": device}
+    keys = {"train.steps": TIMED_STEPS[model], "train.eval_every": NEVER, "device": device}
     run_demo(model, keys, folder, fit)
     # The first round warms up, and the last one evaluates.
     ours, bare = (statistics.median(t[1:-1]) * 20 for t in times.values())

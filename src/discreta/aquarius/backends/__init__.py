@@ -32,7 +32,7 @@ def choose(
     """Return the backend to use and the type to compute in, or raise if it cannot run."""
     if name != "auto" and name not in BACKENDS:
         raise DiscretaError(f"unknown backend '{name}'; choose auto, {', '.join(BACKENDS)}")
-    # On the CPU as well, the int4 kernel is vectorised for bfloat16 alone: 25 times as fast.
+    # On the CPU as well, the int4 kernel is vectorised for bfloat16 alone.
     dtype = dtype or (torch.bfloat16 if name == "int4" else fastest_dtype(device))
     if dtype not in PRECISIONS.values():
         raise DiscretaError(f"a packed model computes in float32, bfloat16 or float16, not {dtype}")
