@@ -17,9 +17,9 @@ from discreta.training.checkpoints import Checkpoints
 CHOICES = [
     {},
     {"solver": "euler", "start": 1},
-    *({"start": value} for value in (1, 0.9, 0.7)),
-    *({"spacing": value} for value in (1, 2, 3)),
-    *({"floor": value} for value in (1e-6, 1e-3, 1e-2, 0.1)),
+    *({"start": value} for value in (1, 0.7)),
+    *({"spacing": value} for value in (2, 3)),
+    *({"floor": value} for value in (1e-6, 1e-2, 0.1)),
     *({"steps": value} for value in (2, 4, 32)),
     *({"label_choice": value} for value in ("argmax", "sample")),
     {"queries": 4},

@@ -23,7 +23,7 @@ models:
   weighted by the rate: {diffusion.weighting: rate}
   no importance sampling: {diffusion.label_mix: 0}
   no dropout: {model.dropout: 0}
-  early throughout: {train.early_epochs: 1000}
+  no late epochs: {train.early_epochs: 1000}
   the paper's model: {model.conditioning: all}
   cross-entropy with the dropout: {model.objective: cross_entropy, model.dropout: 0.15}
 seeds: [0, 1]
