@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -74,7 +75,8 @@ class ClassifierTask(Task):
         early = step < config.train.early_epochs * self.batches.order.steps_per_epoch
         self.label_mix = config.diffusion.label_mix if early else 0
         if config.model.dropout:
-            self.model.get_submodule("dropout").p = 0 if early else config.model.dropout
+            layer = cast(nn.Dropout, self.model.dropout)
+            layer.p = 0 if early else config.model.dropout
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         config, labels, count = self.config, batch["labels"], len(self.classifier.classes)
