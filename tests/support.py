@@ -16,7 +16,7 @@ import torch
 from kill_and_resume import start
 from PIL import Image
 
-from discreta.training.checkpoints import Checkpoints
+from discreta.training.checkpoints import Checkpoint, Checkpoints
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 TINY_UNET = {"block_out_channels": (32, 64), "cross_attention_dim": 32, "layers_per_block": 1}
@@ -87,7 +87,8 @@ def aquarius_config(run, data, keys=None):
 
 
 def last_checkpoint(run):
-    return Checkpoints(run).newest_good()
+    checkpoints = Checkpoints(run)
+    return Checkpoint.read(checkpoints.path(checkpoints.steps()[-1]))
 
 
 def relative_error(found, expected):

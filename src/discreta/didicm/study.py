@@ -23,7 +23,7 @@ from discreta.didicm.task import calibrated
 from discreta.didicm.workflow import fit
 from discreta.errors import DiscretaError
 from discreta.files import read_json, write_json
-from discreta.training.checkpoints import Checkpoints
+from discreta.training.checkpoints import Checkpoint, Checkpoints
 from discreta.training.config import VersionedDocument
 from discreta.training.logs import read_rows
 from discreta.training.run_folder import lock
@@ -137,11 +137,12 @@ def _run_all(configs: Sequence[Config], jobs: int) -> None:
 def _run(config: Config) -> None:
     """Train one run, and evaluate both its best checkpoint and its last."""
     run, splits = fit(config)
-    classifier, newest = Classifier.load(run, config.device), Checkpoints(run).newest_good()
+    classifier, checkpoints = Classifier.load(run, config.device), Checkpoints(run)
     best = last = evaluate(classifier, splits.final_name, splits.final)
-    if newest and newest.step != classifier.step:
-        classifier.network.load_state_dict(newest.weights)
-        classifier = calibrated(replace(classifier, step=newest.step), splits.calibration)
+    step = checkpoints.steps()[-1]
+    if step != classifier.step:
+        classifier.network.load_state_dict(Checkpoint.read(checkpoints.path(step)).weights)
+        classifier = calibrated(replace(classifier, step=step), splits.calibration)
         last = evaluate(classifier, splits.final_name, splits.final)
     validation = max(row.get("val_top1", 0) for row in read_rows(run))
     result = {"version": RESULT_VERSION, "validation": validation, "best": best, "last": last}
