@@ -41,12 +41,15 @@ def generate(
     return images
 
 
+def _class_prompts(classes: Sequence[str], config: Config) -> list[str]:
+    return [caption_for(name, config.data.caption_template) for name in classes]
+
+
 def grid_prompts(config: Config, splits: Splits) -> list[str]:
     if config.evaluation.prompts:
         return config.evaluation.prompts
     if splits.labelled:
-        classes = splits.labelled[0].classes[:_GRID_MOST]
-        return [caption_for(name, config.data.caption_template) for name in classes]
+        return _class_prompts(splits.labelled[0].classes[:_GRID_MOST], config)
     return [captions[0] for captions in splits.validation.captions[:_GRID_CAPTIONS]]
 
 
@@ -61,7 +64,7 @@ def prompt_agreement(
     """Generate `count` images, of each class in turn; return how they fare, and the images."""
     classes = held_out.classes
     wanted = np.arange(count) % len(classes)
-    prompts = [caption_for(name, config.data.caption_template) for name in classes[:count]]
+    prompts = _class_prompts(classes[:count], config)
     images = generate(pipeline, pipeline.encode_prompt(prompts), wanted.tolist(), **options)
     held_out = some_of(held_out, 10_000)
     judged, features = judge(images)
@@ -102,7 +105,7 @@ def evaluate(
         judge = LabelJudge(real, pipeline.settings.height, pipeline.device)
         count = count or settings.count
         measured, images = prompt_agreement(pipeline, judge, held_out, config, count, **options)
-        prompts = [caption_for(name, config.data.caption_template) for name in real.classes]
+        prompts = _class_prompts(real.classes, config)
     else:
         count = count or settings.clip_captions
         test = ClipTest(pipeline, splits.final, clip_model or settings.clip_model, count)
