@@ -11,12 +11,12 @@ from harness import hardware, print_table
 from PIL import Image
 
 from discreta.aquarius import AquariusPipeline, Config
-from discreta.aquarius.evaluation import prompt_agreement
-from discreta.aquarius.judges import LabelJudge
-from discreta.aquarius.report import write_grid
-from discreta.aquarius.splits import make_splits
-from discreta.aquarius.stored import StoredModel
-from discreta.aquarius.workflow import fit
+from discreta.aquarius.data.splits import make_splits
+from discreta.aquarius.evaluation.judges import LabelJudge
+from discreta.aquarius.evaluation.report import write_grid
+from discreta.aquarius.evaluation.scoring import prompt_agreement
+from discreta.aquarius.run.workflow import fit
+from discreta.aquarius.storage.stored import StoredModel
 from discreta.devices import resolve_device
 
 RUNS = {

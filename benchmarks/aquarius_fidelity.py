@@ -9,10 +9,10 @@ import torch
 from harness import hardware, print_table
 
 from discreta.aquarius import AquariusPipeline, Config
-from discreta.aquarius.evaluation import prompt_agreement
-from discreta.aquarius.judges import LabelJudge
-from discreta.aquarius.splits import make_splits
-from discreta.aquarius.stored import StoredModel
+from discreta.aquarius.data.splits import make_splits
+from discreta.aquarius.evaluation.judges import LabelJudge
+from discreta.aquarius.evaluation.scoring import prompt_agreement
+from discreta.aquarius.storage.stored import StoredModel
 
 
 def main() -> None:

@@ -10,11 +10,11 @@ from full_size import write_qwen, write_vae
 from harness import added_peak_mb, hardware, interleaved, print_table
 
 from discreta.aquarius import AquariusPipeline
-from discreta.aquarius.components import Components
 from discreta.aquarius.config import Settings
-from discreta.aquarius.model_file import ModelFile
-from discreta.aquarius.original import SETTINGS
-from discreta.aquarius.sources import Source
+from discreta.aquarius.encoders.sources import Source
+from discreta.aquarius.storage.components import Components
+from discreta.aquarius.storage.model_file import ModelFile
+from discreta.aquarius.storage.original import SETTINGS
 from discreta.devices import resolve_device
 
 PROMPT = "a red bus on a bridge"

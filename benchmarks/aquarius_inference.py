@@ -14,10 +14,10 @@ from torch import Tensor
 
 from discreta import aquarius
 from discreta.aquarius.backends import BACKENDS
-from discreta.aquarius.ddim import ddim_step, ddim_timesteps
-from discreta.aquarius.denoiser import Denoiser
-from discreta.aquarius.layers import is_quantized
-from discreta.aquarius.model_file import ModelFile
+from discreta.aquarius.diffusion.denoiser import Denoiser
+from discreta.aquarius.diffusion.process import ddim_step, ddim_timesteps
+from discreta.aquarius.lowbit.layers import is_quantized
+from discreta.aquarius.storage.model_file import ModelFile
 from discreta.devices import PRECISIONS, fastest_dtype, resolve_device
 
 BASELINE, PEER = "diffusers", "torchao int8"

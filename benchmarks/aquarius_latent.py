@@ -8,7 +8,7 @@ from diffusers import AutoencoderKL
 from harness import FASHION_MNIST, hardware, seconds
 
 from discreta import aquarius
-from discreta.aquarius.codec import to_tensor
+from discreta.aquarius.encoders.codec import to_tensor
 from discreta.data.idx import read_idx_splits
 from discreta.devices import resolve_device
 from discreta.files import read_json

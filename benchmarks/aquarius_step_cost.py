@@ -8,7 +8,7 @@ import torch
 from harness import hardware, interleaved, print_table
 
 from discreta import aquarius
-from discreta.aquarius.ddim import diffusion_loss
+from discreta.aquarius.diffusion.process import diffusion_loss
 from discreta.devices import autocast, autocast_dtype, resolve_device
 
 SMALL = {"block_out_channels": (64, 128), "layers_per_block": 1, "attention_head_dim": 4}

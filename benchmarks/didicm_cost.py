@@ -11,11 +11,11 @@ from discreta.data.images import ArrayImages
 from discreta.data.labelled import Labelled
 from discreta.devices import autocast, autocast_dtype, resolve_device
 from discreta.didicm import Classifier, Config
-from discreta.didicm.backbones import build_network
 from discreta.didicm.config import HEAD_DROPOUT, PAPER
-from discreta.didicm.inference import encode, posterior
-from discreta.didicm.splits import Splits
-from discreta.didicm.task import ClassifierTask
+from discreta.didicm.data.splits import Splits
+from discreta.didicm.networks.backbones import build_network
+from discreta.didicm.prediction.inference import encode, posterior
+from discreta.didicm.run.task import ClassifierTask
 from discreta.training.world import World
 
 MODELS = {

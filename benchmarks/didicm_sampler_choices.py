@@ -8,10 +8,10 @@ import torch
 from harness import print_table
 
 from discreta.didicm import Classifier
-from discreta.didicm.inference import encode, posterior
-from discreta.didicm.metrics import Outcomes
-from discreta.didicm.preprocessing import Preprocessing, to_pixels
-from discreta.didicm.splits import make_splits
+from discreta.didicm.data.preprocessing import Preprocessing, to_pixels
+from discreta.didicm.data.splits import make_splits
+from discreta.didicm.evaluation.metrics import Outcomes
+from discreta.didicm.prediction.inference import encode, posterior
 from discreta.training.checkpoints import Checkpoints
 
 CHOICES = [

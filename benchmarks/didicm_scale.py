@@ -14,8 +14,8 @@ from harness import hardware, in_new_process, memory_mb, print_table, seconds
 from PIL import Image
 
 from discreta import didicm
-from discreta.didicm.task import ClassifierTask
-from discreta.didicm.workflow import fit
+from discreta.didicm.run.task import ClassifierTask
+from discreta.didicm.run.workflow import fit
 from discreta.training.logs import read_rows
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from discreta import aquarius, didicm
 from discreta.config import keys_of
-from discreta.didicm.study import Study
+from discreta.didicm.run.study import Study
 
 PAGE = Path(__file__).with_name("config.md")
 INTRODUCTION = """# Config keys

@@ -1,4 +1,3 @@
-import ast
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +8,6 @@ import torch
 import discreta
 
 ROOT = Path(__file__).parents[1]
-PACKAGE = Path(discreta.__file__).parent
 
 
 def python(*arguments):
@@ -28,21 +26,6 @@ def test_didicm_imports_neither_diffusers_nor_transformers():
     loaded = python("-c", "import sys, discreta.didicm; print(*sys.modules)").stdout.split()
     assert "torch" in loaded
     assert not {"diffusers", "transformers"} & set(loaded)
-
-
-def test_imports_run_one_way():
-    levels = {"cli": 3, "__main__": 4, "didicm": 2, "aquarius": 2, "training": 1, "data": 0.5}
-    method = {"schedule", "forward", "loss", "solvers", "samplers", "network", "conditioning"}
-    method |= {"quantizer", "layers", "packing", "unet", "ddim", "denoiser"}
-    for path in PACKAGE.rglob("*.py"):
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("discreta."):
-                _, other, *rest = node.module.split(".")
-                lower = levels.get(other, 0) < levels.get(own, 0.1)
-                assert other == own or lower, f"{path} imports {node.module}"
-                if path.stem in method:
-                    assert other == "errors" or rest[0] in method, f"{path} imports {node.module}"
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("scripts/*.py")), ids=lambda path: path.name)

@@ -5,7 +5,7 @@ import generate_config
 import pytest
 
 from discreta import DiscretaError, aquarius, didicm
-from discreta.didicm.study import Study
+from discreta.didicm.run.study import Study
 
 RECIPES = sorted(Path(__file__).parents[1].glob("configs/*/*.yaml"))
 

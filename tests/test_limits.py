@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 from support import run_process, write_png_declaring
 
-from discreta.aquarius.model_file import ModelFile, find_model_file
-from discreta.didicm.classifier import CLASSIFIER, FILE_NAME
+from discreta.aquarius.storage.model_file import ModelFile, find_model_file
+from discreta.didicm.prediction.classifier import CLASSIFIER, FILE_NAME
 
 SPARE_BYTES = 200_000_000
 ALIASES = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12))

@@ -11,7 +11,7 @@ from support import DEVICES, flip_bit, seeded
 
 from discreta import DiscretaError
 from discreta.aquarius import AquariusPipeline
-from discreta.aquarius.model_file import ModelFile
+from discreta.aquarius.storage.model_file import ModelFile
 
 PROMPT, OTHER = "a photo of a 01", "a photo of a =A1"
 

@@ -10,10 +10,10 @@ import torch
 from support import DEVICES, aquarius_config, didicm_config, flip_bit, last_checkpoint
 
 from discreta import DiscretaError
-from discreta.aquarius import workflow as aquarius
+from discreta.aquarius.run import workflow as aquarius
 from discreta.didicm import Classifier
-from discreta.didicm import workflow as didicm
-from discreta.didicm.task import ClassifierTask
+from discreta.didicm.run import workflow as didicm
+from discreta.didicm.run.task import ClassifierTask
 from discreta.errors import StoppedError
 from discreta.training.checkpoints import Checkpoint, Checkpoints
 from discreta.training.config import OptimizerSection

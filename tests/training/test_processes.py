@@ -15,8 +15,8 @@ from kill_and_resume import broken_and_unbroken, command, start, wait_until
 from support import aquarius_config, didicm_config, flip_bit, last_checkpoint, run_process
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from discreta.aquarius import workflow as aquarius
-from discreta.didicm import workflow as didicm
+from discreta.aquarius.run import workflow as aquarius
+from discreta.didicm.run import workflow as didicm
 from discreta.training.checkpoints import Checkpoints
 from discreta.training.logs import read_rows
 from discreta.training.world import World

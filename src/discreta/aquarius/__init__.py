@@ -1,12 +1,12 @@
 """Aquarius: text-to-image diffusion whose weights are ternary from the first step."""
 
 from discreta.aquarius.config import Config
-from discreta.aquarius.packed_unet import load_packed, save_packed
-from discreta.aquarius.packing import pack_base3, unpack_base3
+from discreta.aquarius.diffusion.unet import build_unet
+from discreta.aquarius.lowbit.packing import pack_base3, unpack_base3
+from discreta.aquarius.lowbit.quantizer import fake_quantize, quantize
 from discreta.aquarius.pipeline import AquariusPipeline
-from discreta.aquarius.quantizer import fake_quantize, quantize
-from discreta.aquarius.unet import build_unet
-from discreta.aquarius.workflow import train
+from discreta.aquarius.run.workflow import train
+from discreta.aquarius.storage.packed_unet import load_packed, save_packed
 
 __all__ = [
     "AquariusPipeline",

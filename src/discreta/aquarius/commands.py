@@ -7,14 +7,14 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from discreta.aquarius import workflow
 from discreta.aquarius.config import Config
-from discreta.aquarius.evaluation import evaluate, generate
-from discreta.aquarius.model_file import PACKED
-from discreta.aquarius.original import import_original
+from discreta.aquarius.evaluation.report import write_results
+from discreta.aquarius.evaluation.scoring import evaluate, generate
 from discreta.aquarius.pipeline import AquariusPipeline
-from discreta.aquarius.report import write_results
-from discreta.aquarius.stored import StoredModel
+from discreta.aquarius.run import workflow
+from discreta.aquarius.storage.model_file import PACKED
+from discreta.aquarius.storage.original import import_original
+from discreta.aquarius.storage.stored import StoredModel
 from discreta.console import is_main_process
 from discreta.errors import DiscretaError
 from discreta.files import existing, read_json, replacing, unused_folder

@@ -11,14 +11,14 @@ from diffusers import DiffusionPipeline, ImagePipelineOutput
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
-from discreta.aquarius.codec import Codec, VaeCodec, load_codec, to_images
-from discreta.aquarius.components import Components
 from discreta.aquarius.config import MAX_SIDE, Settings
-from discreta.aquarius.ddim import ddim_step, ddim_timesteps
-from discreta.aquarius.denoiser import Denoiser
-from discreta.aquarius.model_file import ModelFile, find_model_file
-from discreta.aquarius.packed_unet import PackedUNet, as_model_file
-from discreta.aquarius.text_encoder import TextEncoder
+from discreta.aquarius.diffusion.denoiser import Denoiser
+from discreta.aquarius.diffusion.process import ddim_step, ddim_timesteps
+from discreta.aquarius.encoders.codec import Codec, VaeCodec, load_codec, to_images
+from discreta.aquarius.encoders.text import TextEncoder
+from discreta.aquarius.storage.components import Components
+from discreta.aquarius.storage.model_file import ModelFile, find_model_file
+from discreta.aquarius.storage.packed_unet import PackedUNet, as_model_file
 from discreta.console import progress, warn
 from discreta.devices import resolve_device
 from discreta.errors import DiscretaError

@@ -1,13 +1,17 @@
 """DiDiCM: image classification by diffusion over the label (arXiv 2511.20263)."""
 
-from discreta.didicm.classifier import Classifier
 from discreta.didicm.config import Config
-from discreta.didicm.forward import forward_marginal
-from discreta.didicm.loss import score_entropy
-from discreta.didicm.network import didirn
-from discreta.didicm.samplers import sample_cl, sample_cp, sample_full
-from discreta.didicm.schedule import ExponentialSchedule, GeometricSchedule, LogLinearSchedule
-from discreta.didicm.workflow import train
+from discreta.didicm.diffusion.forward import forward_marginal
+from discreta.didicm.diffusion.loss import score_entropy
+from discreta.didicm.diffusion.samplers import sample_cl, sample_cp, sample_full
+from discreta.didicm.diffusion.schedule import (
+    ExponentialSchedule,
+    GeometricSchedule,
+    LogLinearSchedule,
+)
+from discreta.didicm.networks.didirn import didirn
+from discreta.didicm.prediction.classifier import Classifier
+from discreta.didicm.run.workflow import train
 
 __all__ = [
     "Classifier",

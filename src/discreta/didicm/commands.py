@@ -9,12 +9,12 @@ import numpy as np
 
 from discreta.console import is_main_process, warn
 from discreta.data.folders import expand, subfolders
-from discreta.didicm import workflow
-from discreta.didicm.authors import import_checkpoint
-from discreta.didicm.classifier import Classifier
 from discreta.didicm.config import Config
-from discreta.didicm.evaluation import all_under, evaluate, held_out
-from discreta.didicm.inference import infer
+from discreta.didicm.evaluation.scoring import all_under, evaluate, held_out
+from discreta.didicm.networks.authors import import_checkpoint
+from discreta.didicm.prediction.classifier import Classifier
+from discreta.didicm.prediction.inference import infer
+from discreta.didicm.run import workflow
 from discreta.errors import DiscretaError
 from discreta.files import existing, format_csv, read_json, read_text, unused_folder
 from discreta.training.evaluating import print_results, report_folder
@@ -69,7 +69,7 @@ def predict(arguments: Namespace) -> None:
 
 
 def study(arguments: Namespace) -> None:
-    from discreta.didicm.study import Study, run_study  # matplotlib takes a second
+    from discreta.didicm.run.study import Study, run_study  # matplotlib takes a second
 
     folder = run_study(Study.load(arguments.config, arguments.overrides))
     print(read_text(folder / "study.md"))

@@ -7,8 +7,8 @@ from torch import nn
 
 from discreta.aquarius.backends import dense, int4, int8, unpack
 from discreta.aquarius.backends.base import PackedLayer
-from discreta.aquarius.layers import Layer
-from discreta.aquarius.quantizer import Quantized
+from discreta.aquarius.lowbit.layers import Layer
+from discreta.aquarius.lowbit.quantizer import Quantized
 from discreta.console import warn
 from discreta.devices import PRECISIONS, fastest_dtype
 from discreta.errors import DiscretaError, first_few

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from discreta.aquarius.layers import Layer
+from discreta.aquarius.lowbit.layers import Layer
 
 
 class PackedLayer(nn.Module):

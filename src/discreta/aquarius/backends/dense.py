@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from discreta.aquarius.backends.base import PackedLayer, channels_last
-from discreta.aquarius.layers import Layer
-from discreta.aquarius.quantizer import Quantized
+from discreta.aquarius.lowbit.layers import Layer
+from discreta.aquarius.lowbit.quantizer import Quantized
 
 
 class DenseLayer(PackedLayer):

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from discreta.aquarius.backends import unpack
 from discreta.aquarius.backends.base import PackedLayer
-from discreta.aquarius.layers import Layer
-from discreta.aquarius.quantizer import Quantized
+from discreta.aquarius.lowbit.layers import Layer
+from discreta.aquarius.lowbit.quantizer import Quantized
 
 _MAX_ROWS = 2**19  # the CUDA kernel's grid has room for 2^20
 

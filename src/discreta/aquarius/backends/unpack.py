@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from discreta.aquarius.backends.base import PackedLayer
-from discreta.aquarius.layers import Layer
-from discreta.aquarius.quantizer import Quantized, as_groups, from_groups
+from discreta.aquarius.lowbit.layers import Layer
+from discreta.aquarius.lowbit.quantizer import Quantized, as_groups, from_groups
 
 _TOP_TWO_BITS = -0x3F3F3F40  # of each byte of an int32: 0xC0C0C0C0
 _CHUNK_GROUPS = 2**13  # expanded at a time, so that the passes over them stay in the cache

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from discreta.aquarius.backends.base import PackedLayer
-from discreta.aquarius.layers import Layer
-from discreta.aquarius.quantizer import Quantized, as_groups
+from discreta.aquarius.lowbit.layers import Layer
+from discreta.aquarius.lowbit.quantizer import Quantized, as_groups
 
 _WORDS_PER_PROGRAM = 512
 

@@ -1,0 +1,101 @@
+"""Judges of generated images: a classifier fitted on real ones, and CLIP."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from PIL import Image
+from torch import Tensor, nn
+
+from discreta.aquarius.encoders.codec import to_tensor
+from discreta.aquarius.encoders.sources import Source
+from discreta.aquarius.evaluation.metrics import clip_ratio
+from discreta.console import progress
+from discreta.data.labelled import Labelled
+
+_MOST_IMAGES, _MOST_SIDE, _BATCH, _EPOCHS = 20_000, 32, 64, 4
+
+
+class LabelJudge:
+    """A small convolutional classifier, fitted with a fixed seed on real images alone."""
+
+    def __init__(self, real: Labelled, side: int, device: torch.device) -> None:
+        self.size, self.device = (min(side, _MOST_SIDE),) * 2, device
+        real = some_of(real, _MOST_IMAGES)
+        images = torch.cat([to_tensor([real.load(i)], self.size) for i in range(len(real))])
+        images, labels = images.to(device), torch.from_numpy(real.labels).to(device, torch.long)
+        steps = max(200, _EPOCHS * len(real) // _BATCH)
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            torch.default_generator.manual_seed(0)
+            self.features = nn.Sequential(
+                *_stage(3, 16, 1),
+                *_stage(16, 32, 2),
+                *_stage(32, 64, 2),
+                nn.Flatten(),
+                nn.Linear(64 * (-(-self.size[0] // 4)) ** 2, 64),
+                nn.ReLU(),
+            )
+            self.network = nn.Sequential(self.features, nn.Linear(64, len(real.classes))).to(device)
+            optimizer = torch.optim.AdamW(self.network.parameters(), fused=True)
+            schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps)
+            for rows in progress(torch.randint(len(real), (steps, _BATCH)), "fitting the judge"):
+                optimizer.zero_grad()
+                F.cross_entropy(self.network(images[rows]), labels[rows]).backward()
+                optimizer.step()
+                schedule.step()
+        self.network.eval()
+
+    @torch.no_grad()
+    def __call__(self, images: Sequence[Image.Image]) -> tuple[np.ndarray, np.ndarray]:
+        """Return each image's class, and its features."""
+        batches = to_tensor(images, self.size).split(256)
+        features = torch.cat([self.features(batch.to(self.device)) for batch in batches])
+        return self.network[1](features).argmax(1).cpu().numpy(), features.double().cpu().numpy()
+
+
+def some_of(data: Labelled, most: int) -> Labelled:
+    return data.subset(np.sort(np.random.default_rng(0).permutation(len(data))[:most]))
+
+
+def _stage(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
+    return [
+        nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False),
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(),
+    ]
+
+
+class ClipJudge:
+    def __init__(self, name: str, device: torch.device) -> None:
+        source = Source.find("CLIP model", name)
+        self.model = source.load_weights(transformers.CLIPModel, dtype=torch.float32).to(device)
+        self.tokenizer = source.load(transformers.AutoTokenizer)
+        self.processor = source.load(transformers.AutoImageProcessor)
+
+    @torch.no_grad()
+    def __call__(
+        self, generated: Sequence[Image.Image], real: Sequence[Image.Image], captions: Sequence[str]
+    ) -> dict[str, float]:
+        """Return clip_ratio and its interval. Both lists of images follow `captions`."""
+        starts = range(0, len(captions), 32)
+        texts = torch.cat([self._embed_texts(captions[i : i + 32]) for i in starts])
+        ours, theirs = (
+            (torch.cat([self._embed_images(images[i : i + 32]) for i in starts]) @ texts.T).cpu()
+            for images in (generated, real)
+        )
+        return clip_ratio(ours.numpy(), theirs.numpy())
+
+    def _embed_texts(self, texts: Sequence[str]) -> Tensor:
+        model, limit = self.model, self.model.config.text_config.max_position_embeddings
+        tokens = self.tokenizer(
+            list(texts), padding=True, truncation=True, max_length=limit, return_tensors="pt"
+        ).to(model.device)
+        output = model.text_model(tokens["input_ids"], tokens["attention_mask"])
+        return F.normalize(model.text_projection(output.pooler_output))
+
+    def _embed_images(self, images: Sequence[Image.Image]) -> Tensor:
+        pixels = self.processor(images=list(images), return_tensors="pt")["pixel_values"]
+        output = self.model.vision_model(pixels.to(self.model.device))
+        return F.normalize(self.model.visual_projection(output.pooler_output))

@@ -1,0 +1,4 @@
+"""A training run: its plan, its task for the trainer, and the workflow that joins them.
+
+It imports anything but `commands`.
+"""

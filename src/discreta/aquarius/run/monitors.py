@@ -1,0 +1,76 @@
+"""Signs of how low-bit training is going, and the guards that act on them."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from discreta.aquarius.diffusion.process import TRAIN_STEPS
+from discreta.aquarius.lowbit.layers import low_bit_layers
+from discreta.aquarius.lowbit.packing import pack_base3, unpack_base3
+from discreta.aquarius.lowbit.quantizer import quantize
+from discreta.errors import DiscretaError
+
+MAX_ACTIVATION, MIN_DEPENDENCE, STRIKES = 1e4, 1e-4, 3
+
+
+class CodeWatch:
+    """Follows the codes from one log to the next. `previous` holds them, packed."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.layers = low_bit_layers(model)
+        self.previous: dict[str, Tensor] = {}
+
+    def measure(self) -> dict[str, float]:
+        """Return the share of codes that are zero, and that changed since the last call."""
+        total, zeros, flips = 0, [], []
+        for name, layer in self.layers.items():
+            codes = quantize(layer.weight, layer.mode, layer.group_size).codes.view(-1)
+            total += len(codes)
+            zeros.append(len(codes) - codes.count_nonzero())
+            if name in self.previous:
+                before = unpack_base3(self.previous[name].to(codes.device), len(codes))
+                flips.append((codes != before).count_nonzero())
+            self.previous[name] = pack_base3(codes)
+        counts = {"zero_share": zeros, "flip_share": flips}
+        return {
+            key: int(torch.stack(found).sum()) / total for key, found in counts.items() if found
+        }
+
+
+def probe(unet: Any, shape: torch.Size, context: Tensor) -> dict[str, float]:
+    """Return the largest activation, and how far two inputs' outputs differ, for fixed noise."""
+    noise = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)).to(unet.device)
+    peaks: list[Tensor] = []
+    with ExitStack() as hooks:
+        for name, module in unet.named_modules():
+            if name.split(".")[-2:-1] == ["resnets"]:
+                hook = module.register_forward_hook(
+                    lambda _, __, out: peaks.append(out.abs().max())
+                )
+                hooks.enter_context(hook)
+        first, second = unet(noise, TRAIN_STEPS // 4, context.to(noise).expand(2, -1, -1)).sample
+    dependence = (first - second).norm() / first.norm().clamp_min(1e-12)
+    return {
+        "max_activation": float(torch.stack(peaks).max().nan_to_num(3e38)),
+        "input_dependence": float(dependence.nan_to_num(0)),
+    }
+
+
+def enforce_guards(rows: Sequence[Mapping[str, Any]]) -> None:
+    """Raise if the last three checks all show a runaway, or all a collapse."""
+    recent = rows[-STRIKES:]
+    if len(recent) < STRIKES:
+        return
+    if all(row["max_activation"] > MAX_ACTIVATION for row in recent):
+        finding = f"ran away: activations passed {MAX_ACTIVATION:g}"
+    elif all(row["input_dependence"] < MIN_DEPENDENCE for row in recent):
+        finding = f"collapsed: the output's dependence on the input fell under {MIN_DEPENDENCE:g}"
+    else:
+        return
+    raise DiscretaError(
+        f"training {finding} in {STRIKES} checks in a row, so it stopped. The checkpoints are "
+        "kept; lower optimizer.lr, or set evaluation.guards=false to go on"
+    )

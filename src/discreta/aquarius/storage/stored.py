@@ -1,0 +1,55 @@
+"""Models that earlier runs left behind: finished ones, and checkpoints."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch import Tensor
+
+from discreta.aquarius.storage.components import Components
+from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile, find_model_file
+from discreta.errors import DiscretaError
+from discreta.files import PathLike, existing
+from discreta.training.checkpoints import Checkpoint, Checkpoints
+from discreta.training.run_folder import enclosing_run, read_record
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    file: ModelFile
+    parts: Components
+    latent: dict[str, Tensor] | None = None
+    """A checkpoint's averaged, full-precision weights. `file` then has no tensors yet."""
+
+    @classmethod
+    def open(cls, path: PathLike) -> "StoredModel":
+        """Open a checkpoint, a run at its newest checkpoint, a model folder or a packed file."""
+        path, run = existing(path), enclosing_run(path)
+        if run and path.is_file() and path.resolve().parent.name == "checkpoints":
+            return cls._from_checkpoint(run, Checkpoint.read(path))
+        if run == path and (newest := Checkpoints(path).newest_good()):
+            return cls._from_checkpoint(path, newest)
+        location = find_model_file(path)
+        file = ModelFile.read(location)
+        return cls(file, Components.find(file, location))
+
+    @classmethod
+    def _from_checkpoint(cls, run: Path, checkpoint: Checkpoint) -> "StoredModel":
+        record = read_record(run)
+        if "aquarius" not in record:
+            raise DiscretaError(f"{run}: not an Aquarius run")
+        file = ModelFile(tensors={}, **record["aquarius"])
+        file = replace(file, training={**file.training, "step": checkpoint.step})
+        return cls(file, Components.find(file, run / "model" / FILE_NAME), checkpoint.weights)
+
+    def latent_weights(self) -> dict[str, Tensor]:
+        return self.latent or self.file.latent_weights()
+
+    def packed(self, mode: str | None = None) -> ModelFile:
+        """Return the packed model. `mode` quantizes one that was trained in full precision."""
+        file, mode = self.file, mode or self.file.mode
+        if mode != file.mode and file.mode != "float":
+            raise DiscretaError(f"this model is {file.mode}; only a float one takes another mode")
+        if self.latent is None and mode == file.mode:
+            return file
+        packed = ModelFile.from_weights(file.unet, mode, file.group_size, self.latent_weights())
+        return replace(packed, pipeline=file.pipeline, training=file.training)

@@ -1,0 +1,4 @@
+"""From labelled images to a network's input: splits, preprocessing, augmentation and batches.
+
+It imports `config` alone.
+"""

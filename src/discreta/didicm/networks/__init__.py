@@ -1,0 +1,4 @@
+"""Score networks: DiDiRN, conditioning for any backbone, and the authors' checkpoints.
+
+It imports `config` alone.
+"""

@@ -1,0 +1,99 @@
+"""From the `model` section of a config to a network: DiDiRN or timm, conditioned or not."""
+
+import difflib
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import nn
+
+from discreta.didicm.config import CUSTOM, ModelSection
+from discreta.didicm.networks.conditioning import ConditionedHead, ConditionedStages, WholeNetwork
+from discreta.didicm.networks.didirn import STAGES, DiDiRN, Trunk
+from discreta.errors import DiscretaError, first_line
+
+_DEPTHS = {f"didirn{depth}": depth for depth in STAGES}
+
+
+def build_network(
+    model: ModelSection, num_classes: int, image_size: int, custom: nn.Module | None = None
+) -> nn.Module:
+    """Return a `ScoreNetwork`, or for cross-entropy a module from images to logits."""
+    network = _build(model, num_classes, image_size, custom)
+    if model.dropout and not isinstance(getattr(network, "dropout", None), nn.Dropout):
+        raise DiscretaError("model.dropout needs DiDiCM's head, or cross-entropy on a DiDiRN")
+    if custom is None:  # a user's network may `view` its activations
+        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network
+
+
+def _build(
+    model: ModelSection, num_classes: int, image_size: int, custom: nn.Module | None
+) -> nn.Module:
+    plain = model.objective == "cross_entropy"
+    if (model.backbone == CUSTOM) != (custom is not None):
+        raise DiscretaError(
+            f"the backbone is '{model.backbone}': pass network=... in Python if, "
+            f"and only if, it is '{CUSTOM}', your own"
+        )
+    if custom is not None:
+        return custom if plain else WholeNetwork(custom)
+    if depth := _DEPTHS.get(model.backbone):
+        if model.pretrained:
+            raise DiscretaError(
+                f"model.pretrained: {model.backbone} has no pretrained weights; "
+                "choose a timm backbone, such as resnet18.a1_in1k"
+            )
+        width = model.width or (32 if depth == 8 else 64)
+        if not plain and model.conditioning == "all":
+            return DiDiRN(depth, num_classes, width)
+        trunk = Trunk(depth, width)
+        if plain:
+            fc = nn.Linear(trunk.num_features, num_classes)
+            return nn.Sequential(OrderedDict(trunk=trunk, dropout=nn.Dropout(0), fc=fc))
+        return ConditionedHead(trunk, trunk.num_features, num_classes)
+    stock = _timm_model(model, num_classes if plain else 0, image_size)
+    if plain:
+        return stock
+    if model.conditioning == "all" and not isinstance(getattr(stock, "feature_info", 0), list):
+        raise DiscretaError(f"{model.backbone} lists no stages; use model.conditioning=head")
+    conditioned = ConditionedStages if model.conditioning == "all" else ConditionedHead
+    return conditioned(stock, stock.head_hidden_size, num_classes)
+
+
+def timm_settings(backbone: str) -> Any:
+    """Return timm's input size, mean and so on for one of its models, or None for ours."""
+    if backbone in _DEPTHS or backbone == CUSTOM:
+        return None
+    import timm  # takes seconds
+
+    name = backbone.removeprefix("timm/")
+    try:
+        settings = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
+    except RuntimeError:  # an unknown tag
+        settings = None
+    if settings is None:
+        names = [*_DEPTHS, *timm.list_models(), *timm.list_pretrained()]
+        raise DiscretaError(
+            f"model.backbone '{backbone}' is neither a DiDiRN nor a timm model; "
+            f"did you mean '{difflib.get_close_matches(name, names, 1, 0)[0]}'?"
+        )
+    return settings
+
+
+def _timm_model(model: ModelSection, num_classes: int, image_size: int) -> Any:
+    import timm
+
+    size = {"img_size": image_size} if timm_settings(model.backbone).fixed_input_size else {}
+    name = model.backbone.removeprefix("timm/")
+    try:
+        return timm.create_model(name, model.pretrained, num_classes=num_classes, **size)
+    except Exception as error:  # the hub's client raises errors of many families
+        advice = (
+            ". To download its weights, check the network, or copy them to the Hugging Face "
+            "cache and set HF_HUB_OFFLINE=1"
+        )
+        raise DiscretaError(
+            f"cannot load model.backbone '{model.backbone}': {first_line(error)}"
+            + (advice if model.pretrained else "")
+        ) from error

@@ -1,0 +1,133 @@
+"""Running a network and its sampler over many images, a batch at a time."""
+
+import os
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from discreta.console import progress
+from discreta.data.decoding import to_image
+from discreta.data.images import FileImages
+from discreta.data.labelled import Labelled
+from discreta.devices import autocast, autocast_dtype
+from discreta.didicm.config import Config
+from discreta.didicm.data.preprocessing import Preprocessing, to_pixels
+from discreta.didicm.diffusion.samplers import Posterior, sample_cl, sample_cp, sample_full
+from discreta.didicm.diffusion.schedule import SCHEDULES
+from discreta.didicm.networks.conditioning import ScoreNetwork
+from discreta.errors import DiscretaError
+from discreta.training.loading import default_workers, load_each
+
+# Each sampler, with the keywords that it alone takes.
+_SAMPLERS: dict[str, tuple[Callable[..., Posterior], tuple[str, ...]]] = {
+    "cp": (sample_cp, ("label_choice", "queries", "generator")),
+    "cl": (sample_cl, ("particles", "generator")),
+    "full": (sample_full, ()),
+}
+
+
+class Model(Protocol):
+    @property
+    def network(self) -> nn.Module: ...
+    @property
+    def classes(self) -> list[str]: ...
+    @property
+    def config(self) -> Config: ...
+
+
+@dataclass(frozen=True)
+class Inference:
+    probs: np.ndarray
+    """[N, K], before any temperature."""
+    nfe: float
+
+
+def infer(model: Model, images: Any, batch_size: int | None = None) -> Inference:
+    """Classify `Labelled` data, or any images that `to_image` reads."""
+    if isinstance(images, str | os.PathLike | Image.Image):
+        images = [images]
+    if not isinstance(images, Labelled):
+        images = list(images)
+    if batch_size is not None and batch_size < 1:
+        raise DiscretaError(f"the batch size must be positive, and is {batch_size}")
+    device, preprocessing = _device(model), Preprocessing(model.config)
+    budget = 2**23 if device.type == "cuda" else 2**18  # pixels in a batch
+    size = batch_size or max(1, min(512, budget // preprocessing.size**2))
+    starts = range(0, len(images), size)
+    on_disk = isinstance(images, Labelled) and isinstance(images.images, FileImages)
+    workers = default_workers(on_disk and len(starts) > 4, device)
+    if model.config.train.workers == 0:
+        workers = 0
+    generator = torch.Generator().manual_seed(model.config.seed)
+    probs, queries = np.empty((len(images), len(model.classes)), np.float32), 0.0
+    with closing(load_each(_Pixels(images, preprocessing, size), starts, workers)) as batches:
+        for start, pixels in zip(progress(starts, "classifying"), batches, strict=True):
+            result = posterior(model, encode(model, pixels), generator)
+            probs[start : start + size] = result.probs.cpu().numpy()
+            queries += result.nfe * len(pixels)
+    if not np.isfinite(probs).all():
+        raise DiscretaError("the model's output is not finite: its training has diverged")
+    return Inference(probs, queries / max(1, len(images)))
+
+
+@torch.no_grad()
+def encode(model: Model, pixels: Tensor) -> Tensor:
+    """Run the part of the network that sees no label, on prepared pixels [B, S, S, 3].
+
+    Only this part runs in 16 bits, because the exact step subtracts nearly equal scores.
+    """
+    network, device = model.network, _device(model)
+    images = Preprocessing(model.config).normalize(pixels.to(device))
+    with autocast(device, autocast_dtype(device)):
+        return (network.encode if isinstance(network, ScoreNetwork) else network)(images).float()
+
+
+@torch.no_grad()
+def posterior(
+    model: Model,
+    features: Tensor,
+    generator: torch.Generator | None = None,
+    trajectory: bool = False,
+) -> Posterior:
+    """Sample from what `encode` returned. Every step and particle reuses it."""
+    network, config = model.network, model.config
+    if not isinstance(network, ScoreNetwork):
+        return Posterior(features.softmax(1), 1, [], None)
+    generator = generator or torch.Generator().manual_seed(config.seed)
+    sampler, own = _SAMPLERS[config.sampler.method]
+    settings = {**config.sampler.model_dump(), "generator": generator}
+    return sampler(
+        lambda rows, label, total_noise: network.score(features[rows], label, total_noise),
+        len(features),
+        len(model.classes),
+        schedule=SCHEDULES[config.diffusion.schedule],
+        device=features.device,
+        trajectory=trajectory,
+        **{key: settings[key] for key in ("steps", "solver", "start", "spacing", "floor", *own)},
+    )
+
+
+def _device(model: Model) -> torch.device:
+    return next(model.network.parameters()).device
+
+
+@dataclass(frozen=True)
+class _Pixels:
+    """Batches by their first index. Labelled data is an experiment's, and gets its damage."""
+
+    images: Any
+    preprocessing: Preprocessing
+    size: int
+
+    def __getitem__(self, start: int) -> Tensor:
+        images, prepare = self.images, self.preprocessing
+        indices = range(start, min(start + self.size, len(images)))
+        if isinstance(images, Labelled):
+            return to_pixels([prepare(images.load(i), int(images.rows[i])) for i in indices])
+        return to_pixels([prepare(to_image(images[i])) for i in indices])

@@ -1,0 +1,4 @@
+"""Training: the task for the trainer, the workflow of one run, and studies of many.
+
+It imports anything but `commands`.
+"""

@@ -1,0 +1,112 @@
+"""DiDiCM, and its cross-entropy baseline, as a task for the trainer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from discreta.data.images import ArrayImages
+from discreta.data.labelled import Labelled
+from discreta.data.order import ShuffledOrder
+from discreta.didicm.config import Config
+from discreta.didicm.data.augment import mix, picture_transforms, shift_and_flip
+from discreta.didicm.data.preprocessing import Preprocessing, to_pixels
+from discreta.didicm.data.splits import Splits
+from discreta.didicm.diffusion.loss import estimate_loss
+from discreta.didicm.diffusion.schedule import SCHEDULES
+from discreta.didicm.evaluation.metrics import Outcomes
+from discreta.didicm.prediction.calibration import Calibration
+from discreta.didicm.prediction.classifier import Classifier
+from discreta.didicm.prediction.inference import infer
+from discreta.training.task import Batch, Row, Task
+from discreta.training.world import World
+
+
+class LabelledBatches:
+    def __init__(self, data: Labelled, config: Config) -> None:
+        self.data, self.config = data, config
+        self.order = ShuffledOrder(
+            len(data), config.train.batch_size, config.seed, config.augment.repeats
+        )
+        self.reads_files = not isinstance(data.images, ArrayImages)
+        self.preprocessing = Preprocessing(config)
+        self.transforms = picture_transforms(config.augment, self.preprocessing)
+
+    def load(self, step: int, indices: np.ndarray, part: slice) -> Batch:
+        config, pictures = self.config, []
+        places = np.arange(len(indices))[part]
+        if len(places) == 1:  # BatchNorm needs two; the mean loss of two views is the image's
+            places = places.repeat(2)
+        for index in indices[places]:
+            picture = self.data.load(index)
+            for transform in self.transforms:
+                picture = transform(picture)
+            pictures.append(self.preprocessing.degrade(picture, int(self.data.rows[index])))
+        pixels, share = mix(shift_and_flip(to_pixels(pictures), config.augment), config.augment)
+        generator = np.random.default_rng([config.seed, 8, step])
+        uniform = generator.random((len(indices), config.diffusion.draws, 2), np.float32)
+        return {
+            "pixels": pixels,
+            "labels": torch.from_numpy(self.data.labels[indices[places]]),
+            "own_share": torch.tensor(share),
+            "uniform": torch.from_numpy(uniform[places]),
+        }
+
+
+class ClassifierTask(Task):
+    best_by = "val_top1"
+
+    def __init__(self, untrained: Classifier, splits: Splits, world: World) -> None:
+        self.classifier, self.config = untrained, untrained.config
+        self.splits, self.world = splits, world
+        self.model = untrained.network
+        self.batches = LabelledBatches(splits.train, self.config)
+        self.export_best = self.config.train.export == "best"
+        self.label_mix = self.config.diffusion.label_mix
+
+    def before_step(self, step: int) -> None:
+        """Noise in the gradient slows learning at first, and later holds back memorising."""
+        config = self.config
+        early = step < config.train.early_epochs * self.batches.order.steps_per_epoch
+        self.label_mix = config.diffusion.label_mix if early else 0
+        if config.model.dropout:
+            layer = cast(nn.Dropout, self.model.dropout)
+            layer.p = 0 if early else config.model.dropout
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        config, labels, count = self.config, batch["labels"], len(self.classifier.classes)
+        images = Preprocessing(config).normalize(batch["pixels"])
+        p0 = (labels[:, None] == torch.arange(count, device=labels.device)).float()
+        p0 = torch.lerp(p0.flip(0), p0, batch["own_share"])
+        if smoothing := config.model.label_smoothing:
+            p0 = (1 - smoothing) * p0 + smoothing / count
+        if config.model.objective == "cross_entropy":
+            return F.cross_entropy(model(images).float(), p0)
+        return estimate_loss(
+            lambda label, total_noise: model(images, label, total_noise),
+            p0,
+            batch["uniform"],
+            SCHEDULES[config.diffusion.schedule],
+            self.label_mix,
+            weight_by_rate=config.diffusion.weighting == "rate",
+        ).mean()
+
+    def evaluate(self, model: nn.Module, step: int, history: Sequence[Row]) -> Row:
+        mine = self.splits.validation.subset(self.world.share(len(self.splits.validation)))
+        probs = infer(replace(self.classifier, network=model), mine).probs
+        outcomes = Outcomes.join(self.world.gather(Outcomes.of(probs, mine.labels)))
+        return {f"val_{key}": value for key, value in outcomes.summary().items()}
+
+    def export(self, model: nn.Module, folder: Path, step: int) -> None:
+        trained = replace(self.classifier, network=model, step=step)
+        calibrated(trained, self.splits.calibration).save(folder)
+
+
+def calibrated(classifier: Classifier, data: Labelled) -> Classifier:
+    probs, wanted = infer(classifier, data).probs, classifier.config.calibration.temperature
+    return replace(classifier, calibration=Calibration.fit(probs, data.labels, wanted))

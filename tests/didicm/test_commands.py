@@ -1,0 +1,78 @@
+import csv
+import io
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import DEVICES, didicm_config, flip_bit
+
+from discreta.didicm.prediction.classifier import FILE_NAME
+from discreta.didicm.run.workflow import fit
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_eval_prints_one_json_object_and_says_which_images(didicm_run, classes, cli, device):
+    arguments = ["didicm", "eval", didicm_run, "--json", "--out", "report", "--device", device]
+    metrics = json.loads(cli(*arguments)[1])
+    assert (metrics["split"], metrics["count"], metrics["top1"], metrics["nfe"]) == (
+        "validation",
+        6,
+        1,
+        8,
+    )
+    with pytest.warns(UserWarning, match="another sampler"):
+        metrics = json.loads(
+            cli(*arguments, "--data", classes, "--sampler", "cl", "--solver", "euler")[1]
+        )
+    assert metrics["count"] == 60
+    assert np.isfinite(metrics["nll"])
+
+
+def test_the_report_is_self_contained_and_shows_names_as_typed(didicm_run):
+    page = (didicm_run / "report" / "report.html").read_text()
+    assert "<td>&lt;b&gt;x</td>" in page
+    assert "<b>" not in page
+    assert page.count("<img") == page.count('src="data:image/png') == 4
+
+
+def test_predict_gives_a_table_json_and_csv(didicm_run, classes, cli):
+    arguments = ["didicm", "predict", didicm_run, classes / "=A1", classes / "01" / "3.png"]
+    entries = json.loads(cli(*arguments, "--json")[1])
+    assert [entry["label"] for entry in entries] == ["=A1"] * 20 + ["01"]
+    rows = list(csv.DictReader(io.StringIO(cli(*arguments, "--csv")[1])))
+    assert [row["label"] for row in rows] == ["'=A1"] * 20 + ["01"]
+    assert [float(row["probability"]) for row in rows] == [e["probability"] for e in entries]
+    assert len(cli(*arguments)[1].splitlines()) == 22
+
+
+@pytest.mark.parametrize("damage", ["cut", "flip"])
+def test_a_damaged_model_exits_2_and_is_named(didicm_run, classes, cli, damage):
+    file = Path(shutil.copytree(didicm_run / "model", "model"), FILE_NAME)
+    if damage == "cut":
+        file.write_bytes(file.read_bytes()[:-9])
+    else:
+        flip_bit(file)
+    status, _, error = cli("didicm", "predict", "model", classes)
+    assert status == 2
+    assert FILE_NAME in error
+
+
+def test_eval_of_a_model_that_is_read_only_reports_elsewhere(didicm_run, cli, monkeypatch):
+    model = Path(shutil.copytree(didicm_run / "model", "shared"))
+    monkeypatch.setattr(os, "access", lambda path, _: Path(path) != model)  # root may write anyway
+    monkeypatch.setattr(tempfile, "tempdir", str(Path.cwd()))
+    status, out, _ = cli("didicm", "eval", model)
+    assert status == 0
+    assert Path(out.rpartition("report: ")[2].strip()).is_file()
+    assert [path.name for path in model.iterdir()] == [FILE_NAME]
+
+
+def test_changed_data_cannot_pass_for_the_validation_split(classes, cli):
+    data = Path(shutil.copytree(classes, "data"))
+    run, _ = fit(didicm_config("run", data))
+    (data / "01" / "0.png").unlink()
+    assert "has changed since training" in cli("didicm", "eval", run)[2]
