@@ -14,6 +14,7 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 examples: .venv/installed  ## the notebooks and the README's Python, at reduced size
 	$(BIN)/python .ci/examples.py

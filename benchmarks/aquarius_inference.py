@@ -15,13 +15,15 @@ from torch import Tensor
 from discreta import aquarius
 from discreta.aquarius.backends import BACKENDS
 from discreta.aquarius.diffusion.denoiser import Denoiser
-from discreta.aquarius.diffusion.process import ddim_step, ddim_timesteps
-from discreta.aquarius.lowbit.layers import is_quantized
+from discreta.aquarius.diffusion.graphs import GraphKeeper
+from discreta.aquarius.diffusion.process import CLEAN, Process
+from discreta.aquarius.diffusion.samplers import ddim
+from discreta.aquarius.diffusion.unet import UNET
 from discreta.aquarius.storage.model_file import ModelFile
 from discreta.devices import PRECISIONS, fastest_dtype, resolve_device
 
 BASELINE, PEER = "diffusers", "torchao int8"
-TIMESTEPS = ddim_timesteps(20)
+TIMESTEPS = Process().timesteps(20)
 Step = Callable[[Tensor, int], Tensor]
 
 
@@ -36,7 +38,7 @@ def random_model_file() -> Path:
 def plain_unet(path: Path, device: torch.device, dtype: torch.dtype) -> Any:
     """Return diffusers' own UNet, channels-last, with the file's weights."""
     file = ModelFile.read(path)
-    unet = file.skeleton()
+    unet = file.blueprint.skeleton()
     weights = {
         key: file.tensors[key].to(device, dtype)
         if key in file.tensors
@@ -71,7 +73,9 @@ def torchao_unet(plain: Any) -> Any:
     quantize_(
         unet,
         Int8DynamicActivationInt8WeightConfig(),
-        lambda layer, name: isinstance(layer, torch.nn.Linear) and is_quantized(name),
+        lambda layer, name: (
+            isinstance(layer, torch.nn.Linear) and UNET.full_precision.isdisjoint(name.split("."))
+        ),
     )
     return unet
 
@@ -106,16 +110,15 @@ def plain_step(unet: Any, x: Tensor, context: Tensor) -> Step:
 
 def pipeline_step(unet: Any, x: Tensor, context: Tensor) -> Step:
     """Return a step as the pipeline calls it."""
-    denoiser = Denoiser(unet, use_graph=x.is_cuda)
-    denoiser.prepare(x, TIMESTEPS, context, None)
-    return denoiser
+    denoiser = Denoiser(unet, TIMESTEPS, context, None)
+    if not x.is_cuda:
+        return denoiser
+    with GraphKeeper().lend(denoiser, x) as replay:
+        return replay
 
 
 def whole_image(step: Step, x: Tensor, context: Tensor) -> None:
-    if isinstance(step, Denoiser):
-        step.prepare(x, TIMESTEPS, context, None)
-    for i, (t, following) in enumerate(zip(TIMESTEPS, [*TIMESTEPS[1:], None], strict=True)):
-        x = ddim_step(x, step(x, i), t, following, "x0")
+    ddim(step, x, [*map(Process().level, TIMESTEPS), CLEAN], lambda x, _: x)
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ import torch
 from harness import hardware, interleaved, print_table
 
 from discreta import aquarius
-from discreta.aquarius.diffusion.process import diffusion_loss
+from discreta.aquarius.diffusion.process import Process
 from discreta.devices import autocast, autocast_dtype, resolve_device
 
 SMALL = {"block_out_channels": (64, 128), "layers_per_block": 1, "attention_head_dim": 4}
@@ -29,7 +29,7 @@ def training_step(recipe: str, mode: str, device: torch.device) -> Callable[[], 
 
     def step() -> None:
         with autocast(device, autocast_dtype(device)):
-            loss = diffusion_loss(lambda x, t: unet(x, t, context).sample, clean, noise, timesteps)
+            loss = Process().loss(lambda x, t: unet(x, t, context).sample, clean, noise, timesteps)
         loss.mean().backward()
         torch.nn.utils.clip_grad_norm_(unet.parameters(), 1.0)
         optimizer.step()

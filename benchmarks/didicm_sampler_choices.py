@@ -31,7 +31,7 @@ CHOICES = [
 def measure(run: Path) -> list[list[float]]:
     classifier = Classifier.load(run)
     classifier.network.load_state_dict(Checkpoints(run).newest_good().weights)
-    data, prepare = make_splits(classifier.config).validation, Preprocessing(classifier.config)
+    data, prepare = make_splits(classifier.config).validation, Preprocessing.of(classifier.config)
     pixels = to_pixels([prepare(data.load(i), int(data.rows[i])) for i in range(len(data))])
     features = torch.cat([encode(classifier, batch) for batch in pixels.split(512)])
     rows = []

@@ -24,7 +24,7 @@ def run_demo(model: str, keys: dict, folder: Path, fit: Callable[[Trainer], None
     config = import_module(f"discreta.{model}").Config().updated({**keys, "output_dir": folder})
     usual, Trainer.fit = Trainer.fit, lambda trainer: fit(trainer, usual)
     try:
-        import_module(f"discreta.{model}.workflow").fit(config)
+        import_module(f"discreta.{model}.run.workflow").fit(config)
     finally:
         Trainer.fit = usual
 

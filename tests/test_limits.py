@@ -1,14 +1,13 @@
 """Input past a stated limit is refused by a process that has little memory and time to spare."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from PIL import Image
 from support import run_process, write_png_declaring
 
-from discreta.aquarius.storage.model_file import ModelFile, find_model_file
+from discreta.aquarius.storage.model_file import PACKED, find_model_file
 from discreta.didicm.prediction.classifier import CLASSIFIER, FILE_NAME
 
 SPARE_BYTES = 200_000_000
@@ -61,8 +60,8 @@ def test_a_config_too_long_or_too_deep_is_refused(text, message):
     ],
 )
 def test_a_unet_s_declared_sizes_are_checked_before_it_is_built(aquarius_run, declared, message):
-    file = ModelFile.read(find_model_file(aquarius_run))
-    replace(file, unet={**file.unet, **declared}).write(Path("big.safetensors"))
+    tensors, header = PACKED.read(find_model_file(aquarius_run))
+    PACKED.write(Path("big.safetensors"), tensors, {**header, "unet": header["unet"] | declared})
     error = refusal("aquarius", "sample", "big.safetensors", "a", "--device", "cpu")
     assert "big.safetensors" in error
     assert message in error

@@ -13,6 +13,12 @@ from discreta import __version__
 from discreta.errors import DiscretaError, StoppedError
 
 Parser = argparse.ArgumentParser
+# A command owns its process. Our own check of loaded weights replaces these libraries' reports.
+_QUIET_LIBRARIES = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "DIFFUSERS_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -25,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     if extra:
         setattr(arguments, listed[0], [*getattr(arguments, listed[0]), *extra])
+    for variable, value in _QUIET_LIBRARIES.items():
+        os.environ.setdefault(variable, value)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         commands = importlib.import_module(f"discreta.{arguments.model}.commands")
@@ -115,7 +123,8 @@ def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
 
     for parser in (sample, evaluate):
         parser.add_argument("--seed", type=_seed, default=0, metavar="N", help="(0)")
-        parser.add_argument("--steps", type=_count, metavar="N", help="DDIM steps")
+        parser.add_argument("--steps", type=_count, metavar="N", help="denoising steps")
+        parser.add_argument("--solver", metavar="NAME", help="the sampler, such as ddim")
         parser.add_argument("--guidance-scale", type=float, metavar="X", help="1 is no guidance")
         parser.add_argument("--backend", default="auto", help="auto, dense, int8, unpack or int4")
 

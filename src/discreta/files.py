@@ -1,18 +1,22 @@
 """Reading users' text, and writing files so that a crash leaves the old one or the new one."""
 
 import csv
+import glob
 import io
 import json
 import os
 import shutil
+import time
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from discreta.errors import DiscretaError
 
 PathLike = str | os.PathLike[str]
+_ABANDONED_SECONDS = 3600
 
 
 def existing(path: PathLike) -> Path:
@@ -52,11 +56,11 @@ def read_json(path: Path) -> Any:
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path, which becomes `path` once it is complete and on disk.
 
-    It lies in a folder of its own, so the next write clears whatever a killed one left.
+    Each writer has a folder of its own, so several may write one path, and the last one wins.
     """
-    scratch = path.with_name(f".{path.name}.partial")
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        shutil.rmtree(scratch, ignore_errors=True)
+        _clear_abandoned(path)
         scratch.mkdir(parents=True)
         yield scratch / path.name
         _sync(scratch / path.name)
@@ -66,6 +70,15 @@ def replacing(path: Path) -> Iterator[Path]:
         raise DiscretaError(f"{path}: cannot write: {error.strerror or error}") from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _clear_abandoned(path: Path) -> None:
+    """Remove what killed writers of `path` left, once it is too old to be a living one's."""
+    for scratch in path.parent.glob(f".{glob.escape(path.name)}.*partial"):
+        with suppress(OSError):
+            touched = max(item.stat().st_mtime for item in (scratch, *scratch.iterdir()))
+            if time.time() - touched > _ABANDONED_SECONDS:
+                shutil.rmtree(scratch)
 
 
 def _sync(path: Path) -> None:

@@ -1,5 +1,7 @@
 import json
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,8 @@ from PIL import Image
 from support import DEVICES, flip_bit, seeded
 
 from discreta import DiscretaError
-from discreta.aquarius import AquariusPipeline
+from discreta.aquarius import AquariusPipeline, Config
+from discreta.aquarius.diffusion.samplers import SAMPLERS
 from discreta.aquarius.storage.model_file import ModelFile
 
 PROMPT, OTHER = "a photo of a 01", "a photo of a =A1"
@@ -37,6 +40,34 @@ def test_it_behaves_as_a_diffusers_pipeline(pipeline):
     assert not np.array_equal(pixels(pipeline), pixels(pipeline, seed=1))
     both = pipeline([OTHER, PROMPT], generator=[seeded(1), seeded(0)], output_type="np").images
     assert both[1] == pytest.approx(pixels(pipeline)[0], abs=1e-4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_two_threads_each_get_the_picture_that_they_would_get_alone(aquarius_run, device):
+    pipeline, jobs = load(aquarius_run, device=device), [(PROMPT, 0), (OTHER, 1)]
+    alone = [pixels(pipeline, *job) for job in jobs]
+    pipeline.release_text_encoder()
+    meeting = threading.Barrier(2, timeout=60)
+
+    def meet(*_):
+        meeting.wait()
+
+    if device == "cpu":  # both are then inside the UNet at once; a graph would skip the hook
+        pipeline.unet.mid_block.register_forward_hook(meet)
+    with ThreadPoolExecutor(2) as pool:
+        together = pool.map(lambda job: pixels(pipeline, *job, callback_on_step_end=meet), jobs)
+    for found, expected in zip(together, alone, strict=True):
+        assert found == pytest.approx(expected, abs=0 if device == "cpu" else 1e-3)
+
+
+def test_a_sampler_that_is_named_in_one_line_is_at_the_user_s_disposal(
+    aquarius_run, cli, monkeypatch
+):
+    monkeypatch.setitem(SAMPLERS, "white", lambda denoise, x, levels, after_step: 0 * x + 1)
+    assert cli("aquarius", "sample", aquarius_run, "a", "--solver", "white")[0] == 0
+    assert (np.asarray(Image.open("samples/000-a.png")) == 255).all()
+    assert Config(sampling={"solver": "white"}).sampling.solver == "white"
+    assert "choose ddim" in cli("aquarius", "sample", aquarius_run, "a", "--solver", "x")[2]
 
 
 def test_guidance_extrapolates_from_the_negative_prompt(pipeline):

@@ -2,10 +2,12 @@
 
 import os
 import resource
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 import psutil
@@ -99,9 +101,9 @@ def test_a_mistake_ends_the_process_before_any_work(arguments, message):
 
 
 def torchrun(model, config, *options):
-    Path(f"{model}.yaml").write_text(config.to_yaml())
+    (file := Path(f"{uuid.uuid4()}.yaml")).write_text(config.to_yaml())
     launcher = [sys.executable, "-m", "torch.distributed.run", *map(str, options)]
-    arguments = ["-m", "discreta", model, "train", "--config", f"{model}.yaml"]
+    arguments = ["-m", "discreta", model, "train", "--config", file]
     return subprocess.Popen([*launcher, *arguments], env={**os.environ, "OMP_NUM_THREADS": "1"})
 
 
@@ -139,13 +141,14 @@ def finish(*launchers):
             launcher.terminate()
 
 
-def test_two_nodes_match_one_process_for_aquarius(captioned):
+def test_two_nodes_with_their_own_copies_of_the_data_match_one_process(captioned):
     keys = {"train.batch_size": 5, "train.log_every": 1, "model.mode": "float"}
     one = aquarius.fit(aquarius_config("one", captioned, keys))[0]
     port = free_port()
-    config = aquarius_config("two", captioned, {**keys, "train.accumulation": 2})
+    copies = [captioned, shutil.copytree(captioned, "copy")]  # whose files have other times
+    configs = [aquarius_config("two", data, {**keys, "train.accumulation": 2}) for data in copies]
     options = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port]
-    nodes = [torchrun("aquarius", config, *options, "--node-rank", rank) for rank in (0, 1)]
+    nodes = [torchrun("aquarius", configs[rank], *options, "--node-rank", rank) for rank in (0, 1)]
     assert finish(*nodes) == [0, 0]
     for alone, shared in zip(read_rows(one), read_rows(Path("two")), strict=True):
         assert shared == pytest.approx(alone, rel=1e-3)

@@ -98,6 +98,7 @@ def _sampling_options(arguments: Namespace) -> dict[str, Any]:
     return {
         "seed": arguments.seed,
         "num_inference_steps": arguments.steps,
+        "solver": arguments.solver,
         "guidance_scale": arguments.guidance_scale,
     }
 

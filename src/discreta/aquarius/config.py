@@ -4,6 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from discreta.aquarius.diffusion.process import Process
+from discreta.aquarius.diffusion.samplers import SAMPLERS
 from discreta.config import Section
 from discreta.data.digits import UNSEEN_PAIRS
 from discreta.training import config as common
@@ -114,12 +116,25 @@ class DiffusionSection(Section):
     caption_dropout: float = Field(0.1, ge=0, lt=1)
     """The share of captions replaced by an empty one, which guidance needs. The original's is 0."""
 
+    @property
+    def process(self) -> Process:
+        return Process(self.schedule, self.prediction)
+
 
 class SamplingSection(Section):
     steps: int = Field(20, ge=1, le=1000)
-    """The pipeline's default number of DDIM steps."""
+    """The pipeline's default number of denoising steps."""
+    solver: str = "ddim"
+    """The pipeline's default sampler."""
     guidance_scale: float = Field(3.0, ge=0)
     """The pipeline's default guidance. 1 is none, and is the default without caption dropout."""
+
+    @field_validator("solver")
+    @classmethod
+    def _is_known(cls, solver: str) -> str:
+        if solver not in SAMPLERS:
+            raise ValueError(f"choose {', '.join(SAMPLERS)}")
+        return solver
 
 
 class EvaluationSection(Section):

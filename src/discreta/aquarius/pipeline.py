@@ -1,7 +1,8 @@
 """From prompts to images."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +14,9 @@ from torch import Tensor
 
 from discreta.aquarius.config import MAX_SIDE, Settings
 from discreta.aquarius.diffusion.denoiser import Denoiser
-from discreta.aquarius.diffusion.process import ddim_step, ddim_timesteps
+from discreta.aquarius.diffusion.graphs import GraphKeeper
+from discreta.aquarius.diffusion.process import CLEAN
+from discreta.aquarius.diffusion.samplers import Denoise, find_sampler
 from discreta.aquarius.encoders.codec import Codec, VaeCodec, load_codec, to_images
 from discreta.aquarius.encoders.text import TextEncoder
 from discreta.aquarius.storage.components import Components
@@ -45,7 +48,10 @@ class EncodedPrompts:
 
 
 class AquariusPipeline(DiffusionPipeline):
-    """Get one from `from_pretrained`, and call it as any diffusers text-to-image pipeline."""
+    """Get one from `from_pretrained`, and call it as any diffusers text-to-image pipeline.
+
+    Several threads may call one pipeline at the same time.
+    """
 
     def __init__(
         self, unet: Any, text_encoder: TextEncoder, codec: Codec, parts: Components
@@ -60,7 +66,7 @@ class AquariusPipeline(DiffusionPipeline):
             )
         self.unet, self.text_encoder, self.codec, self.parts = unet, text_encoder, codec, parts
         self.cuda_graphs = isinstance(unet, PackedUNet)
-        self._denoiser: tuple[object, Denoiser] | None = None
+        self._graphs = GraphKeeper()
         self._progress_bar_config: dict[str, Any] = {}
 
     @classmethod
@@ -84,9 +90,8 @@ class AquariusPipeline(DiffusionPipeline):
         parts = Components.find(file, location, text_encoder=text_encoder, vae=vae)
         unet = PackedUNet.build(file, backend, target, dtype or torch_dtype)
         text = TextEncoder(parts.sources["text_encoder"], parts.settings.text, target)
-        return cls(
-            unet, text, load_codec(parts.sources.get("vae"), parts.settings.latents.patch), parts
-        )
+        codec = load_codec(parts.sources.get("vae"), parts.settings.latents.patch, target)
+        return cls(unet, text, codec, parts)
 
     def save_pretrained(self, save_directory: PathLike, **_: Any) -> None:
         self.parts.write_folder(as_model_file(self.unet), Path(save_directory).expanduser())
@@ -116,8 +121,9 @@ class AquariusPipeline(DiffusionPipeline):
         """Move to a device, compute in another type, or both."""
         if isinstance(device, torch.dtype):
             device, dtype = None, device
-        self._denoiser = None
+        self._graphs = GraphKeeper()
         torch.nn.Module.to(self.unet, resolve_device(device or self.device), dtype)
+        self.codec.to(self.device)
         self.text_encoder.device = self.device
         self.text_encoder.release()
         return self
@@ -158,6 +164,7 @@ class AquariusPipeline(DiffusionPipeline):
         width: int | None = None,
         num_inference_steps: int | None = None,
         *,
+        solver: str | None = None,
         guidance_scale: float | None = None,
         negative_prompt: Text | None = None,
         num_images_per_prompt: int = 1,
@@ -169,12 +176,14 @@ class AquariusPipeline(DiffusionPipeline):
     ) -> Any:
         """Return images as `.images`: "pil", "np" [B, H, W, 3], "pt" [B, 3, H, W] or "latent".
 
-        Sizes, steps and guidance default to the model's own. After each step,
+        Sizes, steps, solver and guidance default to the model's own. After each step,
         `callback_on_step_end(pipeline, step, timestep, {"latents": x})` may return new latents.
         """
         settings = self.settings
         steps = settings.sampling.steps if num_inference_steps is None else num_inference_steps
-        timesteps = ddim_timesteps(steps)
+        process = settings.diffusion.process
+        timesteps = process.timesteps(steps)
+        sampler = find_sampler(settings.sampling.solver if solver is None else solver)
         if output_type not in ("pil", "np", "pt", "latent") or num_images_per_prompt < 1:
             raise DiscretaError("output_type is pil, np, pt or latent, for one image or more")
         if not isinstance(prompt, EncodedPrompts):
@@ -185,23 +194,17 @@ class AquariusPipeline(DiffusionPipeline):
         scale = self._guidance(guidance_scale, prompt.has_negative)
         x = self._first_latents(len(prompt), height, width, generator, latents)
 
-        copies = 1 if scale == 1 else 2
-        context, mask = (
-            t[:copies].flatten(0, 1).to(x.device) for t in (prompt.embeddings, prompt.mask)
-        )
-        denoise = self._get_denoiser()
-        denoise.prepare(
-            torch.cat([x] * copies), timesteps, context, mask if settings.text.mask else None
-        )
-        bar = progress(timesteps, "sampling", **self._progress_bar_config)
-        for step, (t, following) in enumerate(zip(bar, [*timesteps[1:], None], strict=True)):
-            output = denoise(torch.cat([x] * copies), step)
-            if copies == 2:
-                wanted, unwanted = output.chunk(2)
-                output = torch.lerp(unwanted, wanted, scale)
-            x = ddim_step(x, output, t, following, settings.diffusion.prediction)
-            if callback_on_step_end:
-                x = (callback_on_step_end(self, step, t, {"latents": x}) or {}).get("latents", x)
+        bar = progress(None, "sampling", total=steps, **self._progress_bar_config)
+
+        def after_step(x: Tensor, step: int) -> Tensor:
+            bar.update()
+            if callback_on_step_end is None:
+                return x
+            answer = callback_on_step_end(self, step, timesteps[step], {"latents": x})
+            return (answer or {}).get("latents", x)
+
+        with bar, self._denoising(prompt, x, timesteps, scale) as denoise:
+            x = sampler(denoise, x, [*map(process.level, timesteps), CLEAN], after_step)
         images = self._decode(x, output_type)
         return ImagePipelineOutput(images=images) if return_dict else (images,)
 
@@ -240,12 +243,27 @@ class AquariusPipeline(DiffusionPipeline):
         noise = randn_tensor(shape, generator, self.device) if given is None else given
         return noise.to(self.device, torch.float32, memory_format=torch.channels_last)
 
-    def _get_denoiser(self) -> Denoiser:
-        use_graph = self.cuda_graphs and self.device.type == "cuda"
-        key = (self.unet.conv_in, use_graph)  # a rebuilt or replaced UNet has new layers
-        if self._denoiser is None or self._denoiser[0] != key:
-            self._denoiser = key, Denoiser(self.unet, use_graph)
-        return self._denoiser[1]
+    @contextmanager
+    def _denoising(
+        self, prompts: EncodedPrompts, first: Tensor, timesteps: list[int], scale: float
+    ) -> Iterator[Denoise]:
+        """Yield the function from latents and a step to the guided estimate of x0."""
+        copies, process = 1 if scale == 1 else 2, self.settings.diffusion.process
+        context, mask = (
+            t[:copies].flatten(0, 1).to(self.device) for t in (prompts.embeddings, prompts.mask)
+        )
+        eager = Denoiser(self.unet, timesteps, context, mask if self.settings.text.mask else None)
+        graphed, batch = self.cuda_graphs and first.is_cuda, torch.cat([first] * copies)
+        with self._graphs.lend(eager, batch) if graphed else nullcontext(eager) as network:
+
+            def denoise(x: Tensor, step: int) -> Tensor:
+                output = network(torch.cat([x] * copies), step)
+                if copies == 2:
+                    wanted, unwanted = output.chunk(2)
+                    output = torch.lerp(unwanted, wanted, scale)
+                return process.to_clean(x, output, process.level(timesteps[step]))
+
+            yield denoise
 
     def _decode(self, latents: Tensor, output_type: str) -> Any:
         if output_type == "latent":

@@ -84,7 +84,7 @@ def import_(arguments: Namespace) -> None:
         names = sorted((folder.name for folder in subfolders(source)), key=natural_key)
     elif arguments.classes:
         names = [line.strip() for line in read_text(source).splitlines() if line.strip()]
-    classifier = import_checkpoint(arguments.file, names, arguments.image_size)
+    classifier = Classifier(*import_checkpoint(arguments.file, names, arguments.image_size))
     classifier.save(out)
     model, size = classifier.config.model, classifier.config.data.image_size
     print(f"{model.backbone} at {size} px, {len(classifier.classes):,} classes: {out}")

@@ -1,27 +1,18 @@
 """Loading batches, in worker processes if wanted, as a function of the step alone."""
 
 import os
-import random
 import signal
 import sys
 from collections.abc import Generator, Sequence
 from itertools import takewhile
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 from discreta.errors import DiscretaError
+from discreta.randomness import Stream, seed_globals
 from discreta.training.task import Batch, Batches
-
-
-def seed_globals(*keys: int) -> None:
-    """Seed the CPU generators that torch, torchvision and timm draw from."""
-    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
 
 
 class StepParts:
@@ -39,7 +30,7 @@ class StepParts:
             start, stop = count * shard // shards, count * (shard + 1) // shards
             # Every rank must join every exchange, so one with no sample gives one no weight.
             part = slice(start, stop) if stop > start else slice(0, 1)
-            seed_globals(self.seed, 1, step, shard)
+            seed_globals(self.seed, Stream.AUGMENTATION, step, shard)
             loaded.append(((stop - start) / count, self.batches.load(step, indices, part)))
         return loaded
 

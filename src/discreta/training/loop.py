@@ -14,10 +14,11 @@ import torch
 from discreta.console import note, progress, warn
 from discreta.devices import autocast, autocast_dtype
 from discreta.errors import DiscretaError, StoppedError
+from discreta.randomness import Stream, borrowed_generators, seed_globals
 from discreta.training.checkpoints import Checkpoint, Checkpoints
 from discreta.training.config import RunConfig
 from discreta.training.ema import Average
-from discreta.training.loading import StepParts, default_workers, load_each, seed_globals
+from discreta.training.loading import StepParts, default_workers, load_each
 from discreta.training.logs import Log
 from discreta.training.optimizers import (
     WarmupCosine,
@@ -87,6 +88,9 @@ class Trainer:
         )
         self.model.train()
         with ExitStack() as stack:
+            stack.enter_context(borrowed_generators())
+            if world.device.type == "cuda":
+                stack.enter_context(torch.random.fork_rng([world.device]))
             signals = stack.enter_context(_deferred_signals())
             bar = progress(None, "training", total=self.steps, initial=start, delay=0)
             stack.enter_context(bar)
@@ -110,7 +114,7 @@ class Trainer:
 
     def _optimize(self, parallel: Any, forward: Any, loaded: list[tuple[float, Batch]]) -> None:
         step, device = self.progress.step, self.world.device
-        seed_globals(self.config.seed, 2, step, self.world.rank)  # for dropout
+        seed_globals(self.config.seed, Stream.DROPOUT, step, self.world.rank)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(torch.initial_seed())
         self.task.before_step(step)

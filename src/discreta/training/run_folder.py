@@ -67,7 +67,7 @@ def open_run(
     `identity` is what a resume may not change: the model and the data. `details` are recorded.
     """
     run = Path(str(config.output_dir)).expanduser()
-    identity = json.loads(json.dumps({**identity, "optimizer": {"name": config.optimizer.name}}))
+    identity = _whole_identity(config, identity)
     with ExitStack() as stack:
 
         def claim() -> None:
@@ -81,6 +81,24 @@ def open_run(
 
         world.on_first(claim)
         yield run
+
+
+def holds_another_run(config: RunConfig, identity: Mapping[str, Any]) -> bool:
+    """Return whether the config's folder records a run with other values, model or data."""
+    run = Path(str(config.output_dir)).expanduser()
+    if not (run / RECORD).exists():
+        return False
+    record = read_record(run)
+    places: Any = {"output_dir": True, "device": True, "data": {"path"}}
+    return bool(
+        _differences(record["identity"], _whole_identity(config, identity))
+        or _differences(record["config"], config.model_dump(mode="json", exclude=places))
+    )
+
+
+def _whole_identity(config: RunConfig, identity: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `identity` as the record holds it."""
+    return json.loads(json.dumps({**identity, "optimizer": {"name": config.optimizer.name}}))
 
 
 @contextmanager

@@ -59,6 +59,12 @@ class World:
             raise outcome
         return outcome
 
+    def keep_on_first(self, make: Callable[[], T]) -> T | None:
+        """Like `on_first`, but the result stays on the first rank, and the others get None."""
+        made: list[T] = []
+        self.on_first(lambda: made.append(make()))
+        return made[0] if made else None
+
     def share(self, count: int) -> np.ndarray:
         """Return this rank's run of the indices below `count`. Each falls to exactly one rank."""
         return np.array_split(np.arange(count), self.size)[self.rank]
@@ -85,7 +91,12 @@ def join_world(device_name: str) -> Iterator[World]:
         device = torch.device("cpu")  # gloo cannot exchange MPS tensors
     if device.type == "cuda":
         device = resolve_device(f"cuda:{os.environ['LOCAL_RANK']}")
-        torch.cuda.set_device(device)
+    with torch.cuda.device(device if device.type == "cuda" else -1), _joined(device) as world:
+        yield world
+
+
+@contextmanager
+def _joined(device: torch.device) -> Iterator[World]:
     ours = not dist.is_initialized()
     if ours:
         store, rank, size = next(dist.rendezvous("env://"))

@@ -57,3 +57,11 @@ def test_a_shared_cache_notices_every_kind_of_change(tmp_path, monkeypatch):
     assert new_shards({"data.image_size": 4}) == 2
     write_seeded_encoder(Path("encoder"), ["a thing"], 1)
     assert new_shards() == 2
+
+
+def test_a_private_cache_drops_its_own_stale_shards_and_no_other_file(tmp_path):
+    ours, theirs = tmp_path / f"v1-{'0' * 24}.npy", tmp_path / "v2-results.npy"
+    ours.touch()
+    theirs.touch()
+    cache.fill(tmp_path, [], private=True)
+    assert list(tmp_path.iterdir()) == [theirs]

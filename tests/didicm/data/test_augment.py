@@ -31,7 +31,7 @@ def test_shifts_and_flips_move_a_dot_to_every_place_in_reach():
 
 @pytest.mark.parametrize("damage", [{"noise": 0.1}, {"blur": 1}, {"jpeg": 10}, {"resolution": 4}])
 def test_damage_is_seeded_and_only_the_resolution_reaches_predictions(damage):
-    prepare = Preprocessing(didicm.Config(data={"image_size": 12}, degrade=damage))
+    prepare = Preprocessing.of(didicm.Config(data={"image_size": 12}, degrade=damage))
     image = picture(0)
     assert np.array_equal(prepare(image, 5), prepare(image, 5))
     assert not np.array_equal(prepare(image, 5), image)

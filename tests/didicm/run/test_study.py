@@ -1,9 +1,11 @@
 import csv
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support import write_classes
 
 
 def test_a_study_tunes_on_validation_tabulates_seeds_and_resumes(classes, cli):
@@ -38,3 +40,24 @@ def test_a_study_tunes_on_validation_tabulates_seeds_and_resumes(classes, cli):
     _, again, error = cli("didicm", "study", "--config", "study.yaml")
     assert again == out
     assert error.count("resuming") == 1
+
+
+def test_a_study_runs_anew_once_its_data_or_a_default_has_changed(tmp_path, cli, monkeypatch):
+    for split in ("train", "test"):
+        write_classes(tmp_path / "data" / split, ["a", "b"])
+    base = {"data.path": "data", "model.width": 4, "train": {"steps": 1, "workers": 0}}
+    Path("study.yaml").write_text(json.dumps({"base": base, "models": {"ours": None}}))
+
+    def runs_to_go_and_folders():
+        error = cli("didicm", "study", "--config", "study.yaml")[2]
+        return int(re.search(r"(\d+) runs to go", error)[1]), len(
+            list(Path().glob("runs/study/runs/*"))
+        )
+
+    assert (runs_to_go_and_folders(), runs_to_go_and_folders()) == ((1, 1), (0, 1))
+    Path("data/test/a/0.png").unlink()
+    assert runs_to_go_and_folders() == (1, 1)
+    Path("data/train/a/0.png").unlink()
+    assert runs_to_go_and_folders() == (1, 2)
+    monkeypatch.setattr("discreta.didicm.run.plan.HEAD_DROPOUT", 0.3)
+    assert (runs_to_go_and_folders(), runs_to_go_and_folders()) == ((1, 3), (0, 3))

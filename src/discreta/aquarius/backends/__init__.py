@@ -1,17 +1,18 @@
-"""Backends: ways to run the same packed layers. A new one is a module, and a line here."""
+"""Backends: ways to run the same packed layers. A new one is a module, and a line here.
+
+It imports `lowbit` alone, and knows nothing of configs, runs or the terminal.
+"""
 
 from typing import Protocol
 
 import torch
-from torch import nn
 
 from discreta.aquarius.backends import dense, int4, int8, unpack
 from discreta.aquarius.backends.base import PackedLayer
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized
-from discreta.console import warn
 from discreta.devices import PRECISIONS, fastest_dtype
-from discreta.errors import DiscretaError, first_few
+from discreta.errors import DiscretaError
 
 
 class Backend(Protocol):
@@ -46,11 +47,3 @@ def choose(
             f"the {name} backend cannot run on {device}: {obstacles[name]}; use '{best}'"
         )
     return best if name == "auto" else name, dtype
-
-
-def report_detours(name: str, unet: nn.Module) -> None:
-    """Name the layers that a backend had to leave to `unpack`."""
-    if layers := [key for key, layer in unet.named_modules() if getattr(layer, "is_detour", False)]:
-        warn(
-            f"the {name} kernel cannot take these shapes, so they are unpacked: {first_few(layers)}"
-        )

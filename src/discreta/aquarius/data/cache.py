@@ -5,6 +5,7 @@ stopped, a changed input makes a new shard, and runs can share a folder.
 """
 
 import hashlib
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from discreta.files import replacing
 
 VERSION = 1
 SHARD_ROWS, SHARD_BYTES = 4096, 2**28
+_SHARD_NAME = re.compile(r"v\d+-[0-9a-f]{24}\.npy")
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,7 @@ class Shards:
         for shard, path in enumerate(self.paths):
             start = shard * self.rows_per_shard
             rows = range(start, min(self.count, start + self.rows_per_shard))
-            try:
-                complete = len(np.load(path, mmap_mode="r")) == len(rows)
-            except (OSError, ValueError, EOFError):
-                complete = False
-            if not complete:
+            if not _is_complete(path, rows):
                 yield path, rows
 
 
@@ -68,7 +66,8 @@ def fill(folder: Path, jobs: Sequence[tuple[Shards, Compute]], private: bool) ->
     if private:
         wanted = {path for shards, _ in jobs for path in shards.paths}
         for stale in set(folder.glob("v*-*.npy")) - wanted:
-            stale.unlink()
+            if _SHARD_NAME.fullmatch(stale.name):
+                stale.unlink()
     todo = [(s, compute, *shard) for s, compute in jobs for shard in s.missing()]
     if not todo:
         return
@@ -82,12 +81,22 @@ def fill(folder: Path, jobs: Sequence[tuple[Shards, Compute]], private: bool) ->
     note(f"caching {len(todo)} of {sum(len(s.paths) for s, _ in jobs)} shards: {sizes}")
     with progress(None, "caching", total=sum(len(rows) for *_, rows in todo)) as bar:
         for _, compute, path, rows in todo:
+            if _is_complete(path, rows):  # another run has written it meanwhile
+                bar.update(len(rows))
+                continue
             batches = []
             for batch in compute(rows):
                 batches.append(batch)
                 bar.update(len(batch))
             with replacing(path) as scratch:
                 np.save(scratch, np.concatenate(batches))
+
+
+def _is_complete(path: Path, rows: range) -> bool:
+    try:
+        return len(np.load(path, mmap_mode="r")) == len(rows)
+    except (OSError, ValueError, EOFError):
+        return False
 
 
 @lru_cache(maxsize=400)  # each map holds a file descriptor

@@ -1,12 +1,13 @@
-"""The UNet: diffusers' own, with low-bit layers swapped in."""
+"""The UNet, which is diffusers' own. This module alone knows what its layers are called."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from diffusers import UNet2DConditionModel
+from torch import Tensor
 
-from discreta.aquarius.lowbit.layers import make_low_bit
-from discreta.aquarius.lowbit.quantizer import MODES
+from discreta.aquarius.lowbit.blueprint import Blueprint, Family
+from discreta.aquarius.lowbit.layers import low_bit_layers
 from discreta.errors import DiscretaError, first_line
 
 ORIGINAL = {
@@ -23,15 +24,43 @@ def build_unet(
     mode: str = "ternary", *, group_size: int = 128, **overrides: Any
 ) -> UNet2DConditionModel:
     """Return the 558M-parameter UNet, or with `overrides` another `UNet2DConditionModel`."""
-    if mode not in MODES:
-        raise DiscretaError(f"unknown mode '{mode}'; choose {', '.join(MODES)}")
     try:
-        unet = UNet2DConditionModel(**architecture(overrides))
+        return Blueprint(UNET, architecture(overrides), mode, group_size).build()
     except (TypeError, ValueError) as error:
         raise DiscretaError(f"cannot build this UNet: {first_line(error)}") from error
-    if mode != "float":
-        make_low_bit(unet, mode, group_size)
-    return unet
+
+
+def describe(unet: UNet2DConditionModel) -> Blueprint:
+    """Return the blueprint of a UNet that holds latent weights."""
+    config = {key: value for key, value in unet.config.items() if not key.startswith("_")}
+    layer = next(iter(low_bit_layers(unet).values()), None)
+    return Blueprint(UNET, config, *((layer.mode, layer.group_size) if layer else ("float", 128)))
+
+
+def residual_blocks(unet: UNet2DConditionModel) -> dict[str, Any]:
+    return {name: m for name, m in unet.named_modules() if name.split(".")[-2:-1] == ["resnets"]}
+
+
+def time_outputs(unet: UNet2DConditionModel, timesteps: Tensor) -> dict[str, Tensor]:
+    """Return the outputs [steps, width] of the layers that depend on the timestep alone."""
+    embedding = unet.time_embedding(unet.time_proj(timesteps).to(unet.dtype))
+    outputs = {"time_embedding": embedding}
+    if unet.config.addition_embed_type or unet.class_embedding is not None:
+        return outputs  # the blocks see more than the time
+    if unet.time_embed_act is not None:
+        embedding = unet.time_embed_act(embedding)
+    for name, block in residual_blocks(unet).items():
+        if getattr(block, "time_emb_proj", None) is not None:
+            seen = embedding if block.skip_time_act else block.nonlinearity(embedding)
+            outputs[f"{name}.time_emb_proj"] = block.time_emb_proj(seen)
+    return outputs
+
+
+def text_outputs(unet: UNet2DConditionModel, context: Tensor) -> dict[str, Tensor]:
+    """Return the outputs of the layers that depend on the text alone: its keys and values."""
+    context = unet.process_encoder_hidden_states(context, {})
+    ends = ("attn2.to_k", "attn2.to_v")
+    return {name: layer(context) for name, layer in unet.named_modules() if name.endswith(ends)}
 
 
 def architecture(overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,11 +70,10 @@ def architecture(overrides: Mapping[str, Any]) -> dict[str, Any]:
     config.setdefault("down_block_types", ["CrossAttnDownBlock2D"] * upper + ["DownBlock2D"])
     mirrored = [name.replace("Down", "Up") for name in reversed(config["down_block_types"])]
     config.setdefault("up_block_types", mirrored)
-    check_sizes(config)
     return config
 
 
-def check_sizes(config: Mapping[str, Any]) -> None:
+def _check_sizes(config: Mapping[str, Any]) -> None:
     """Refuse a config that would take long to build, even without weights."""
 
     def largest(*keys: str) -> float:
@@ -67,3 +95,7 @@ def _numbers(value: Any) -> Iterator[float]:
             yield from _numbers(item)
     elif isinstance(value, int | float):
         yield abs(value)
+
+
+_TIME_PATH = frozenset({"time_embedding", "time_emb_proj"})
+UNET = Family(UNet2DConditionModel, _check_sizes, _TIME_PATH | {"conv_in", "conv_out"}, _TIME_PATH)

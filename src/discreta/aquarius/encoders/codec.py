@@ -1,6 +1,7 @@
 """From images in [-1, 1] to what the UNet denoises, and back: a frozen VAE, or plain pixels."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 import torch
@@ -27,6 +28,9 @@ class PixelCodec:
     def decode(self, latents: Tensor) -> Tensor:
         return F.pixel_shuffle(latents, self.factor)
 
+    def to(self, device: torch.device) -> Self:
+        return self
+
 
 class VaeCodec:
     """An image's latent is the mean of its posterior, scaled as the VAE's config says."""
@@ -43,12 +47,13 @@ class VaeCodec:
 
     @torch.no_grad()
     def encode(self, images: Tensor) -> Tensor:
-        mean = self.vae.encode(self._meet(images)).latent_dist.mean
+        mean = self.vae.encode(images.to(self.vae.dtype)).latent_dist.mean
         return (mean.float() - self._shift) * self._scale
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
-        return self.vae.decode(self._meet(latents / self._scale + self._shift)).sample.float()
+        latents = latents / self._scale + self._shift
+        return self.vae.decode(latents.to(self.vae.dtype)).sample.float()
 
     def use_tiles(self, side: int) -> None:
         """Decode one image at a time, in overlapping tiles of `side` pixels."""
@@ -56,19 +61,17 @@ class VaeCodec:
         self.vae.enable_tiling()
         self.vae.tile_sample_min_size, self.vae.tile_latent_min_size = side, side // self.factor
 
-    def _meet(self, x: Tensor) -> Tensor:
-        """Bring the VAE to the device of `x`, and return `x` in the VAE's type."""
-        dtype = frozen_dtype(x.device)
-        if (self.vae.device, self.vae.dtype) != (x.device, dtype):
-            torch.nn.Module.to(self.vae, x.device, dtype)  # diffusers' own `to` warns of any cast
-        return x.to(dtype)
+    def to(self, device: torch.device) -> Self:
+        # diffusers' own `to` warns of any cast.
+        torch.nn.Module.to(self.vae, device, frozen_dtype(device))
+        return self
 
 
 Codec = PixelCodec | VaeCodec
 
 
-def load_codec(vae: Source | None, patch: int) -> Codec:
-    return VaeCodec(vae) if vae else PixelCodec(patch)
+def load_codec(vae: Source | None, patch: int, device: torch.device) -> Codec:
+    return VaeCodec(vae).to(device) if vae else PixelCodec(patch)
 
 
 def to_tensor(images: Sequence[Image.Image], size: tuple[int, int]) -> Tensor:

@@ -2,19 +2,16 @@
 
 import hashlib
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import diffusers
-import transformers
 from huggingface_hub import hf_hub_download
 
 from discreta.data.folders import files_in
 from discreta.errors import DiscretaError, first_few, first_line
 from discreta.files import replacing
+from discreta.randomness import borrowed_generators
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".txt", ".model", ".tiktoken", ".jinja")
 
@@ -71,7 +68,7 @@ class Source:
                 **({"subfolder": subfolder} if subfolder else {}),
             }
         try:
-            with _quiet():
+            with borrowed_generators():  # some loaders first draw random weights
                 return loader.from_pretrained(name, **options)
         except Exception as error:  # these libraries raise errors of many families
             message = f"cannot load the {self.role} '{self.name}': {first_line(error)}"
@@ -87,23 +84,6 @@ class Source:
                 f"{first_few(sorted(missing), 3)}"
             )
         return model.eval().requires_grad_(False)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Hide the libraries' progress bars, and their load reports, which `load_weights` replaces."""
-    logs = [transformers.utils.logging, diffusers.utils.logging]
-    states = [(log.get_verbosity(), log.is_progress_bar_enabled()) for log in logs]
-    for log in logs:
-        log.set_verbosity_error()
-        log.disable_progress_bar()
-    try:
-        yield
-    finally:
-        for log, (verbosity, had_bars) in zip(logs, states, strict=True):
-            log.set_verbosity(verbosity)
-            if had_bars:
-                log.enable_progress_bar()
 
 
 def _split(name: str) -> tuple[str, str]:

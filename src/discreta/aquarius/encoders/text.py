@@ -1,5 +1,6 @@
 """The frozen text encoder: any transformers model, from captions to its last hidden state."""
 
+import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ from discreta.aquarius.encoders.sources import Source
 from discreta.console import warn
 from discreta.devices import frozen_dtype
 from discreta.errors import DiscretaError, first_line
+
+# A tokenizer keeps each call's settings, and loading a model borrows torch's global state.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class TextEncoder:
@@ -41,7 +45,7 @@ class TextEncoder:
         unk = {self.tokenizer.unk_token_id} - {self.tokenizer.eos_token_id}
         for start in range(0, len(texts), 4096):
             batch = list(texts[start : start + 4096])
-            tokens = self.tokenizer(batch, truncation=True, max_length=limit + 1)["input_ids"]
+            tokens = self._tokenize(batch, max_length=limit + 1)["input_ids"]
             cut += [text for text, ids in zip(batch, tokens, strict=True) if len(ids) > limit]
             unknown += [text for text, ids in zip(batch, tokens, strict=True) if unk & set(ids)]
         if unknown and not cut:
@@ -54,12 +58,11 @@ class TextEncoder:
     @torch.no_grad()
     def __call__(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         """Return embeddings [B, max_tokens, width], and a mask [B, max_tokens] of the real ones."""
-        if self._model is None:
-            self._model = self._load()
-        tokens = self.tokenizer(
-            list(texts),
+        with _ONE_AT_A_TIME:
+            model = self._model = self._load() if self._model is None else self._model
+        tokens = self._tokenize(
+            texts,
             padding="max_length",
-            truncation=True,
             max_length=self.settings.max_tokens,
             return_attention_mask=True,
             return_tensors="pt",
@@ -67,7 +70,7 @@ class TextEncoder:
         mask = tokens["attention_mask"]
         mask[:, 0] = 1  # to many tokenizers the empty caption is no token at all
         try:
-            output = self._model(input_ids=tokens["input_ids"], attention_mask=mask)
+            output = model(input_ids=tokens["input_ids"], attention_mask=mask)
         except (IndexError, ValueError, TypeError) as error:
             raise DiscretaError(
                 f"'{self.source.name}' cannot encode {mask.shape[1]} tokens: {first_line(error)}"
@@ -76,6 +79,10 @@ class TextEncoder:
         if self.settings.normalize:
             hidden = F.layer_norm(hidden, hidden.shape[-1:])
         return hidden, mask.bool()
+
+    def _tokenize(self, texts: Sequence[str], **options: Any) -> Any:
+        with _ONE_AT_A_TIME:
+            return self.tokenizer(list(texts), truncation=True, **options)
 
     def _load(self) -> Any:
         kind = type(self.config)

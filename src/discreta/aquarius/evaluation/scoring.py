@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from discreta.aquarius.config import Config
+from discreta.aquarius.config import Config, DataSection, EvaluationSection
 from discreta.aquarius.data.splits import Splits, make_splits
 from discreta.aquarius.evaluation.judges import ClipJudge, LabelJudge, some_of
 from discreta.aquarius.evaluation.metrics import frechet_distance
@@ -41,15 +41,15 @@ def generate(
     return images
 
 
-def _class_prompts(classes: Sequence[str], config: Config) -> list[str]:
-    return [caption_for(name, config.data.caption_template) for name in classes]
+def _class_prompts(classes: Sequence[str], data: DataSection) -> list[str]:
+    return [caption_for(name, data.caption_template) for name in classes]
 
 
-def grid_prompts(config: Config, splits: Splits) -> list[str]:
-    if config.evaluation.prompts:
-        return config.evaluation.prompts
+def grid_prompts(settings: EvaluationSection, data: DataSection, splits: Splits) -> list[str]:
+    if settings.prompts:
+        return settings.prompts
     if splits.labelled:
-        return _class_prompts(splits.labelled[0].classes[:_GRID_MOST], config)
+        return _class_prompts(splits.labelled[0].classes[:_GRID_MOST], data)
     return [captions[0] for captions in splits.validation.captions[:_GRID_CAPTIONS]]
 
 
@@ -57,14 +57,14 @@ def prompt_agreement(
     pipeline: AquariusPipeline,
     judge: LabelJudge,
     held_out: Labelled,
-    config: Config,
+    data: DataSection,
     count: int,
     **options: Any,
 ) -> tuple[dict[str, Any], list[Image.Image]]:
     """Generate `count` images, of each class in turn; return how they fare, and the images."""
     classes = held_out.classes
     wanted = np.arange(count) % len(classes)
-    prompts = _class_prompts(classes[:count], config)
+    prompts = _class_prompts(classes[:count], data)
     images = generate(pipeline, pipeline.encode_prompt(prompts), wanted.tolist(), **options)
     held_out = some_of(held_out, 10_000)
     judged, features = judge(images)
@@ -76,7 +76,7 @@ def prompt_agreement(
     }
     if min(count, len(held_out)) > 1:
         metrics["frechet_distance"] = frechet_distance(features, real_features)
-    unseen = np.isin(np.array(classes)[wanted], config.data.unseen_classes)
+    unseen = np.isin(np.array(classes)[wanted], data.unseen_classes)
     if unseen.any():
         metrics["unseen_count"] = int(unseen.sum())
         metrics["unseen_prompt_agreement"] = float((judged == wanted)[unseen].mean())
@@ -104,8 +104,10 @@ def evaluate(
         real, held_out = splits.labelled
         judge = LabelJudge(real, pipeline.settings.height, pipeline.device)
         count = count or settings.count
-        measured, images = prompt_agreement(pipeline, judge, held_out, config, count, **options)
-        prompts = _class_prompts(real.classes, config)
+        measured, images = prompt_agreement(
+            pipeline, judge, held_out, config.data, count, **options
+        )
+        prompts = _class_prompts(real.classes, config.data)
     else:
         count = count or settings.clip_captions
         test = ClipTest(pipeline, splits.final, clip_model or settings.clip_model, count)

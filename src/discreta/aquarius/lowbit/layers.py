@@ -1,4 +1,6 @@
-"""Linear and Conv2d layers that train with low-bit weights, and where they go in a UNet."""
+"""Linear and Conv2d layers that train with low-bit weights."""
+
+from collections.abc import Mapping
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -6,8 +8,6 @@ from torch import Tensor, nn
 from discreta.aquarius.lowbit.quantizer import fake_quantize
 
 Layer = nn.Linear | nn.Conv2d
-TIME_PATH = {"time_embedding", "time_emb_proj"}
-_UNQUANTIZED = {"conv_in", "conv_out", *TIME_PATH}
 
 
 class LowBit(nn.Module):
@@ -39,13 +39,18 @@ def low_bit_layers(model: nn.Module) -> dict[str, LowBit]:
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, LowBit)}
 
 
-def is_quantized(layer_name: str) -> bool:
-    return _UNQUANTIZED.isdisjoint(layer_name.split("."))
+def make_low_bit(model: nn.Module, layers: Mapping[str, Layer], mode: str, group_size: int) -> None:
+    """Swap `layers` of the model for low-bit ones, with the same names and parameters."""
+    for name, layer in layers.items():
+        swapped = _empty_like(layer).train(layer.training)
+        swapped.weight, swapped.bias = layer.weight, layer.bias
+        swapped.mode, swapped.group_size = mode, group_size
+        model.set_submodule(name, swapped)
 
 
-def make_low_bit(model: nn.Module, mode: str, group_size: int) -> None:
-    """Turn the model's layers into low-bit ones in place. Names and weights stay."""
-    for name, layer in weight_layers(model).items():
-        if is_quantized(name):
-            layer.__class__ = LowBitLinear if isinstance(layer, nn.Linear) else LowBitConv2d
-            vars(layer).update(mode=mode, group_size=group_size)
+def _empty_like(layer: Layer) -> LowBitLinear | LowBitConv2d:
+    if isinstance(layer, nn.Linear):
+        return LowBitLinear(layer.in_features, layer.out_features, device="meta")
+    keys = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups")
+    geometry = {key: getattr(layer, key) for key in (*keys, "padding_mode")}
+    return LowBitConv2d(**geometry, device="meta")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from discreta.aquarius.diffusion.process import TRAIN_STEPS
+from discreta.aquarius.diffusion.unet import residual_blocks
 from discreta.aquarius.lowbit.layers import low_bit_layers
 from discreta.aquarius.lowbit.packing import pack_base3, unpack_base3
 from discreta.aquarius.lowbit.quantizer import quantize
@@ -45,12 +46,9 @@ def probe(unet: Any, shape: torch.Size, context: Tensor) -> dict[str, float]:
     noise = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)).to(unet.device)
     peaks: list[Tensor] = []
     with ExitStack() as hooks:
-        for name, module in unet.named_modules():
-            if name.split(".")[-2:-1] == ["resnets"]:
-                hook = module.register_forward_hook(
-                    lambda _, __, out: peaks.append(out.abs().max())
-                )
-                hooks.enter_context(hook)
+        for block in residual_blocks(unet).values():
+            hook = block.register_forward_hook(lambda _, __, out: peaks.append(out.abs().max()))
+            hooks.enter_context(hook)
         first, second = unet(noise, TRAIN_STEPS // 4, context.to(noise).expand(2, -1, -1)).sample
     dependence = (first - second).norm() / first.norm().clamp_min(1e-12)
     return {

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
-from discreta.aquarius.config import DEMO, SEEDED, Config, Settings
+from discreta.aquarius.config import DEMO, SEEDED, Config, DataSection, ModelSection, Settings
 from discreta.aquarius.data.splits import Splits, make_splits
-from discreta.aquarius.diffusion.unet import architecture
+from discreta.aquarius.diffusion.unet import UNET, architecture
 from discreta.aquarius.encoders.codec import Codec, load_codec
 from discreta.aquarius.encoders.sources import Source
 from discreta.aquarius.encoders.text import TextEncoder, write_seeded_encoder
+from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.storage.components import Components, naming
+from discreta.aquarius.storage.model_file import blueprint_header
 from discreta.aquarius.storage.stored import StoredModel
 from discreta.data.captioned import Captioned, caption_for
 from discreta.data.images import typical_side
@@ -29,9 +31,36 @@ class Plan:
     text: TextEncoder
     codec: Codec
     parts: Components
-    unet: dict[str, Any]
-    """The keywords of `UNet2DConditionModel`."""
+    blueprint: Blueprint
     earlier: StoredModel | None
+    fingerprint: str
+    is_given: bool
+    """Whether the data came as Python objects, which the config alone cannot find again."""
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a resume may not change."""
+        config = self.config
+        return {
+            "model": blueprint_header(self.blueprint),
+            "data": {"fingerprint": self.fingerprint, "image_size": config.data.image_size},
+            "encoders": {part: source.revision for part, source in self.parts.sources.items()},
+            "text": config.text.model_dump(exclude={"encoder", "revision"}),
+            "latents": {"factor": self.codec.factor},
+            "diffusion": config.diffusion.model_dump(include={"schedule", "prediction"}),
+        }
+
+    @property
+    def training(self) -> dict[str, Any]:
+        """What a model file records of its run."""
+        fingerprint = None if self.is_given else self.fingerprint
+        return {"config": self.config.model_dump(mode="json"), "data_fingerprint": fingerprint}
+
+    @property
+    def header(self) -> dict[str, Any]:
+        """A model file's header. With it and the encoders, any checkpoint can be packed."""
+        pipeline = self.parts.described(self.parts.local)
+        return blueprint_header(self.blueprint) | {"pipeline": pipeline, "training": self.training}
 
 
 def make_plan(
@@ -47,28 +76,31 @@ def make_plan(
     config, sources = _find_sources(config, earlier)
     splits = make_splits(config, given)
     if "text_encoder" not in sources:
-        write_seeded_encoder(scratch, _vocabulary(config, splits), config.seed)
+        write_seeded_encoder(scratch, _vocabulary(config.data, splits), config.seed)
         sources["text_encoder"] = Source.find("text encoder", str(scratch))
     text = TextEncoder(sources["text_encoder"], config.text, device)
-    codec = load_codec(sources.get("vae"), config.latents.patch)
+    codec = load_codec(sources.get("vae"), config.latents.patch, device)
     config = _with_defaults(config, splits, codec)
-    side = _sample_side(config)
+    side = _sample_side(config.data)
     sections = config.model_dump(include={"text", "latents", "diffusion", "sampling"})
     parts = Components(Settings(**sections, height=side, width=side), sources)
-    unet = _unet_keywords(config, text.width, codec.channels, earlier)
-    return Plan(config, splits, text, codec, parts, unet, earlier)
+    unet = _unet_keywords(config.model, text.width, codec.channels, earlier)
+    blueprint = Blueprint(UNET, unet, config.model.mode, config.model.group_size)
+    return Plan(
+        config, splits, text, codec, parts, blueprint, earlier, splits.fingerprint(), bool(given)
+    )
 
 
 def _inherited(earlier: StoredModel) -> dict[str, Any]:
     """Return the defaults that fine-tuning takes from the earlier model."""
-    file, settings = earlier.file, earlier.parts.settings
+    blueprint, settings = earlier.file.blueprint, earlier.parts.settings
     return {
         "model": {
-            "mode": file.mode,
-            "group_size": file.group_size,
-            "channels": file.unet["block_out_channels"],
-            "layers_per_block": file.unet.get("layers_per_block", 2),
-            "heads": file.unet["attention_head_dim"],
+            "mode": blueprint.mode,
+            "group_size": blueprint.group_size,
+            "channels": blueprint.config["block_out_channels"],
+            "layers_per_block": blueprint.config.get("layers_per_block", 2),
+            "heads": blueprint.config["attention_head_dim"],
         },
         "text": settings.text.model_dump(exclude={"encoder", "revision"}),
         "latents": {"patch": settings.latents.patch},
@@ -88,10 +120,8 @@ def _find_sources(config: Config, earlier: StoredModel | None) -> tuple[Config, 
     return config.updated(naming(sources)), sources
 
 
-def _vocabulary(config: Config, splits: Splits) -> set[str]:
-    unseen = {
-        caption_for(name, config.data.caption_template) for name in config.data.unseen_classes
-    }
+def _vocabulary(data: DataSection, splits: Splits) -> set[str]:
+    unseen = {caption_for(name, data.caption_template) for name in data.unseen_classes}
     return unseen.union(*splits.train.captions, *splits.validation.captions)
 
 
@@ -109,9 +139,8 @@ def _with_defaults(config: Config, splits: Splits, codec: Codec) -> Config:
     return config.updated(values)
 
 
-def _sample_side(config: Config) -> int:
+def _sample_side(data: DataSection) -> int:
     """Return the side of default samples: with buckets, a square of typical area."""
-    data = config.data
     assert data.image_size is not None
     if data.min_side is None:
         return data.image_size
@@ -119,19 +148,19 @@ def _sample_side(config: Config) -> int:
 
 
 def _unet_keywords(
-    config: Config, text_width: int, channels: int, earlier: StoredModel | None
+    model: ModelSection, text_width: int, channels: int, earlier: StoredModel | None
 ) -> dict[str, Any]:
     keywords = {
-        "block_out_channels": config.model.channels,
-        "layers_per_block": config.model.layers_per_block,
-        "attention_head_dim": config.model.heads,
+        "block_out_channels": model.channels,
+        "layers_per_block": model.layers_per_block,
+        "attention_head_dim": model.heads,
         "cross_attention_dim": text_width,
         "in_channels": channels,
         "out_channels": channels,
     }
     if earlier is None:
         return architecture(keywords)
-    before = earlier.file.unet
+    before = earlier.file.blueprint.config
     if changed := [key for key, value in keywords.items() if before.get(key, value) != value]:
         raise DiscretaError(
             f"model.init_from: the earlier UNet has {changed[0]} {before[changed[0]]}, "

@@ -5,27 +5,33 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from discreta.aquarius.config import Config
+from discreta.aquarius.data.batches import CachedBatches
+from discreta.aquarius.data.encoded import encode
 from discreta.aquarius.data.splits import Splits
-from discreta.aquarius.diffusion.unet import build_unet
 from discreta.aquarius.evaluation.judges import LabelJudge
 from discreta.aquarius.evaluation.report import write_results
 from discreta.aquarius.evaluation.scoring import generate, grid_prompts, prompt_agreement
 from discreta.aquarius.pipeline import AquariusPipeline
 from discreta.aquarius.run.plan import Plan, make_plan
+from discreta.aquarius.run.previews import Previews
 from discreta.aquarius.run.task import DiffusionTask
 from discreta.aquarius.storage.model_file import FILE_NAME
 from discreta.console import is_main_process, note
 from discreta.data.captioned import Captioned
-from discreta.training.loading import seed_globals
+from discreta.randomness import Stream, borrowed_generators, seed_globals
 from discreta.training.logs import read_rows
 from discreta.training.loop import Trainer
 from discreta.training.run_folder import open_run
-from discreta.training.world import join_world
+from discreta.training.world import World, join_world
 
 _FROM_THE_LOG = ("step", "val_loss", "clip_ratio", "clip_ratio_low", "clip_ratio_high")
+_MOST_VALIDATION = 500
 
 
+@borrowed_generators()
 def train(
     config: Config | None = None, *, train_data: Any = None, validation_data: Any = None
 ) -> Path:
@@ -42,46 +48,66 @@ def train(
     return run
 
 
+@borrowed_generators()
 def fit(
     config: Config, given: Mapping[str, Captioned] | None = None
 ) -> tuple[Path, Config, Splits]:
     """Train or resume, and pack. Return the run's folder, its whole config and its splits."""
     with join_world(config.device) as world, tempfile.TemporaryDirectory() as scratch:
         plan = make_plan(config, given, world.device, Path(scratch))
-        config, splits, parts = plan.config, plan.splits, plan.parts
-        note(f"{splits}; {config.data.image_size} px; text encoder {config.text.encoder}")
-        fingerprint = splits.fingerprint()
-        model = {"unet": plan.unet, **config.model.model_dump(include={"mode", "group_size"})}
-        training = {
-            "config": config.model_dump(mode="json"),
-            "data_fingerprint": None if given else fingerprint,
-        }
-        identity = {
-            "model": model,
-            "data": {"fingerprint": fingerprint, "image_size": config.data.image_size},
-            "encoders": {part: source.revision for part, source in parts.sources.items()},
-            "text": config.text.model_dump(exclude={"encoder", "revision"}),
-            "latents": {"factor": plan.codec.factor},
-            "diffusion": config.diffusion.model_dump(include={"schedule", "prediction"}),
-        }
-        # With this record and the encoders, any checkpoint can be packed before the run ends.
-        record = {**model, "pipeline": parts.described(parts.local), "training": training}
-        with open_run(config, world, identity, aquarius=record) as run:
-            world.on_first(lambda: parts.copy_encoders(run / "model"))
+        config = plan.config
+        note(f"{plan.splits}; {config.data.image_size} px; text encoder {config.text.encoder}")
+        with open_run(config, world, plan.identity, aquarius=plan.header) as run:
+            world.on_first(lambda: plan.parts.copy_encoders(run / "model"))
             unet = _initial_unet(plan).to(world.device)
-            pipeline = AquariusPipeline(unet, plan.text, plan.codec, parts)
-            task = DiffusionTask(pipeline, splits, config, world, run, training)
+            previews = world.keep_on_first(lambda: _previews(plan, unet, run))
+            batches, validation = _cached_batches(plan, world, run)
+            plan.text.release()
+            task = DiffusionTask(
+                unet,
+                plan.parts,
+                batches,
+                validation,
+                config.train,
+                world,
+                config.evaluation.guards,
+                previews,
+                plan.training,
+            )
             Trainer(task, config, world, run).fit()
-    return run, config, splits
+    return run, config, plan.splits
+
+
+def _previews(plan: Plan, unet: Any, run: Path) -> Previews:
+    config, pipeline = plan.config, AquariusPipeline(unet, plan.text, plan.codec, plan.parts)
+    prompts = grid_prompts(config.evaluation, config.data, plan.splits)
+    return Previews(pipeline, prompts, plan.splits.validation, config.evaluation, run / "report")
+
+
+def _cached_batches(plan: Plan, world: World, run: Path) -> tuple[CachedBatches, CachedBatches]:
+    """Fill the cache, and return the training and the validation batches.
+
+    The first rank alone names the shards: another node may see other times on the same files.
+    """
+    config, splits = plan.config, plan.splits
+    stride = -(-len(splits.validation) // _MOST_VALIDATION)
+    wanted = [splits.train, splits.validation.subset(np.arange(0, len(splits.validation), stride))]
+    train, validation = world.on_first(
+        lambda: encode(wanted, config.data, run, plan.text, plan.codec)
+    )
+    dropout, is_large = config.diffusion.caption_dropout, plan.codec.source is not None
+    return (
+        CachedBatches(train, config.train, config.seed, dropout, reads_files=is_large),
+        CachedBatches(validation, config.train, config.seed),
+    )
 
 
 def _initial_unet(plan: Plan) -> Any:
-    model = plan.config.model
-    seed_globals(plan.config.seed, 0)
-    unet = build_unet(model.mode, group_size=model.group_size, **plan.unet)
+    seed_globals(plan.config.seed, Stream.WEIGHTS)
+    unet = plan.blueprint.build()
     if plan.earlier:
         unet.load_state_dict(plan.earlier.latent_weights())
-    if model.gradient_checkpointing:
+    if plan.config.model.gradient_checkpointing:
         unet.enable_gradient_checkpointing()
     return unet
 
@@ -95,11 +121,13 @@ def _sample_and_report(run: Path, config: Config, splits: Splits) -> None:
         "backend": pipeline.unet.backend,
         "file_bytes": (run / "model" / FILE_NAME).stat().st_size,
     }
-    prompts = grid_prompts(config, splits)
+    prompts = grid_prompts(config.evaluation, config.data, splits)
     images = generate(pipeline, pipeline.encode_prompt(prompts, warn_of_losses=False))
     if splits.labelled and len(splits.labelled[0].classes) > 1:
         real, held_out = splits.labelled
         judge = LabelJudge(real, pipeline.settings.height, pipeline.device)
-        measured, _ = prompt_agreement(pipeline, judge, held_out, config, config.evaluation.count)
+        measured, _ = prompt_agreement(
+            pipeline, judge, held_out, config.data, config.evaluation.count
+        )
         metrics |= {"split": splits.final_name, **measured}
     write_results(run / "report", images, prompts, history, metrics)

@@ -1,18 +1,17 @@
 """The packed model file. docs/formats.md describes it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from diffusers import UNet2DConditionModel
-from torch import Tensor
+from torch import Tensor, nn
 
-from discreta.aquarius.diffusion.unet import check_sizes
-from discreta.aquarius.lowbit.layers import TIME_PATH, is_quantized, low_bit_layers, weight_layers
+from discreta.aquarius.diffusion.unet import UNET, describe
+from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.lowbit.packing import pack_base3, pack_signs, unpack_base3, unpack_signs
-from discreta.aquarius.lowbit.quantizer import MODES, Quantized, quantize
+from discreta.aquarius.lowbit.quantizer import Quantized, quantize
 from discreta.errors import DiscretaError, first_few, first_line
 from discreta.files import PathLike, existing
 from discreta.tensor_file import Format
@@ -27,9 +26,7 @@ _CODES_PER_BYTE = {"ternary": 5, "binary": 8}
 class ModelFile:
     """The contents of a packed file. Once read, its tensors are memory-mapped."""
 
-    unet: dict[str, Any]
-    mode: str
-    group_size: int
+    blueprint: Blueprint
     tensors: dict[str, Tensor]
     compact: bool = False
     pipeline: dict[str, Any] | None = None
@@ -38,23 +35,17 @@ class ModelFile:
     """The run's config, step and data fingerprint, where known."""
 
     @classmethod
-    def from_unet(cls, unet: UNet2DConditionModel) -> Self:
+    def from_unet(cls, unet: nn.Module) -> Self:
         """Pack a UNet that holds latent weights."""
-        layer = next(iter(low_bit_layers(unet).values()), None)
-        mode, group_size = (layer.mode, layer.group_size) if layer else ("float", 128)
-        config = {key: value for key, value in unet.config.items() if not key.startswith("_")}
-        return cls.from_weights(config, mode, group_size, unet.state_dict())
+        return cls.from_weights(describe(unet), unet.state_dict())
 
     @classmethod
-    def from_weights(
-        cls, unet: dict[str, Any], mode: str, group_size: int, weights: Mapping[str, Tensor]
-    ) -> Self:
-        file = cls(unet, mode, group_size, {})
-        packed = set(file.packed_layers(file.skeleton()))
+    def from_weights(cls, blueprint: Blueprint, weights: Mapping[str, Tensor]) -> Self:
+        file, packed = cls(blueprint, {}), blueprint.low_bit(blueprint.skeleton())
         for key, weight in weights.items():
             name, _, kind = key.rpartition(".")
             if name in packed and kind == "weight":
-                file.store(name, quantize(weight, mode, group_size))
+                file.store(name, quantize(weight, blueprint.mode, blueprint.group_size))
             else:
                 file.tensors[key] = weight.detach().to("cpu", torch.float16, copy=True)
         file.check()
@@ -65,26 +56,28 @@ class ModelFile:
         return file
 
     @classmethod
+    def from_header(cls, header: Mapping[str, Any], tensors: dict[str, Tensor]) -> Self:
+        rest = dict(header)
+        blueprint = Blueprint(UNET, rest.pop("unet"), rest.pop("mode"), rest.pop("group_size"))
+        return cls(blueprint, tensors, **rest)
+
+    @classmethod
     def read(cls, path: Path) -> Self:
-        tensors, config = PACKED.read(path)
+        tensors, header = PACKED.read(path)
         try:
-            file = cls(tensors=tensors, **config)
+            file = cls.from_header(header, tensors)
             file.check()
         except (DiscretaError, TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise DiscretaError(f"{path}: not a sound model: {first_line(error)}") from error
         return file
 
     def write(self, path: Path) -> None:
-        PACKED.write(path, self.tensors, {k: v for k, v in vars(self).items() if k != "tensors"})
+        rest = {"compact": self.compact, "pipeline": self.pipeline, "training": self.training}
+        PACKED.write(path, self.tensors, blueprint_header(self.blueprint) | rest)
 
-    def skeleton(self) -> UNet2DConditionModel:
-        """Return the UNet on the meta device, where it takes no memory."""
-        check_sizes(self.unet)
-        with torch.device("meta"):
-            return UNet2DConditionModel(**self.unet)
-
-    def packed_layers(self, skeleton: torch.nn.Module) -> Iterator[str]:
-        return (n for n in weight_layers(skeleton) if self.mode != "float" and is_quantized(n))
+    @property
+    def mode(self) -> str:
+        return self.blueprint.mode
 
     def store(self, name: str, weight: Quantized) -> None:
         pack = pack_base3 if self.mode == "ternary" else pack_signs
@@ -95,7 +88,9 @@ class ModelFile:
         """Return a layer's codes and scales as stored. They are never derived a second time."""
         unpack = unpack_base3 if self.mode == "ternary" else unpack_signs
         codes = unpack(self.tensors[f"{name}.codes"].to(device), shape.numel()).view(shape)
-        return Quantized(codes, self.tensors[f"{name}.scales"].to(device), self.group_size)
+        return Quantized(
+            codes, self.tensors[f"{name}.scales"].to(device), self.blueprint.group_size
+        )
 
     def unquantized(self, key: str) -> Tensor:
         tensor, scales = self.tensors[key], self.tensors.get(f"{key}_scales")
@@ -104,7 +99,7 @@ class ModelFile:
     def latent_weights(self) -> dict[str, Tensor]:
         """Return weights to train on from, which pack to this file again."""
         weights = {}
-        for key, tensor in self.skeleton().state_dict().items():
+        for key, tensor in self.blueprint.skeleton().state_dict().items():
             if key in self.tensors:
                 weights[key] = self.unquantized(key).float()
             else:
@@ -118,7 +113,7 @@ class ModelFile:
         """Return this model with the time-embedding path in 8 bits, and a scale for each row."""
         tensors = dict(self.tensors)
         for key, tensor in self.tensors.items():
-            if not self.compact and _is_time_weight(key, tensor):
+            if not self.compact and tensor.ndim == 2 and self.blueprint.is_compactable(key):
                 scales = (tensor.float().abs().amax(1) / 127).clamp_min(1e-12)
                 tensors[key] = (tensor / scales[:, None]).round().to(torch.int8)
                 tensors[f"{key}_scales"] = scales
@@ -126,17 +121,15 @@ class ModelFile:
 
     def check(self) -> None:
         """Raise unless the tensors are exactly those that the declared UNet needs."""
-        if self.mode not in MODES or not 1 <= self.group_size <= 2**16:
-            raise DiscretaError(f"unknown mode {self.mode!r}, or groups of {self.group_size}")
-        skeleton = self.skeleton()
-        packed = {f"{name}.weight": name for name in self.packed_layers(skeleton)}
+        skeleton, group_size = self.blueprint.skeleton(), self.blueprint.group_size
+        packed = {f"{name}.weight": name for name in self.blueprint.low_bit(skeleton)}
         needed: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {}
         for key, tensor in skeleton.state_dict().items():
             if name := packed.get(key):
                 count = tensor.numel()
                 needed[f"{name}.codes"] = torch.uint8, (-(-count // _CODES_PER_BYTE[self.mode]),)
-                needed[f"{name}.scales"] = torch.float16, (-(-count // self.group_size),)
-            elif self.compact and _is_time_weight(key, tensor):
+                needed[f"{name}.scales"] = torch.float16, (-(-count // group_size),)
+            elif self.compact and tensor.ndim == 2 and self.blueprint.is_compactable(key):
                 needed[key] = torch.int8, tuple(tensor.shape)
                 needed[f"{key}_scales"] = torch.float32, (len(tensor),)
             else:
@@ -150,6 +143,11 @@ class ModelFile:
             raise DiscretaError(f"tensors are missing, extra or misshapen: {first_few(wrong, 3)}")
 
 
+def blueprint_header(blueprint: Blueprint) -> dict[str, Any]:
+    """Return a blueprint as files and run records state it."""
+    return {"unet": blueprint.config, "mode": blueprint.mode, "group_size": blueprint.group_size}
+
+
 def find_model_file(path: PathLike) -> Path:
     root = existing(path)
     for candidate in (root, root / FILE_NAME, root / "model" / FILE_NAME):
@@ -159,7 +157,3 @@ def find_model_file(path: PathLike) -> Path:
         f"{path}: no model/{FILE_NAME} here. If its training is not finished, "
         "`discreta aquarius pack` makes a model from the newest checkpoint"
     )
-
-
-def _is_time_weight(key: str, tensor: Tensor) -> bool:
-    return tensor.ndim == 2 and not TIME_PATH.isdisjoint(key.split("."))

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from discreta.aquarius.config import Settings
-from discreta.aquarius.diffusion.unet import architecture
+from discreta.aquarius.diffusion.unet import UNET, architecture
 from discreta.aquarius.encoders.sources import Source
+from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.lowbit.packing import unpack_base3, unpack_base4, unpack_signs
 from discreta.aquarius.lowbit.quantizer import Quantized
 from discreta.aquarius.storage.components import Components
@@ -74,7 +75,7 @@ def _convert(metadata: Mapping[str, str], tensors: dict[str, torch.Tensor]) -> M
     shapes |= {_rename(key): torch.Size(s) for key, s in json.loads(metadata["shapes"]).items()}
     mode, group_size = metadata["mode"], int(metadata["group"])
     unpack = unpack_base3 if metadata.get("packing") == "b3" else unpack_base4
-    file = ModelFile(_architecture(shapes), mode, group_size, {})
+    file = ModelFile(Blueprint(UNET, _architecture(shapes), mode, group_size), {})
     for name in [key.removesuffix(".gscale") for key in tensors if key.endswith(".gscale")]:
         packed, shape = tensors.pop(f"{name}.weight"), shapes[f"{name}.weight"]
         is_bits = mode == "binary" and packed.numel() == -(-shape.numel() // 8)

@@ -12,8 +12,9 @@ from discreta.aquarius import backends
 from discreta.aquarius.backends.base import HalfLayer
 from discreta.aquarius.lowbit.layers import weight_layers
 from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile, find_model_file
-from discreta.console import note
+from discreta.console import note, warn
 from discreta.devices import resolve_device
+from discreta.errors import first_few
 from discreta.files import PathLike
 
 
@@ -32,8 +33,8 @@ class PackedUNet(UNet2DConditionModel):
         name, compute = backends.choose(backend, file.mode, device, dtype)
         if backend == "auto":
             note(f"backend: {name}, in {str(compute).removeprefix('torch.')} on {device}")
-        unet = file.skeleton()
-        packed = set(file.packed_layers(unet))
+        unet = file.blueprint.skeleton(cls)
+        packed = file.blueprint.low_bit(unet)
         # Largest first, so that the largest temporaries come while little is resident.
         layers = sorted(weight_layers(unet).items(), key=lambda item: -item[1].weight.numel())
         for layer_name, layer in layers:
@@ -49,8 +50,11 @@ class PackedUNet(UNet2DConditionModel):
             owner, _, attribute = key.rpartition(".")
             value = nn.Parameter(file.tensors[key].to(device, compute), requires_grad=False)
             setattr(unet.get_submodule(owner), attribute, value)
-        backends.report_detours(name, unet)
-        unet.__class__ = cls
+        if detours := [n for n in packed if unet.get_submodule(n).is_detour]:
+            warn(
+                f"the {name} kernel cannot take these shapes, so they are unpacked: "
+                f"{first_few(detours)}"
+            )
         unet.file, unet.backend, unet._request = file, name, (backend, dtype)
         return unet.eval()
 

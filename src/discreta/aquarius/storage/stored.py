@@ -37,7 +37,7 @@ class StoredModel:
         record = read_record(run)
         if "aquarius" not in record:
             raise DiscretaError(f"{run}: not an Aquarius run")
-        file = ModelFile(tensors={}, **record["aquarius"])
+        file = ModelFile.from_header(record["aquarius"], {})
         file = replace(file, training={**file.training, "step": checkpoint.step})
         return cls(file, Components.find(file, run / "model" / FILE_NAME), checkpoint.weights)
 
@@ -51,5 +51,5 @@ class StoredModel:
             raise DiscretaError(f"this model is {file.mode}; only a float one takes another mode")
         if self.latent is None and mode == file.mode:
             return file
-        packed = ModelFile.from_weights(file.unet, mode, file.group_size, self.latent_weights())
+        packed = ModelFile.from_weights(replace(file.blueprint, mode=mode), self.latent_weights())
         return replace(packed, pipeline=file.pipeline, training=file.training)

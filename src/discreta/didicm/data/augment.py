@@ -27,7 +27,7 @@ def picture_transforms(config: AugmentSection, preprocessing: Preprocessing) -> 
             preprocessing.size, scale=(config.min_area, 1.0), interpolation="random"
         )
     if config.rand_augment:
-        fill = tuple(round(255 * v) for v in preprocessing.config.data.mean or IMAGENET_MEAN)
+        fill = tuple(round(255 * v) for v in preprocessing.data.mean or IMAGENET_MEAN)
         settings = {"translate_const": int(0.45 * preprocessing.size), "img_mean": fill}
         steps.append(timm.data.rand_augment_transform(config.rand_augment, settings))
     if config.color_jitter:

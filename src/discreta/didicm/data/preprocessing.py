@@ -3,13 +3,15 @@
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
 from PIL import Image, ImageFilter
 from torch import Tensor
 
-from discreta.didicm.config import Config
+from discreta.didicm.config import Config, DataSection, DegradeSection
+from discreta.randomness import Stream
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -18,14 +20,20 @@ BICUBIC = Image.Resampling.BICUBIC
 
 @dataclass(frozen=True)
 class Preprocessing:
-    config: Config
+    data: DataSection
+    damage: DegradeSection
+    seed: int
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        return cls(config.data, config.degrade, config.seed)
 
     @property
     def size(self) -> int:
-        return self.config.data.image_size or 224
+        return self.data.image_size or 224
 
     def crop(self, image: Image.Image) -> Image.Image:
-        side = min(image.size) * self.config.data.crop
+        side = min(image.size) * self.data.crop
         left, top = (image.width - side) / 2, (image.height - side) / 2
         return image.resize((self.size, self.size), BICUBIC, (left, top, left + side, top + side))
 
@@ -34,7 +42,7 @@ class Preprocessing:
 
         Damage imitates what a user's pictures have already suffered, so they have no key.
         """
-        degrade = self.config.degrade
+        degrade = self.damage
         if degrade.resolution and degrade.resolution < self.size:
             image = image.resize((degrade.resolution,) * 2, BICUBIC).resize(image.size, BICUBIC)
         if key is None:
@@ -42,7 +50,7 @@ class Preprocessing:
         if degrade.blur:
             image = image.filter(ImageFilter.GaussianBlur(degrade.blur))
         if degrade.noise:
-            generator = np.random.default_rng([self.config.seed, 3, key])
+            generator = np.random.default_rng([self.seed, Stream.DAMAGE, key])
             noisy = generator.normal(np.asarray(image), 255 * degrade.noise)
             image = Image.fromarray(np.rint(noisy).clip(0, 255).astype(np.uint8))
         if degrade.jpeg:
@@ -55,7 +63,7 @@ class Preprocessing:
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """Return the input [B, 3, S, S] for pixels [B, S, S, 3] from 0 to 255."""
-        data = self.config.data
+        data = self.data
         mean, std = torch.tensor([data.mean or IMAGENET_MEAN, data.std or IMAGENET_STD])
         scale, offset = torch.stack([1 / (255 * std), -mean / std]).to(
             pixels.device, non_blocking=True

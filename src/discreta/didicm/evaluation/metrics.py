@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-PROBABILITY_FLOOR = 1e-6  # CL and Euler give exact zeros, whose logarithm must stay finite
+from discreta.didicm.prediction.calibration import PROBABILITY_FLOOR
+
 BINS = 15
 
 

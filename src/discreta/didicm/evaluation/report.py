@@ -86,7 +86,7 @@ def _diffusion(classifier: Classifier, data: Labelled, confidence: np.ndarray) -
     count, steps, particles = _CHEAP_CURVES if cheap else _COSTLY_CURVES
     picked = np.random.default_rng(0).permutation(len(data))[:count]
     data = data.subset(picked)
-    prepare = Preprocessing(classifier.config)
+    prepare = Preprocessing.of(classifier.config)
     pictures = [prepare(data.load(i), int(data.rows[i])) for i in range(len(data))]
     features = [encode(classifier, pixels) for pixels in to_pixels(pictures).split(32)]
 

@@ -8,7 +8,8 @@ import numpy as np
 from discreta.data.label_layouts import read_labelled
 from discreta.data.labelled import Labelled
 from discreta.didicm.data.splits import make_splits
-from discreta.didicm.evaluation.metrics import PROBABILITY_FLOOR, Outcomes
+from discreta.didicm.evaluation.metrics import Outcomes
+from discreta.didicm.prediction.calibration import PROBABILITY_FLOOR
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.inference import infer
 from discreta.files import PathLike, write_json

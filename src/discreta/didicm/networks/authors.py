@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from discreta.didicm.config import PAPER, Config
 from discreta.didicm.networks.backbones import build_network
 from discreta.didicm.networks.didirn import STAGES
-from discreta.didicm.prediction.classifier import Classifier
 from discreta.errors import DiscretaError, first_line
 from discreta.files import PathLike, existing
 
@@ -29,8 +29,8 @@ _RENAMES = {
 
 def import_checkpoint(
     file: PathLike, classes: list[str] | None = None, image_size: int | None = None
-) -> Classifier:
-    """Return the model in a `.pth.tar` file, with its averaged weights if it has them."""
+) -> tuple[nn.Module, list[str], Config]:
+    """Return the network in a `.pth.tar` file (averaged, if it can), its classes and config."""
     path = existing(file)
     content = _read(path)
     theirs = content.get("state_dict_ema") or content.get("state_dict") or content
@@ -65,7 +65,7 @@ def import_checkpoint(
         network.load_state_dict(weights)
     except RuntimeError as error:
         raise DiscretaError(f"{path}: {' '.join(str(error).split())[:300]}") from error
-    return Classifier(network.eval(), classes or [str(i) for i in range(count)], config)
+    return network.eval(), classes or [str(i) for i in range(count)], config
 
 
 def _read(path: Path) -> dict[str, Any]:

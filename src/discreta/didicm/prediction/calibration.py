@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy import optimize, special
 
-from discreta.didicm.evaluation.metrics import PROBABILITY_FLOOR
 from discreta.errors import DiscretaError
 
+PROBABILITY_FLOOR = 1e-6  # CL and Euler give exact zeros, whose logarithm must stay finite
 MIN_MISTAKES = 10  # with none to learn from, the best temperature would be 0
 _TEMPERATURES = (0.1, 10.0)
 

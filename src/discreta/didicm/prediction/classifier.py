@@ -53,7 +53,7 @@ class Classifier:
             calibration = Calibration(float(stored["temperature"]), weights.pop(_SCORES).numpy())
             step, fingerprint = stored["step"], stored["data_fingerprint"]
             model = config.model.model_copy(update={"pretrained": False})
-            arguments = (model, len(classes), Preprocessing(config).size, network)
+            arguments = (model, len(classes), Preprocessing.of(config).size, network)
             if network is None:  # the declared sizes must be the stored ones, before any is made
                 with torch.device("meta"):
                     build_network(*arguments).load_state_dict(weights, assign=True)

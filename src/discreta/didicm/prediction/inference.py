@@ -56,7 +56,7 @@ def infer(model: Model, images: Any, batch_size: int | None = None) -> Inference
         images = list(images)
     if batch_size is not None and batch_size < 1:
         raise DiscretaError(f"the batch size must be positive, and is {batch_size}")
-    device, preprocessing = _device(model), Preprocessing(model.config)
+    device, preprocessing = _device(model), Preprocessing.of(model.config)
     budget = 2**23 if device.type == "cuda" else 2**18  # pixels in a batch
     size = batch_size or max(1, min(512, budget // preprocessing.size**2))
     starts = range(0, len(images), size)
@@ -83,7 +83,7 @@ def encode(model: Model, pixels: Tensor) -> Tensor:
     Only this part runs in 16 bits, because the exact step subtracts nearly equal scores.
     """
     network, device = model.network, _device(model)
-    images = Preprocessing(model.config).normalize(pixels.to(device))
+    images = Preprocessing.of(model.config).normalize(pixels.to(device))
     with autocast(device, autocast_dtype(device)):
         return (network.encode if isinstance(network, ScoreNetwork) else network)(images).float()
 

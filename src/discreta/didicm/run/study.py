@@ -18,6 +18,7 @@ from discreta.console import note
 from discreta.didicm.config import Config
 from discreta.didicm.evaluation.scoring import evaluate
 from discreta.didicm.prediction.classifier import Classifier
+from discreta.didicm.run.plan import make_plan
 from discreta.didicm.run.study_tables import Result, write_tables
 from discreta.didicm.run.task import calibrated
 from discreta.didicm.run.workflow import fit
@@ -26,7 +27,7 @@ from discreta.files import read_json, write_json
 from discreta.training.checkpoints import Checkpoint, Checkpoints
 from discreta.training.config import VersionedDocument
 from discreta.training.logs import read_rows
-from discreta.training.run_folder import lock
+from discreta.training.run_folder import holds_another_run, lock
 
 Overrides = dict[str, Any]
 RESULT_VERSION = 1
@@ -76,12 +77,44 @@ class Cell:
     config: Config
 
     def run_config(self, folder: Path, seed: int, lr: float | None) -> Config:
-        """Return one run's config. Its folder is named by its values, so a change runs anew."""
+        """Return one run's config. Its folder is named by the values that the study sets."""
         config = self.config.updated({"seed": seed, **({"optimizer.lr": lr} if lr else {})})
         values = config.model_dump_json(exclude_unset=True, exclude={"device", "output_dir"})
         words = re.sub(r"[^a-z0-9]+", "-", f"{self.model} {self.condition}".lower())[:80]
         name = f"{words.strip('-')}-seed{seed}-{hashlib.sha256(values.encode()).hexdigest()[:8]}"
         return config.updated({"output_dir": folder / "runs" / name, "train.export": "best"})
+
+
+@dataclass(frozen=True)
+class Run:
+    config: Config
+    final_fingerprint: str
+    """Of the images that it is scored on."""
+
+    @classmethod
+    def place(cls, config: Config) -> "Run":
+        """Find the run's folder. If its data or a default has changed, that is a new one."""
+        plan = make_plan(config)
+        names = (
+            f"{config.output_dir}-{n}" if n > 1 else config.output_dir for n in itertools.count(1)
+        )
+        placed = (plan.config.updated({"output_dir": name}) for name in names)
+        free = next(c for c in placed if not holds_another_run(c, plan.identity))
+        return cls(config.updated({"output_dir": free.output_dir}), plan.splits.final.fingerprint())
+
+    @property
+    def result_path(self) -> Path:
+        return Path(str(self.config.output_dir), "result.json")
+
+    def result(self) -> dict[str, Any]:
+        result = read_json(self.result_path)
+        if result["version"] > RESULT_VERSION:
+            raise DiscretaError(f"{self.result_path}: a newer Discreta wrote this; upgrade")
+        return result
+
+    def is_done(self) -> bool:
+        wanted = self.final_fingerprint
+        return self.result_path.exists() and self.result().get("scored_on", wanted) == wanted
 
 
 def run_study(study: Study) -> Path:
@@ -93,40 +126,29 @@ def run_study(study: Study) -> Path:
         raise DiscretaError("an axis of the study's grid has no values")
     with lock(folder):
         rates: Sequence[float | None] = study.learning_rates or [None]
-        trials = [[cell.run_config(folder, study.seeds[0], lr) for lr in rates] for cell in cells]
-        _run_all([config for row in trials for config in row], study.jobs)
-        chosen = [max(row, key=lambda config: _result(config)["validation"]) for row in trials]
-        runs = [
-            (cell, cell.run_config(folder, seed, rates[row.index(best)]))
-            for cell, row, best in zip(cells, trials, chosen, strict=True)
-            for seed in dict.fromkeys(study.seeds)
-        ]
-        _run_all([config for _, config in runs], study.jobs)
+        first, *others = dict.fromkeys(study.seeds)
+        trials = [[Run.place(cell.run_config(folder, first, lr)) for lr in rates] for cell in cells]
+        _run_all([run for row in trials for run in row], study.jobs)
+        runs = []
+        for cell, row in zip(cells, trials, strict=True):
+            best = max(row, key=lambda run: run.result()["validation"])
+            repeats = [cell.run_config(folder, seed, rates[row.index(best)]) for seed in others]
+            runs += [(cell, run) for run in (best, *map(Run.place, repeats))]
+        _run_all([run for _, run in runs], study.jobs)
         results = [
-            Result(cell.condition, cell.model, config.optimizer.lr, _result(config))
-            for cell, config in runs
+            Result(cell.condition, cell.model, run.config.optimizer.lr, run.result())
+            for cell, run in runs
         ]
         write_tables(folder, results)
     return folder
 
 
-def _result_path(config: Config) -> Path:
-    return Path(str(config.output_dir), "result.json")
-
-
-def _result(config: Config) -> dict[str, Any]:
-    result = read_json(_result_path(config))
-    if result["version"] > RESULT_VERSION:
-        raise DiscretaError(f"{_result_path(config)}: a newer Discreta wrote this; upgrade")
-    return result
-
-
-def _run_all(configs: Sequence[Config], jobs: int) -> None:
-    waiting = [config for config in configs if not _result_path(config).exists()]
-    note(f"study: {len(waiting)} runs to go, {len(configs) - len(waiting)} done")
+def _run_all(runs: Sequence[Run], jobs: int) -> None:
+    waiting = [run for run in runs if not run.is_done()]
+    note(f"study: {len(waiting)} runs to go, {len(runs) - len(waiting)} done")
     if jobs == 1 or len(waiting) < 2:
-        for config in waiting:
-            _run(config)
+        for run in waiting:
+            _run(run)
         return
     threads = max(1, torch.get_num_threads() // jobs)
     context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
@@ -134,10 +156,10 @@ def _run_all(configs: Sequence[Config], jobs: int) -> None:
         list(pool.map(_run, waiting))
 
 
-def _run(config: Config) -> None:
+def _run(planned: Run) -> None:
     """Train one run, and evaluate both its best checkpoint and its last."""
-    run, splits = fit(config)
-    classifier, checkpoints = Classifier.load(run, config.device), Checkpoints(run)
+    run, splits = fit(planned.config)
+    classifier, checkpoints = Classifier.load(run, planned.config.device), Checkpoints(run)
     best = last = evaluate(classifier, splits.final_name, splits.final)
     step = checkpoints.steps()[-1]
     if step != classifier.step:
@@ -146,4 +168,4 @@ def _run(config: Config) -> None:
         last = evaluate(classifier, splits.final_name, splits.final)
     validation = max(row.get("val_top1", 0) for row in read_rows(run))
     result = {"version": RESULT_VERSION, "validation": validation, "best": best, "last": last}
-    write_json(_result_path(config), result)
+    write_json(planned.result_path, {**result, "scored_on": planned.final_fingerprint})

@@ -5,17 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from discreta.data.images import ArrayImages
 from discreta.data.labelled import Labelled
-from discreta.data.order import ShuffledOrder
-from discreta.didicm.config import Config
-from discreta.didicm.data.augment import mix, picture_transforms, shift_and_flip
-from discreta.didicm.data.preprocessing import Preprocessing, to_pixels
+from discreta.didicm.data.batches import LabelledBatches
+from discreta.didicm.data.preprocessing import Preprocessing
 from discreta.didicm.data.splits import Splits
 from discreta.didicm.diffusion.loss import estimate_loss
 from discreta.didicm.diffusion.schedule import SCHEDULES
@@ -27,37 +23,6 @@ from discreta.training.task import Batch, Row, Task
 from discreta.training.world import World
 
 
-class LabelledBatches:
-    def __init__(self, data: Labelled, config: Config) -> None:
-        self.data, self.config = data, config
-        self.order = ShuffledOrder(
-            len(data), config.train.batch_size, config.seed, config.augment.repeats
-        )
-        self.reads_files = not isinstance(data.images, ArrayImages)
-        self.preprocessing = Preprocessing(config)
-        self.transforms = picture_transforms(config.augment, self.preprocessing)
-
-    def load(self, step: int, indices: np.ndarray, part: slice) -> Batch:
-        config, pictures = self.config, []
-        places = np.arange(len(indices))[part]
-        if len(places) == 1:  # BatchNorm needs two; the mean loss of two views is the image's
-            places = places.repeat(2)
-        for index in indices[places]:
-            picture = self.data.load(index)
-            for transform in self.transforms:
-                picture = transform(picture)
-            pictures.append(self.preprocessing.degrade(picture, int(self.data.rows[index])))
-        pixels, share = mix(shift_and_flip(to_pixels(pictures), config.augment), config.augment)
-        generator = np.random.default_rng([config.seed, 8, step])
-        uniform = generator.random((len(indices), config.diffusion.draws, 2), np.float32)
-        return {
-            "pixels": pixels,
-            "labels": torch.from_numpy(self.data.labels[indices[places]]),
-            "own_share": torch.tensor(share),
-            "uniform": torch.from_numpy(uniform[places]),
-        }
-
-
 class ClassifierTask(Task):
     best_by = "val_top1"
 
@@ -65,7 +30,15 @@ class ClassifierTask(Task):
         self.classifier, self.config = untrained, untrained.config
         self.splits, self.world = splits, world
         self.model = untrained.network
-        self.batches = LabelledBatches(splits.train, self.config)
+        self.preprocessing = Preprocessing.of(config := self.config)
+        self.batches = LabelledBatches(
+            splits.train,
+            self.preprocessing,
+            config.augment,
+            config.train.batch_size,
+            config.diffusion.draws,
+            config.seed,
+        )
         self.export_best = self.config.train.export == "best"
         self.label_mix = self.config.diffusion.label_mix
 
@@ -80,7 +53,7 @@ class ClassifierTask(Task):
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         config, labels, count = self.config, batch["labels"], len(self.classifier.classes)
-        images = Preprocessing(config).normalize(batch["pixels"])
+        images = self.preprocessing.normalize(batch["pixels"])
         p0 = (labels[:, None] == torch.arange(count, device=labels.device)).float()
         p0 = torch.lerp(p0.flip(0), p0, batch["own_share"])
         if smoothing := config.model.label_smoothing:

@@ -1,0 +1,90 @@
+"""Replaying a denoiser's step as a CUDA graph, which saves launching its kernels one by one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from discreta.aquarius.diffusion.denoiser import Denoiser, StepInputs
+from discreta.aquarius.diffusion.samplers import Denoise
+
+
+class GraphKeeper:
+    """Keeps the last capture, which serves any prompts, seeds and step counts of its shapes."""
+
+    def __init__(self) -> None:
+        self._idle: list[_Capture | None] = [None]
+
+    @contextmanager
+    def lend(self, denoiser: Denoiser, sample: Tensor) -> Iterator[Denoise]:
+        """Yield `denoiser` as a graph; while another call has the graph, as it is."""
+        if not (taken := self._take()):
+            yield denoiser
+            return
+        capture = taken.pop()
+        try:
+            inputs = denoiser.inputs(sample, 0)
+            if capture is None or capture.key != _key(denoiser, inputs):
+                capture = None  # frees the old capture's memory first
+                capture = _Capture.of(denoiser, inputs)
+            yield capture.loaded(denoiser, inputs)
+        finally:
+            self._idle.append(capture)
+
+    def _take(self) -> "list[_Capture | None]":
+        try:
+            return [self._idle.pop()]  # atomic, so one caller alone gets it
+        except IndexError:
+            return []
+
+
+@dataclass(frozen=True)
+class _Capture:
+    key: object
+    graph: torch.cuda.CUDAGraph
+    held: StepInputs
+    """The graph reads these very tensors, so new values are copied into them."""
+    output: Tensor
+
+    @classmethod
+    def of(cls, denoiser: Denoiser, inputs: StepInputs) -> Self:
+        tensors = (inputs.sample, inputs.timestep, inputs.time_row, inputs.context)
+        sample, timestep, time_row, context = (tensor.clone() for tensor in tensors)
+        mask = None if inputs.mask is None else inputs.mask.clone()
+        text = {name: value.clone() for name, value in inputs.text.items()}
+        held = StepInputs(sample, timestep, time_row, context, mask, text)
+        with torch.cuda.device(sample.device):
+            denoiser.run(held)  # compiles kernels and picks algorithms, which a capture cannot
+            # torch's default stream for captures stays on the device that first captured.
+            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(sample.device)
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                output = denoiser.run(held)
+        return cls(_key(denoiser, inputs), graph, held, output)
+
+    def loaded(self, denoiser: Denoiser, inputs: StepInputs) -> Denoise:
+        """Take in a denoiser's text, and return its step."""
+        held = self.held
+        held.context.copy_(inputs.context)
+        if held.mask is not None and inputs.mask is not None:
+            held.mask.copy_(inputs.mask)
+        for name, value in inputs.text.items():
+            held.text[name].copy_(value)
+
+        def replay(sample: Tensor, step: int) -> Tensor:
+            now = denoiser.inputs(sample, step)
+            held.sample.copy_(now.sample)
+            held.timestep.copy_(now.timestep)
+            held.time_row.copy_(now.time_row)
+            with torch.cuda.device(sample.device):
+                self.graph.replay()
+            return self.output.to(torch.float32, copy=True)
+
+        return replay
+
+
+def _key(denoiser: Denoiser, inputs: StepInputs) -> object:
+    layers = list(denoiser.unet.children())  # a moved, cast or replaced UNet has new ones
+    return layers, inputs.sample.shape, inputs.context.shape, inputs.mask is None
