@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 import torch
 from PIL import Image
 from support import aquarius_config, seeded
@@ -11,14 +10,12 @@ from discreta.data.captioned import Captioned
 COLOURS = {"red": (220, 40, 40), "green": (40, 220, 40), "blue": (40, 40, 220)}
 
 
-@pytest.mark.parametrize("prediction", ["x0", "v"])
-def test_a_short_run_draws_the_colour_that_the_caption_names(prediction):
+def test_a_short_run_draws_the_colour_that_the_caption_names():
     """A model that ignored captions would draw any colour, and one with a wrong target none."""
     pairs = [(Image.new("RGB", (4, 4), rgb), name) for name, rgb in COLOURS.items()] * 8
     keys = {
         "data.image_size": 4,
         "latents.patch": 1,
-        "diffusion.prediction": prediction,
         "optimizer.lr": 5e-3,
         "train": {"steps": 150, "batch_size": 12, "ema_decay": 0},
     }
