@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint examples test-cuda test-install test-oldest
+.PHONY: demo test test-release lint examples test-cuda test-install test-oldest
 
 demo: .venv/installed  ## train both models on the embedded digits
 	$(BIN)/discreta didicm train
@@ -9,6 +9,9 @@ demo: .venv/installed  ## train both models on the embedded digits
 
 test: .venv/installed
 	$(BIN)/pytest -q
+
+test-release: .venv/installed  ## what each release stored still opens, resumes and gives the same
+	$(BIN)/pytest -q tests/release
 
 lint: .venv/installed
 	$(BIN)/ruff check .
