@@ -1,3 +1,5 @@
+import struct
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -66,3 +68,13 @@ def test_arrays_and_tensors_of_one_picture_agree():
         assert np.array_equal(to_image(form), pixels)
     with pytest.raises(DiscretaError, match="without normalisation"):
         to_image(pixels / 50 - 1)
+
+
+def test_a_photo_of_108_megapixels_opens_without_a_warning_or_a_filter(recwarn):
+    picture(0).save("a.jpg")
+    content = Path("a.jpg").read_bytes()
+    at = content.index(b"\xff\xc0") + 5
+    Path("a.jpg").write_bytes(content[:at] + struct.pack(">HH", 9000, 12000) + content[at + 4 :])
+    warnings.simplefilter("always")
+    assert upright_size("a.jpg") == (12000, 9000)
+    assert not recwarn

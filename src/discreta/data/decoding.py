@@ -1,11 +1,10 @@
 """From a file or an array to the upright RGB picture that a viewer shows."""
 
 import os
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -20,14 +19,27 @@ BACKGROUND = "white"  # what shows through transparency
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS rules
+
+def _identified(file: IO[bytes]) -> Image.Image:
+    """Open a file as `Image.open` does, without its warning about sizes that we accept.
+
+    Only a filter or a setting for the whole process could silence that.
+    """
+    Image.init()
+    start = file.read(16)
+    file.seek(0)
+    for opener, accepts in (Image.OPEN[name] for name in _FORMATS if name in Image.OPEN):
+        if accepts and accepts(start) is True:
+            with suppress(SyntaxError):
+                return opener(file, "")
+    raise Image.UnidentifiedImageError
 
 
 @contextmanager
 def _opened(path: PathLike) -> Iterator[Image.Image]:
     too_large = f"{path}: more than the limit of {MAX_PIXELS:,} pixels; scale it down"
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with Path(path).open("rb") as file, _identified(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise DiscretaError(too_large)
             yield image
