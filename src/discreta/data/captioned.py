@@ -6,17 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from discreta.data.images import DatasetImages, Images, readable
+from discreta.data.carving import Split
+from discreta.data.images import DatasetImages
 from discreta.data.labelled import Labelled
 from discreta.errors import DiscretaError, first_few
 
 
 @dataclass(frozen=True)
-class Captioned:
-    """The images at `rows` of a collection, and the captions of each."""
-
-    images: Images
-    rows: np.ndarray
+class Captioned(Split):
     captions: list[tuple[str, ...]]
 
     @classmethod
@@ -33,14 +30,9 @@ class Captioned:
             raise DiscretaError(f"{len(missing):,} items have no caption: {first_few(missing)}")
         return cls(images, np.arange(len(images)), captions)
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def subset(self, indices: np.ndarray) -> Self:
+    def subset(self, selection: np.ndarray) -> Self:
+        indices = np.arange(len(self))[selection]
         return replace(self, rows=self.rows[indices], captions=[self.captions[i] for i in indices])
-
-    def checked(self, skip_damaged: bool) -> Self:
-        return self.subset(np.flatnonzero(readable(self.images, self.rows, skip_damaged)))
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()

@@ -1,4 +1,4 @@
-"""Labelled images, and how they are divided into splits."""
+"""Images with one label each."""
 
 import hashlib
 from collections.abc import Sequence
@@ -8,16 +8,15 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image
 
-from discreta.data.images import DatasetImages, Images, readable
+from discreta.data.carving import Split
+from discreta.data.images import DatasetImages, Images
 from discreta.errors import DiscretaError, first_few
 
 
 @dataclass(frozen=True)
-class Labelled:
-    """The images at `rows` of a collection, with their labels as indices into `classes`."""
+class Labelled(Split):
+    """Images with their labels, as indices into `classes`."""
 
-    images: Images
-    rows: np.ndarray
     labels: np.ndarray
     classes: list[str]
 
@@ -48,17 +47,15 @@ class Labelled:
             raise DiscretaError(f"a data set's labels must lie between 0 and {len(classes) - 1}")
         return cls.of(images, labels, classes)
 
-    def __len__(self) -> int:
-        return len(self.rows)
+    @property
+    def strata(self) -> np.ndarray:
+        return self.labels
 
     def load(self, index: int) -> Image.Image:
         return self.images.load(int(self.rows[index]))
 
     def subset(self, selection: np.ndarray) -> Self:
         return replace(self, rows=self.rows[selection], labels=self.labels[selection])
-
-    def checked(self, skip_damaged: bool) -> Self:
-        return self.subset(readable(self.images, self.rows, skip_damaged))
 
     def matched_to(self, classes: list[str], what: str) -> Self:
         """Return these images with their labels matched by name to `classes`."""
@@ -68,20 +65,6 @@ class Labelled:
             raise DiscretaError(f"{what} has classes that training lacks: {first_few(unknown)}")
         mapping = np.array([index.get(name, -1) for name in self.classes], np.int32)
         return replace(self, labels=mapping[self.labels], classes=classes)
-
-    def divide(self, share: float, seed: Sequence[int], at_least: int = 0) -> tuple[Self, Self]:
-        """Return a stratified `share` of the images, and the rest.
-
-        Every class leaves an image in the rest and, if it has them to spare, gives `at_least`.
-        """
-        shuffled = np.random.default_rng(seed).permutation(np.arange(len(self), dtype=np.int32))
-        by_class = shuffled[np.argsort(self.labels[shuffled], kind="stable")]
-        counts = np.bincount(self.labels, minlength=len(self.classes))
-        taken = np.minimum(np.maximum(np.rint(counts * share), at_least), counts - 1)
-        chosen = np.zeros(len(self), dtype=bool)
-        for start, count in zip(np.cumsum(counts) - counts, taken.clip(0).astype(int), strict=True):
-            chosen[by_class[start : start + count]] = True
-        return self.subset(chosen), self.subset(~chosen)
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr(self.classes).encode())

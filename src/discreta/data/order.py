@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-_STREAM = 101  # keeps these draws apart from others made with the same seed
+from discreta.randomness import Stream
 
 
 class Order(Protocol):
@@ -37,7 +37,7 @@ class ShuffledOrder:
 
     def _shuffle(self, epoch: int) -> np.ndarray:
         if epoch != self._epoch:
-            generator = np.random.default_rng([self.seed, _STREAM, epoch])
+            generator = np.random.default_rng([self.seed, Stream.ORDER, epoch])
             self._epoch, self._shuffled = epoch, generator.permutation(self.count)
         return self._shuffled
 
@@ -55,7 +55,7 @@ class BucketOrder:
     def indices(self, step: int) -> np.ndarray:
         epoch, place = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
-            generator = np.random.default_rng([self.seed, _STREAM, epoch])
+            generator = np.random.default_rng([self.seed, Stream.ORDER, epoch])
             batches = [
                 batch
                 for bucket, count in zip(self.buckets, self._counts, strict=True)

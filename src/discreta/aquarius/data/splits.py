@@ -8,6 +8,7 @@ import numpy as np
 from discreta.aquarius.config import Config
 from discreta.data.caption_layouts import read_captioned
 from discreta.data.captioned import Captioned
+from discreta.data.carving import S, carve
 from discreta.data.digits import tinted_digits
 from discreta.data.label_layouts import read_labelled
 from discreta.data.labelled import Labelled
@@ -52,26 +53,22 @@ def make_splits(config: Config, given: Mapping[str, Captioned] | None = None) ->
         raise DiscretaError(f"{path or 'the data'}: there is no training split")
     if labelled:
         return _from_labels({k: v.checked(skip) for k, v in labelled.items()}, config)
-    captioned = {name: split.checked(skip) for name, split in captioned.items()}
-    train = captioned["train"]
-    if "validation" not in captioned:
-        order = np.random.default_rng([config.seed, 5]).permutation(len(train))
-        count = min(
-            _VALIDATION_MOST, max(min(2, len(train) - 1), round(_VALIDATION_SHARE * len(train)))
-        )
-        captioned["validation"] = train.subset(np.sort(order[: max(1, count)]))
-        train = train.subset(np.sort(order[count:]))
-    name = "test" if "test" in captioned else "validation"
-    return Splits(train, captioned["validation"], name, captioned[name], None)
+    found = _with_validation({k: v.checked(skip) for k, v in captioned.items()}, config.seed, 2)
+    name = "test" if "test" in found else "validation"
+    return Splits(found["train"], found["validation"], name, found[name], None)
+
+
+def _with_validation(given: dict[str, S], seed: int, at_least: int) -> dict[str, S]:
+    share = min(_VALIDATION_SHARE, _VALIDATION_MOST / len(given["train"]))
+    splits = carve(given, seed, share, at_least=at_least)
+    return {**splits, "validation": splits["validation"] or splits["train"]}
 
 
 def _from_labels(found: dict[str, Labelled], config: Config) -> Splits:
-    real, data = found["train"], config.data
-    found = {k: v.matched_to(real.classes, f"{data.path}: the {k} split") for k, v in found.items()}
-    if "validation" not in found:
-        share = min(_VALIDATION_SHARE, _VALIDATION_MOST / len(real))
-        carved, real = real.divide(share, [config.seed, 5], at_least=1)
-        found["validation"] = carved or real
+    classes, data = found["train"].classes, config.data
+    found = {k: v.matched_to(classes, f"{data.path}: the {k} split") for k, v in found.items()}
+    found = _with_validation(found, config.seed, 1)
+    real = found["train"]
     if unknown := [name for name in data.unseen_classes if name not in real.classes]:
         raise DiscretaError(f"data.unseen_classes: there is no class {first_few(unknown)}")
     seen = real.subset(~np.isin(real.labels, [real.classes.index(c) for c in data.unseen_classes]))

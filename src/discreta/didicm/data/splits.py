@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from discreta.data.carving import carve
 from discreta.data.digits import digits
 from discreta.data.label_layouts import read_labelled
 from discreta.data.labelled import Labelled
 from discreta.didicm.config import Config
 from discreta.errors import DiscretaError
+from discreta.randomness import Stream
 
 _DEFAULT_SHARE, _DEFAULT_MOST = 0.1, 5000
 
@@ -59,29 +61,27 @@ def make_splits(config: Config, given: Mapping[str, Labelled] | None = None) -> 
         for name, split in found.items()
     }
     if data.ratio < 1:
-        _, train = train.divide(1 - data.ratio, [config.seed, 4])
+        _, train = train.divide(1 - data.ratio, [config.seed, Stream.DATA_RATIO])
 
     default = min(_DEFAULT_SHARE, _DEFAULT_MOST / len(train))
     calibrating = default if data.calibration_share is None else data.calibration_share
     validating = 0.0 if "validation" in found else data.validation_share or default
     if validating + calibrating >= 1:
         raise DiscretaError("data.validation_share and data.calibration_share leave no training")
-    if validating:
-        found["validation"], train = train.divide(validating, [config.seed, 5], at_least=1)
+    found = carve({**found, "train": train}, config.seed, validating, calibrating)
     if not found["validation"]:
         raise DiscretaError(
             f"{source}: with one image in each class, none is left to validate on; "
             "add images or a val/ folder, or raise data.ratio"
         )
-    calibration, train = train.divide(calibrating / (1 - validating), [config.seed, 6])
-    train = _with_wrong_labels(train, data.label_noise, config.seed)
-    return Splits(train, found["validation"], calibration, found.get("test"))
+    train = _with_wrong_labels(found["train"], data.label_noise, config.seed)
+    return Splits(train, found["validation"], found["calibration"], found.get("test"))
 
 
 def _with_wrong_labels(data: Labelled, share: float, seed: int) -> Labelled:
     if not share:
         return data
-    generator, labels = np.random.default_rng([seed, 7]), data.labels.copy()
+    generator, labels = np.random.default_rng([seed, Stream.WRONG_LABELS]), data.labels.copy()
     wrong = generator.choice(len(data), round(share * len(data)), replace=False)
     labels[wrong] += generator.integers(1, len(data.classes), len(wrong))
     return replace(data, labels=labels % len(data.classes))
