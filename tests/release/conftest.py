@@ -8,9 +8,9 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
+from huggingface_hub import constants
 
 HERE = Path(__file__).resolve().parent
 COMMITS = [line.split()[0] for line in (HERE / "commits.txt").read_text().splitlines()]
@@ -24,7 +24,7 @@ def pytest_ignore_collect(config):
 
 @pytest.fixture(autouse=True)
 def _offline(monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
 
 @pytest.fixture(scope="session", params=COMMITS)
