@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import os
-import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 from discreta import __version__
 from discreta.errors import DiscretaError, StoppedError
+from discreta.streams import lasting_streams
 
 Parser = argparse.ArgumentParser
 # A command owns its process. Our own check of loaded weights replaces these libraries' reports.
@@ -21,6 +21,7 @@ _QUIET_LIBRARIES = {
 }
 
 
+@lasting_streams()
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command. A user's mistake exits with status 2, and a message without a traceback."""
     parser = build_parser()
@@ -37,14 +38,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         commands = importlib.import_module(f"discreta.{arguments.model}.commands")
         getattr(commands, arguments.function)(arguments)
+        print(end="", flush=True)  # results that cannot be written are an error too
     except StoppedError as stop:
         parser.exit(128 + stop.signal_number, f"{stop}\n")
     except DiscretaError as error:
         parser.exit(2, f"error: {error}\n")
     except KeyboardInterrupt:
         parser.exit(130, "interrupted\n")
-    except BrokenPipeError:  # as in `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def build_parser() -> Parser:
