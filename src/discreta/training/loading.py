@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Generator, Sequence
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
@@ -39,7 +40,9 @@ def default_workers(reads_files: bool, device: torch.device) -> int:
     """Return a count of workers. On the CPU, they would mostly take cores from the model."""
     if device.type != "cuda" and sys.platform != "linux":
         return 0  # without fork, workers cannot see a notebook's classes
-    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    # A scheduler such as Slurm grants a job only some of the machine's cores.
+    granted = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = (granted or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return min(8, cores // (2 if device.type == "cuda" else 4) or 1) if reads_files else 0
 
 
@@ -60,7 +63,7 @@ def load_each(
         worker_init_fn=_leave_signals_to_parent,
         generator=torch.Generator(),  # or it would draw from the global one
     )
-    loaded = iter(loader)
+    loaded: Any = iter(loader)
     try:
         for item in loaded:
             if isinstance(item, DiscretaError):
@@ -68,9 +71,16 @@ def load_each(
             yield item
     except (GeneratorExit, DiscretaError):
         wanted = False
-        for _ in loaded:  # a worker that is shut down with a batch in flight aborts, noisily
-            pass
+        with suppress(Exception):
+            for _ in loaded:  # a worker that is shut down with a batch in flight aborts, noisily
+                pass
         raise
+    finally:
+        # A traceback keeps the loader alive until exit, where Python would send the workers
+        # SIGTERM, which they ignore, and then wait for them for ever.
+        loaded._shutdown_workers()
+        for worker in loaded._workers:
+            worker.kill()
 
 
 class _ErrorsAsValues(torch.utils.data.Dataset[Any]):
