@@ -6,6 +6,7 @@ import io
 import json
 import os
 import shutil
+import tempfile
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from discreta.errors import DiscretaError
+from discreta.errors import DiscretaError, first_few
 
 PathLike = str | os.PathLike[str]
 _ABANDONED_SECONDS = 3600
@@ -26,11 +27,46 @@ def existing(path: PathLike) -> Path:
     return found
 
 
-def unused_folder(path: PathLike) -> Path:
+def nearest_existing(path: Path) -> Path:
+    """Return `path`, or else the closest of its parents that is there."""
+    return next(place for place in (path, *path.parents) if os.path.lexists(place))
+
+
+def writable_folder(path: PathLike) -> Path:
+    """Return the folder, if files can be made in it. It need not exist, and is not made."""
     folder = Path(path).expanduser()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    try:
+        tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
+        with suppress(FileNotFoundError):
+            folder.stat()  # its name may be too long
+    except OSError as error:
+        raise DiscretaError(
+            f"{path}: cannot write there: {error.strerror}; choose another folder"
+        ) from error
+    return folder
+
+
+def unused_folder(path: PathLike) -> Path:
+    folder = writable_folder(path)
+    if folder.exists() and any(folder.iterdir()):
         raise DiscretaError(f"{path} exists already; choose a new or empty folder")
     return folder
+
+
+def refuse_to_replace(files: Sequence[Path]) -> None:
+    """Raise if there are any `files`, which are a user's own and have names that we would write."""
+    if files:
+        raise DiscretaError(
+            f"{first_few(files)}: not written by Discreta, and would be overwritten. "
+            "Nothing was changed; choose another folder"
+        )
+
+
+def head(path: Path, size: int = 1000) -> bytes:
+    """Return a file's first bytes, or none if it cannot be read."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(size)
+    return b""
 
 
 def read_text(path: Path) -> str:

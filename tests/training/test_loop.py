@@ -4,13 +4,16 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support import DEVICES, aquarius_config, didicm_config, flip_bit, last_checkpoint
 
 from discreta import DiscretaError
 from discreta.aquarius.run import workflow as aquarius
+from discreta.aquarius.run.task import DiffusionTask
 from discreta.didicm import Classifier
 from discreta.didicm.run import workflow as didicm
 from discreta.didicm.run.task import ClassifierTask
@@ -107,6 +110,52 @@ def test_a_loss_that_is_not_finite_stops_and_keeps_the_checkpoints(fit, monkeypa
     with pytest.raises(DiscretaError, match="the loss is nan at step 3"):
         fit("run", {"train.checkpoint_every": 2})
     assert Checkpoints(Path("run")).steps() == [2]
+
+
+@pytest.mark.parametrize(("fit", "step"), [("didicm", 2), ("aquarius", 4)], indirect=["fit"])
+def test_an_evaluation_that_fails_loses_no_step_and_is_made_up_for(fit, monkeypatch, step):
+    keys = {"train.eval_every": step, "train.log_every": 1}
+    unbroken = fit("unbroken", keys)
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        for task in (ClassifierTask, DiffusionTask):
+            patch.setattr(task, "evaluate", failing_at(step, task.evaluate))
+        fit("broken", keys)
+    assert Checkpoints(Path("broken")).steps()[-1] == step
+    broken = fit("broken", keys)
+    assert read_rows(broken) == read_rows(unbroken)
+    assert last_checkpoint(broken).progress == last_checkpoint(unbroken).progress
+    found, expected = (load_file(next(r.glob("model/*.safetensors"))) for r in (broken, unbroken))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def failing_at(fatal_step, evaluate):
+    def failing(task, model, step, history):
+        if step == fatal_step:
+            raise MemoryError
+        return evaluate(task, model, step, history)
+
+    return failing
+
+
+def test_a_resume_from_the_best_checkpoint_knows_that_it_is_the_best(fit_didicm, monkeypatch):
+    monkeypatch.setattr(ClassifierTask, "evaluate", lambda _, __, step, ___: {"val_top1": 1 / step})
+    keys = {"train.eval_every": 2, "train.keep_checkpoints": 1}
+    fit_didicm("run", {**keys, "train.steps": 2})
+    assert Classifier.load(fit_didicm("run", {**keys, "train.steps": 6})).step == 2
+
+
+def test_bf16_trains_and_evaluates_on_a_cpu(fit):
+    last = read_rows(fit("run", {"train.precision": "bf16", "train.steps": 1}))[-1]
+    assert math.isfinite(last.get("val_loss", last.get("val_nll")))
+
+
+def test_checkpoints_that_would_not_fit_on_the_disk_are_refused_beforehand(fit, monkeypatch):
+    size = Checkpoints(fit("roomy")).path(4).stat().st_size
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2 * size))
+    with pytest.raises(DiscretaError, match="the checkpoints need"):
+        fit("run", {"train.checkpoint_every": 1})
+    assert not [*Path("run").glob("cache/*"), *Path("run").glob("checkpoints/*")]
+    assert Checkpoints(fit("run")).steps() == [4]
 
 
 def test_a_folder_of_other_things_is_not_taken_over(fit_didicm):

@@ -49,8 +49,8 @@ class Checkpoints:
         return self.folder / f"step-{step:08d}.safetensors"
 
     def steps(self) -> list[int]:
-        numbers = (path.stem[5:] for path in self.folder.glob("step-*.safetensors"))
-        return sorted(int(number) for number in numbers if number.isdecimal())
+        files = {path.stem[5:]: path for path in self.folder.glob("step-*.safetensors")}
+        return sorted(int(n) for n, p in files.items() if n.isdecimal() and p == self.path(int(n)))
 
     def save(
         self, parts: Mapping[str, Mapping[str, Tensor]], progress: Mapping[str, Any], keep: int
@@ -70,7 +70,7 @@ class Checkpoints:
                 kept.add(CHECKPOINT.peek(self.path(step)).get("best_step", step))
         for step in set(steps) - kept:
             self.path(step).unlink()
-        for leftover in self.folder.glob(".*.partial"):
+        for leftover in self.folder.glob(".step-*.partial"):
             shutil.rmtree(leftover)
 
     def newest_good(self) -> Checkpoint | None:

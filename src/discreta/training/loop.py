@@ -17,6 +17,7 @@ from discreta.errors import DiscretaError, StoppedError
 from discreta.randomness import Stream, borrowed_generators, seed_globals
 from discreta.training.checkpoints import Checkpoint, Checkpoints
 from discreta.training.config import RunConfig
+from discreta.training.disk import check_room
 from discreta.training.ema import Average
 from discreta.training.loading import StepParts, default_workers, load_each
 from discreta.training.logs import Log
@@ -40,6 +41,8 @@ class Progress:
     losses: list[float] = field(default_factory=list)
     """The mean loss over ranks of each step since the last row of the log."""
     scaler: dict[str, Any] = field(default_factory=dict)
+    unevaluated: Row | None = None
+    """The step's row, if an evaluation follows. It may fail, so the checkpoint comes first."""
 
 
 class Trainer:
@@ -64,6 +67,8 @@ class Trainer:
         self._resume()
         try:
             self.history = self.world.on_first(self._open_log)
+            if self.progress.unevaluated:
+                self._evaluate()
             if self.progress.step < self.steps:
                 self._train()
         finally:
@@ -73,6 +78,7 @@ class Trainer:
 
     def _train(self) -> None:
         train, world, start = self.config.train, self.world, self.progress.step
+        world.on_first(lambda: check_room(self.run, self.model, train, bool(self.task.best_by)))
         parallel = world.parallel(self.model)
         forward: Any = torch.compile(parallel) if train.compile else parallel
         parts = StepParts(
@@ -99,13 +105,17 @@ class Trainer:
             )
             for loaded in stack.enter_context(closing(loader)):
                 self._optimize(parallel, forward, loaded)
-                step, last = self.progress.step, self.progress.step == self.steps
-                evaluating = last or step % train.eval_every == 0
-                if evaluating or step % train.log_every == 0:
-                    row = self._write_row(evaluating)
-                    bar.set_postfix_str(f"loss {row['loss']:.4g}", refresh=False)
+                step = self.progress.step
+                if evaluating := step == self.steps or step % train.eval_every == 0:
+                    self.progress.unevaluated = self._row()
+                    self._save()
+                    self._evaluate()
+                elif step % train.log_every == 0:
+                    self._write(self._row())
+                if self.history:
+                    bar.set_postfix_str(f"loss {self.history[-1]['loss']:.4g}", refresh=False)
                 stop = world.largest(max(signals, default=0))
-                if last or stop or step % train.checkpoint_every == 0 or self._is_best():
+                if not evaluating and (stop or step % train.checkpoint_every == 0):
                     self._save()
                 if stop:
                     message = f"stopped and saved at step {step}; the same command resumes"
@@ -164,21 +174,31 @@ class Trainer:
         if self.world.largest(int(not finite)):
             raise self._diverged(f"a weight is inf or nan at step {self.progress.step}")
 
-    def _write_row(self, evaluating: bool) -> Row:
+    def _row(self) -> Row:
         self._read_losses()
         step, losses = self.progress.step, self.progress.losses
         row = {"step": step, "loss": sum(losses) / len(losses), "lr": self.learning_rate(step - 1)}
         losses.clear()
         with torch.no_grad():
-            row |= self.task.inspect(self.history)
-            if evaluating:
-                row |= self._evaluate()
+            return row | self.task.inspect(self.history)
+
+    def _write(self, row: Row) -> None:
         self.history.append(row)
         self.world.on_first(lambda: self._log.append(row) if self._log else None)
-        return row
 
-    def _evaluate(self) -> Row:
-        self._check_weights()
+    def _evaluate(self) -> None:
+        """Complete the checkpoint's row, unless the log has it already, and follow the best."""
+        progress, step = self.progress, self.progress.step
+        if not self.history or self.history[-1]["step"] != step:
+            self._write({**(progress.unevaluated or {}), **self._metrics()})
+        progress.unevaluated = None
+        if self.task.best_by:
+            value = self.history[-1][self.task.best_by]
+            if progress.best_value is None or value >= progress.best_value:
+                progress.best_step, progress.best_value = step, value
+
+    @torch.no_grad()
+    def _metrics(self) -> Row:
         step, model = self.progress.step, self.average.model
         if self.world.size > 1:  # batch statistics may differ by rank, and the first is saved
             for buffer in model.buffers():
@@ -187,14 +207,7 @@ class Trainer:
         self.model.train()
         shown = (f"{key} {value:.4g}" for key, value in metrics.items() if isinstance(value, float))
         note(f"step {step:,}: {', '.join(shown)}")
-        if self.task.best_by:
-            value, best = metrics[self.task.best_by], self.progress.best_value
-            if best is None or value >= best:
-                self.progress.best_step, self.progress.best_value = step, value
         return metrics
-
-    def _is_best(self) -> bool:
-        return self.progress.best_step == self.progress.step
 
     def _save(self) -> None:
         self._read_losses()

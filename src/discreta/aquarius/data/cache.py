@@ -17,7 +17,7 @@ import numpy as np
 
 from discreta.console import note, progress
 from discreta.errors import DiscretaError
-from discreta.files import replacing
+from discreta.files import nearest_existing, replacing, writable_folder
 
 VERSION = 1
 SHARD_ROWS, SHARD_BYTES = 4096, 2**28
@@ -61,7 +61,9 @@ Compute = Callable[[range], Iterable[np.ndarray]]
 """Yields the given rows in order, in batches."""
 
 
-def fill(folder: Path, jobs: Sequence[tuple[Shards, Compute]], private: bool) -> None:
+def fill(
+    folder: Path, jobs: Sequence[tuple[Shards, Compute]], private: bool, reserved: int = 0
+) -> None:
     """Write the missing shards. From a `private` folder, those of earlier inputs are removed."""
     if private:
         wanted = {path for shards, _ in jobs for path in shards.paths}
@@ -72,12 +74,11 @@ def fill(folder: Path, jobs: Sequence[tuple[Shards, Compute]], private: bool) ->
     if not todo:
         return
     needed = sum(len(rows) * shards.row.itemsize for shards, _, _, rows in todo)
-    free = shutil.disk_usage(
-        next(p for p in (folder, *folder.absolute().parents) if p.exists())
-    ).free
+    free = shutil.disk_usage(nearest_existing(writable_folder(folder))).free
     sizes = f"{needed / 1e6:,.1f} MB in {folder}, where {free / 1e6:,.0f} MB are free"
-    if needed > free:
-        raise DiscretaError(f"the cache needs {sizes}; set data.cache_dir to a larger disk")
+    if needed + reserved > free:
+        others = f", and the checkpoints {reserved / 1e6:,.1f} MB" if reserved else ""
+        raise DiscretaError(f"the cache needs {sizes}{others}; set data.cache_dir to a larger disk")
     note(f"caching {len(todo)} of {sum(len(s.paths) for s, _ in jobs)} shards: {sizes}")
     with progress(None, "caching", total=sum(len(rows) for *_, rows in todo)) as bar:
         for _, compute, path, rows in todo:

@@ -18,6 +18,7 @@ from discreta.aquarius.encoders.text import TextEncoder
 from discreta.data.captioned import Captioned
 from discreta.data.images import FileImages
 from discreta.errors import DiscretaError
+from discreta.files import nearest_existing
 from discreta.training.loading import default_workers, load_each
 
 _TEXTS_AT_ONCE, _PIXELS_AT_ONCE = 128, 2**20
@@ -41,10 +42,19 @@ class Encoded:
 
 
 def encode(
-    splits: Sequence[Captioned], config: DataSection, run: Path, text: TextEncoder, codec: Codec
+    splits: Sequence[Captioned],
+    config: DataSection,
+    run: Path,
+    text: TextEncoder,
+    codec: Codec,
+    reserved: int = 0,
 ) -> list[Encoded]:
-    """Put into the cache what it lacks of `splits`, and return where each lies."""
+    """Put into the cache what it lacks of `splits`, and return where each lies.
+
+    `reserved` bytes of the run's disk must stay free.
+    """
     folder = Path(config.cache_dir or run / "cache").expanduser()
+    shares_disk = nearest_existing(folder).stat().st_dev == nearest_existing(run).stat().st_dev
     texts = [["", *sorted({t for captions in data.captions for t in captions})] for data in splits]
     text.warn_of_losses([caption for captions in texts for caption in captions[1:]])
     results = []
@@ -60,7 +70,7 @@ def encode(
         starts = np.cumsum([0, *map(len, data.captions)])
         shards = [shards for shards, _ in latents]
         results.append(Encoded(buckets, shards, embedding[0], ids, starts, codec.factor))
-    cache.fill(folder, jobs, private=config.cache_dir is None)
+    cache.fill(folder, jobs, private=config.cache_dir is None, reserved=reserved * shares_disk)
     return results
 
 

@@ -59,9 +59,7 @@ class DiffusionTask(Task):
         return row | self.codes.measure()
 
     def evaluate(self, model: nn.Module, step: int, history: Sequence[Row]) -> Row:
-        device = self.world.device
-        with autocast(device, autocast_dtype(device, self.train.precision)):
-            losses = np.concatenate(self.world.gather(self._validation_losses(model)))
+        losses = np.concatenate(self.world.gather(self._validation_losses(model)))
         row = {"val_count": len(losses), "val_loss": float(losses.mean())}
         previews = self.previews
         return self.world.on_first(lambda: previews(model, step, row, history) if previews else row)
@@ -76,7 +74,8 @@ class DiffusionTask(Task):
             for start in range(0, len(mine), part):
                 batch = validation.fixed(mine[start : start + part])
                 batch = {name: tensor.to(world.device) for name, tensor in batch.items()}
-                losses.append(self._losses(model, batch).to("cpu", torch.float32).numpy())
+                with autocast(world.device, autocast_dtype(world.device, self.train.precision)):
+                    losses.append(self._losses(model, batch).to("cpu", torch.float32).numpy())
         return np.concatenate(losses)
 
     def export(self, model: nn.Module, folder: Path, step: int) -> None:

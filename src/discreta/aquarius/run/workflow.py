@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from discreta.aquarius import backends
 from discreta.aquarius.config import Config
 from discreta.aquarius.data.batches import CachedBatches
 from discreta.aquarius.data.encoded import encode
@@ -22,6 +23,7 @@ from discreta.aquarius.storage.model_file import FILE_NAME
 from discreta.console import is_main_process, note
 from discreta.data.captioned import Captioned
 from discreta.randomness import Stream, borrowed_generators, seed_globals
+from discreta.training.disk import check_room
 from discreta.training.logs import read_rows
 from discreta.training.loop import Trainer
 from discreta.training.run_folder import open_run
@@ -56,12 +58,13 @@ def fit(
     with join_world(config.device) as world, tempfile.TemporaryDirectory() as scratch:
         plan = make_plan(config, given, world.device, Path(scratch))
         config = plan.config
+        backends.choose(_final_backend(config), config.model.mode, world.device, None)  # or refuse
         note(f"{plan.splits}; {config.data.image_size} px; text encoder {config.text.encoder}")
         with open_run(config, world, plan.identity, aquarius=plan.header) as run:
             world.on_first(lambda: plan.parts.copy_encoders(run / "model"))
             unet = _initial_unet(plan).to(world.device)
             previews = world.keep_on_first(lambda: _previews(plan, unet, run))
-            batches, validation = _cached_batches(plan, world, run)
+            batches, validation = _cached_batches(plan, unet, world, run)
             plan.text.release()
             task = DiffusionTask(
                 unet,
@@ -84,7 +87,9 @@ def _previews(plan: Plan, unet: Any, run: Path) -> Previews:
     return Previews(pipeline, prompts, plan.splits.validation, config.evaluation, run / "report")
 
 
-def _cached_batches(plan: Plan, world: World, run: Path) -> tuple[CachedBatches, CachedBatches]:
+def _cached_batches(
+    plan: Plan, unet: Any, world: World, run: Path
+) -> tuple[CachedBatches, CachedBatches]:
     """Fill the cache, and return the training and the validation batches.
 
     The first rank alone names the shards: another node may see other times on the same files.
@@ -92,8 +97,9 @@ def _cached_batches(plan: Plan, world: World, run: Path) -> tuple[CachedBatches,
     config, splits = plan.config, plan.splits
     stride = -(-len(splits.validation) // _MOST_VALIDATION)
     wanted = [splits.train, splits.validation.subset(np.arange(0, len(splits.validation), stride))]
+    reserved = world.on_first(lambda: check_room(run, unet, config.train, keeps_best=False))
     train, validation = world.on_first(
-        lambda: encode(wanted, config.data, run, plan.text, plan.codec)
+        lambda: encode(wanted, config.data, run, plan.text, plan.codec, reserved)
     )
     dropout, is_large = config.diffusion.caption_dropout, plan.codec.source is not None
     return (
@@ -112,9 +118,12 @@ def _initial_unet(plan: Plan) -> Any:
     return unet
 
 
+def _final_backend(config: Config) -> str:
+    return "dense" if config.model.mode == "float" else config.evaluation.backend
+
+
 def _sample_and_report(run: Path, config: Config, splits: Splits) -> None:
-    backend = "dense" if config.model.mode == "float" else config.evaluation.backend
-    pipeline = AquariusPipeline.from_pretrained(run, backend, device=config.device)
+    pipeline = AquariusPipeline.from_pretrained(run, _final_backend(config), device=config.device)
     history = read_rows(run)
     metrics: dict[str, Any] = {
         **{key: value for row in history for key, value in row.items() if key in _FROM_THE_LOG},
