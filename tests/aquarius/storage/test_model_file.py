@@ -12,6 +12,7 @@ from support import DEVICES, TINY_UNET, relative_error, seeded
 
 from discreta import DiscretaError, aquarius
 from discreta.aquarius.backends import BACKENDS
+from discreta.aquarius.encoders.text import write_seeded_encoder
 from discreta.aquarius.lowbit.layers import low_bit_layers
 from discreta.aquarius.storage.model_file import ModelFile
 
@@ -123,7 +124,7 @@ def test_a_newer_version_asks_for_an_upgrade():
         aquarius.load_packed("new")
 
 
-def write_as_the_original(unet, mode, packing, path):
+def write_as_the_original(unet, mode, packing, path, version=2):
     tensors, shapes, layers = {}, {}, low_bit_layers(unet)
     for key, weight in unet.state_dict().items():
         name = key.replace("linear_1", "0").replace("linear_2", "2").replace("to_out.0", "to_out")
@@ -141,21 +142,44 @@ def write_as_the_original(unet, mode, packing, path):
                 np.pad(codes + 1, (0, -len(codes) % len(places))).reshape(-1, len(places)) @ places
             )
         tensors[name] = torch.tensor(packed, dtype=torch.uint8)
-        tensors[name.replace(".weight", ".gscale")] = found.scales
-    metadata = {"format": "aquarius-lowbit-2", "mode": mode, "group": "128", "packing": packing}
+        tensors[name.replace(".weight", ".gscale")] = found.scales.to(
+            torch.float32 if version == 1 else torch.float16
+        )
+    metadata = {
+        "format": f"aquarius-lowbit-{version}",
+        "mode": mode,
+        "group": "128",
+        "packing": packing,
+    }
     save_file(tensors, path, {**metadata, "shapes": json.dumps(shapes), "step": "260000"})
 
 
 @pytest.mark.parametrize(
-    ("mode", "packing"), [("ternary", "b3"), ("ternary", "b2"), ("binary", "b2")]
+    ("mode", "packing", "version"),
+    [("ternary", "b3", 2), ("ternary", "b2", 1), ("binary", "b2", 2)],
 )
-def test_the_original_s_file_imports_with_its_codes_scales_and_output(mode, packing, cli):
-    write_as_the_original(saved(mode), mode, packing, "original.safetensors")
+def test_the_original_s_file_imports_with_its_codes_scales_and_output(mode, packing, version, cli):
+    write_as_the_original(saved(mode), mode, packing, "original.safetensors", version)
     assert cli("aquarius", "import", "original.safetensors", "--out", "model")[0] == 0
     imported, ours = (aquarius.load_packed(path, "dense") for path in ("model" / FILE, FILE))
     torch.testing.assert_close(imported.file.tensors, ours.file.tensors, rtol=0, atol=0)
     assert torch.equal(output(imported), output(ours))
     assert imported.file.pipeline["text"]["encoder"] == "Qwen/Qwen3.5-0.8B"
+
+
+@pytest.mark.parametrize(
+    ("missing", "message"),
+    [("tokenizer*", "no tokenizer"), ("*.safetensors", "cannot load"), ("none", "64 channels")],
+)
+def test_an_import_with_an_encoder_that_cannot_serve_is_refused(missing, message, cli):
+    write_as_the_original(saved(), "ternary", "b3", "original.safetensors")
+    write_seeded_encoder(Path("encoder"), ["a picture"], 0)
+    for file in Path("encoder").glob(missing):
+        file.unlink()
+    arguments = ["original.safetensors", "--out", "model", "--text-encoder", "encoder"]
+    status, _, error = cli("aquarius", "import", *arguments)
+    assert (status, Path("model").exists()) == (2, False)
+    assert message in error
 
 
 def test_the_original_s_int4_file_is_refused_with_a_pointer(cli):

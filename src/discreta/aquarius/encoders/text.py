@@ -1,5 +1,6 @@
 """The frozen text encoder: any transformers model, from captions to its last hidden state."""
 
+import re
 import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -20,6 +21,7 @@ from discreta.errors import DiscretaError, first_line
 
 # A tokenizer keeps each call's settings, and loading a model borrows torch's global state.
 _ONE_AT_A_TIME = threading.Lock()
+_SURROGATE = re.compile("[\ud800-\udfff]")  # how Python keeps bytes that it cannot decode
 
 
 class TextEncoder:
@@ -30,6 +32,16 @@ class TextEncoder:
         self.config = source.load(transformers.AutoConfig)
         self.width: int = self.config.get_text_config().hidden_size
         self.tokenizer = source.load(transformers.AutoTokenizer)
+        # Without a tokenizer's files, transformers makes one that knows no word.
+        if (
+            source.files
+            and len(self.tokenizer) <= len(self.tokenizer.all_special_ids) + 1
+            and not (Path(source.name, "tokenizer.json").exists())
+        ):
+            raise DiscretaError(
+                f"{source.name}: this text encoder has no tokenizer; "
+                "copy the tokenizer's files into the folder, or give the model's hub name"
+            )
         self.tokenizer.padding_side = self.tokenizer.truncation_side = "right"
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
@@ -81,6 +93,11 @@ class TextEncoder:
         return hidden, mask.bool()
 
     def _tokenize(self, texts: Sequence[str], **options: Any) -> Any:
+        if broken := [text for text in texts if _SURROGATE.search(text)]:
+            raise DiscretaError(
+                f"the text {broken[0][:60]!a} has bytes that are not UTF-8; "
+                "set the terminal, or the file that it came from, to UTF-8"
+            )
         with _ONE_AT_A_TIME:
             return self.tokenizer(list(texts), truncation=True, **options)
 

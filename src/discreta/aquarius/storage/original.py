@@ -11,7 +11,9 @@ import torch
 
 from discreta.aquarius.config import Settings
 from discreta.aquarius.diffusion.unet import UNET, architecture
+from discreta.aquarius.encoders.codec import VaeCodec
 from discreta.aquarius.encoders.sources import Source
+from discreta.aquarius.encoders.text import TextEncoder
 from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.lowbit.packing import unpack_base3, unpack_base4, unpack_signs
 from discreta.aquarius.lowbit.quantizer import Quantized
@@ -42,8 +44,32 @@ def import_original(path: Path, out: Path, text_encoder: str | None, vae: str | 
     names = {"text_encoder": ("text encoder", text_encoder), "vae": ("VAE", vae)}
     sources = {part: Source.find(role, name) for part, (role, name) in names.items() if name}
     file = read_original(path)
-    Components(Settings.model_validate(SETTINGS), sources).write_folder(file, out)
+    parts = Components(Settings.model_validate(SETTINGS), sources)
+    _try_encoders(parts, file.blueprint.config)
+    parts.write_folder(file, out)
     return file
+
+
+def _try_encoders(parts: Components, unet: Mapping[str, Any]) -> None:
+    """Raise unless the encoders that were named load, and fit the UNet."""
+    cpu, widths = torch.device("cpu"), {}
+    try:
+        if source := parts.sources.get("text_encoder"):
+            embeddings, _ = TextEncoder(source, parts.settings.text, cpu)(["a picture"])
+            widths[source] = embeddings.shape[-1], unet["cross_attention_dim"]
+        if source := parts.sources.get("vae"):
+            widths[source] = VaeCodec(source).channels, unet["in_channels"]
+    except DiscretaError as error:
+        raise DiscretaError(
+            f"{error}\nThe original's own encoder folders are in a form that only its code reads. "
+            "Leave out --text-encoder and --vae, and the stock ones are fetched at first use"
+        ) from error
+    for source, (found, needed) in widths.items():
+        if found != needed:
+            raise DiscretaError(
+                f"the {source.role} '{source.name}' gives {found} channels, and the UNet takes "
+                f"{needed}; name the {source.role} that it was trained with"
+            )
 
 
 def read_original(path: Path) -> ModelFile:
@@ -80,7 +106,10 @@ def _convert(metadata: Mapping[str, str], tensors: dict[str, torch.Tensor]) -> M
         packed, shape = tensors.pop(f"{name}.weight"), shapes[f"{name}.weight"]
         is_bits = mode == "binary" and packed.numel() == -(-shape.numel() // 8)
         codes = (unpack_signs if is_bits else unpack)(packed, shape.numel())
-        file.store(name, Quantized(codes, tensors.pop(f"{name}.gscale"), group_size))
+        scales = tensors.pop(f"{name}.gscale").half()  # fp32 in aquarius-lowbit-1
+        if not scales.isfinite().all():
+            raise DiscretaError(f"the scales of {name} are not finite in fp16")
+        file.store(name, Quantized(codes, scales, group_size))
     file.tensors.update(tensors)
     file.check()
     return replace(file, training={"step": int(metadata.get("step", 0))})
