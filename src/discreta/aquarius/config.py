@@ -23,7 +23,6 @@ DEMO: dict[str, Any] = {
     "train.steps": 800,
     "train.eval_every": 400,
     "sampling.steps": 10,
-    "evaluation.backend": "int4",
     "evaluation.count": 150,
 }
 """Further defaults without `data.path`, for the embedded digits."""

@@ -52,7 +52,8 @@ class LabelJudge:
         """Return each image's class, and its features."""
         batches = to_tensor(images, self.size).split(256)
         features = torch.cat([self.features(batch.to(self.device)) for batch in batches])
-        return self.network[1](features).argmax(1).cpu().numpy(), features.double().cpu().numpy()
+        classes = self.network[1](features).argmax(1)
+        return classes.cpu().numpy(), features.cpu().numpy().astype(float)  # MPS has no float64
 
 
 def some_of(data: Labelled, most: int) -> Labelled:
