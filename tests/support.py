@@ -131,3 +131,20 @@ def _confine(spare_bytes):
         most = psutil.Process().memory_info().data + spare_bytes
         resource.setrlimit(resource.RLIMIT_DATA, (most, most))
         resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+
+
+def _redirect(target):
+    if target == "closed pipe":
+        reader, writer = os.pipe()
+        os.close(reader)
+        os.dup2(writer, 2)
+    else:
+        writer = os.open(target, os.O_WRONLY)
+    os.dup2(writer, 1)
+
+
+def status_with_output_to(target, *arguments):
+    process = start([str(word) for word in arguments], partial(_redirect, target))
+    process.join(120)
+    process.kill()
+    return process.exitcode

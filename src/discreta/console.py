@@ -23,6 +23,12 @@ def warn(message: str) -> None:
         warnings.warn(message, stacklevel=2)
 
 
+def duration(seconds: float) -> str:
+    units = {"days": 86_400, "hours": 3600, "minutes": 60}
+    name, size = next(((n, s) for n, s in units.items() if seconds >= 2 * s), ("seconds", 1))
+    return f"{seconds / size:,.{1 if seconds < 10 else 0}f} {name}"
+
+
 def progress(items: Iterable[Any] | None, description: str, **options: Any) -> tqdm:
     """Return a bar that appears only for slow work, and is sparing with a log file."""
     interactive = sys.stderr.isatty() or "ipykernel" in sys.modules

@@ -2,16 +2,22 @@
 
 import base64
 import io
+import os
+import re
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import jinja2
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.font_manager import get_font_names
 
-from discreta.files import replacing, write_text
+from discreta.console import warn
+from discreta.files import head, refuse_to_replace, replacing, writable_folder, write_text
 
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>{{ title }}</title>
@@ -34,6 +40,13 @@ th:first-child, td:first-child { text-align: left; white-space: pre-wrap }
 {% if part.png %}<img alt="{{ part.heading }}" src="data:image/png;base64,{{ encode(part.png) }}">
 {% endif %}{% endfor %}</body></html>
 """
+_SIGNATURE = b"color: #1f2328; max-width: 62rem"  # in every page that any release has written
+_MOST_BYTES = 2**28
+# For the scripts that matplotlib's own font lacks, on Linux, macOS and Windows.
+_FURTHER_FONTS = (
+    *("Noto Sans CJK JP", "Noto Sans CJK SC", "WenQuanYi Zen Hei", "Droid Sans Fallback"),
+    *("Arial Unicode MS", "Hiragino Sans", "Microsoft YaHei", "Malgun Gothic"),
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,22 @@ class Part:
     table: Sequence[Sequence[object]] = ()
     """Rows, of which the first is the header."""
     png: bytes = b""
+
+
+def check_report_folder(folder: Path, pictures: Sequence[str]) -> None:
+    """Raise unless a report, its metrics and `pictures` would replace only an earlier report's."""
+    page = head(writable_folder(folder) / "report.html", _MOST_BYTES)
+    is_ours = {
+        "report.html": _SIGNATURE in page,
+        "metrics.json": re.match(
+            rb'{\n  "(split|step|backend|val_loss)":', head(folder / "metrics.json")
+        ),
+    }
+    for name in pictures:  # the page embeds each
+        picture = head(folder / name, _MOST_BYTES)
+        is_ours[name] = bool(picture) and base64.b64encode(picture) in page
+    there = [name for name in is_ours if os.path.lexists(folder / name)]
+    refuse_to_replace([folder / n for n in there if not (is_ours[n] and is_ours["report.html"])])
 
 
 def write_report(path: Path, title: str, parts: Sequence[Part]) -> None:
@@ -55,9 +84,11 @@ def write_report(path: Path, title: str, parts: Sequence[Part]) -> None:
 @contextmanager
 def plotting() -> Iterator[None]:
     """Set the look of our plots, in which a `$` in a user's text is no formula."""
+    installed = get_font_names()
     with matplotlib.rc_context(
         {
             "text.parse_math": False,
+            "font.family": ["sans-serif", *(font for font in _FURTHER_FONTS if font in installed)],
             "axes.spines.top": False,
             "axes.spines.right": False,
             "font.size": 9,
@@ -71,8 +102,23 @@ def plotting() -> Iterator[None]:
 
 def to_png(figure: Figure) -> bytes:
     out = io.BytesIO()
-    figure.savefig(out, format="png", dpi=110)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "Glyph")
+        figure.savefig(out, format="png", dpi=110)
+    for warning in map(str, (entry.message for entry in caught)):
+        if warning.startswith(("Glyph", "Matplotlib currently does not support")):
+            _warn_of_fonts()
+        else:
+            warn(warning)
     return out.getvalue()
+
+
+@cache  # once, where matplotlib warns for each character of each plot
+def _warn_of_fonts() -> None:
+    warn(
+        "the plots show boxes for characters that their fonts lack; "
+        "for Chinese, Japanese or Korean, install Noto Sans CJK"
+    )
 
 
 def write_png(path: Path, png: bytes) -> None:

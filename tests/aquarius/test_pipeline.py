@@ -108,6 +108,19 @@ def test_impossible_requests_are_refused(pipeline, options):
         pipeline(PROMPT, **options)
 
 
+def test_a_guidance_scale_under_1_is_not_taken_for_1_in_silence(pipeline):
+    with pytest.warns(UserWarning, match="scale of 0 acts as 1"):
+        found = pixels(pipeline, guidance_scale=0)
+    assert np.array_equal(found, pixels(pipeline, guidance_scale=1))
+
+
+@pytest.mark.parametrize("words", [["caf\udce9"], ["a", "--negative-prompt", "caf\udce9"]])
+def test_a_prompt_that_is_not_utf_8_exits_2(aquarius_run, cli, words):
+    status, _, error = cli("aquarius", "sample", aquarius_run, *words)
+    assert status == 2
+    assert "not UTF-8" in error
+
+
 def test_saved_folders_and_packed_files_stand_alone(aquarius_run, pipeline, cli):
     shutil.copytree(aquarius_run, "run")
     load("run").save_pretrained("folder")

@@ -1,5 +1,6 @@
 """What the `discreta aquarius` commands do, and print."""
 
+import os
 import re
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
@@ -8,19 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from discreta.aquarius.config import Config
+from discreta.aquarius.evaluation.duration import seconds_a_step
 from discreta.aquarius.evaluation.report import write_results
-from discreta.aquarius.evaluation.scoring import evaluate, generate
-from discreta.aquarius.pipeline import AquariusPipeline
+from discreta.aquarius.evaluation.scoring import evaluate, generate_each
+from discreta.aquarius.pipeline import AquariusPipeline, EncodedPrompts, picture_size
 from discreta.aquarius.run import workflow
 from discreta.aquarius.storage.model_file import PACKED
 from discreta.aquarius.storage.original import import_original
 from discreta.aquarius.storage.stored import StoredModel
-from discreta.console import is_main_process
+from discreta.console import duration, is_main_process, note
 from discreta.errors import DiscretaError
-from discreta.files import existing, read_json, replacing, unused_folder
+from discreta.files import existing, read_json, replacing, unused_folder, writable_folder
 from discreta.training.evaluating import print_results, report_folder
 from discreta.training.logs import read_rows
 from discreta.training.run_folder import enclosing_run
+
+_LONG_SECONDS = 10
 
 
 def train(arguments: Namespace) -> None:
@@ -28,12 +32,15 @@ def train(arguments: Namespace) -> None:
     if is_main_process():
         metrics = read_json(run / "report" / "metrics.json")
         print(*_summary(metrics), sep="\n")
-        print(f"model:   {run / 'model'} (packed UNet: {metrics['file_bytes'] / 1e6:.2f} MB)")
+        weights = f"the last checkpoint, of step {metrics['step']:,}"
+        size = f"packed UNet: {metrics['file_bytes'] / 1e6:.2f} MB"
+        print(f"model:   {run / 'model'} ({weights}; {size})")
         print(f"samples: {run / 'report' / 'samples.png'}")
         print(f"report:  {run / 'report' / 'report.html'}")
 
 
 def sample(arguments: Namespace) -> None:
+    writable_folder(arguments.out)
     backend = (
         "unpack" if arguments.low_memory and arguments.backend == "auto" else arguments.backend
     )
@@ -49,15 +56,17 @@ def sample(arguments: Namespace) -> None:
     prompts = pipeline.encode_prompt(arguments.prompts, arguments.negative_prompt)
     pipeline.release_text_encoder()
     sizes = {key: getattr(arguments, key) for key in ("height", "width", "batch_size")}
-    images = generate(pipeline, prompts, **sizes, **_sampling_options(arguments))
+    _announce_long_work(pipeline, prompts, arguments)
+    images = generate_each(pipeline, prompts, **sizes, **_sampling_options(arguments))
     for index, (image, prompt) in enumerate(zip(images, arguments.prompts, strict=True)):
         path = _free_name(arguments.out, index, prompt)
         with replacing(path) as scratch:
             image.save(scratch)
-        print(path)
+        print(path, flush=True)
 
 
 def eval_(arguments: Namespace) -> None:
+    report = report_folder(arguments.run, arguments.out, usual=False, pictures=["samples.png"])
     pipeline = AquariusPipeline.from_pretrained(
         arguments.run, arguments.backend, device=arguments.device
     )
@@ -68,7 +77,6 @@ def eval_(arguments: Namespace) -> None:
         arguments.clip_model,
         **_sampling_options(arguments),
     )
-    report = arguments.out or report_folder(arguments.run, usual=False)
     run = enclosing_run(arguments.run)
     write_results(report, images, prompts, read_rows(run) if run else [], metrics)
     print_results(metrics, "\n".join(_summary(metrics)), report, arguments.json)
@@ -76,6 +84,7 @@ def eval_(arguments: Namespace) -> None:
 
 def pack(arguments: Namespace) -> None:
     out: Path = arguments.out
+    writable_folder(out.parent)
     if out.exists():
         try:
             PACKED.peek(out)
@@ -103,11 +112,28 @@ def _sampling_options(arguments: Namespace) -> dict[str, Any]:
     }
 
 
+def _announce_long_work(
+    pipeline: AquariusPipeline, prompts: EncodedPrompts, arguments: Namespace
+) -> None:
+    settings = pipeline.settings
+    height, width = picture_size(pipeline, arguments.height, arguments.width)
+    seconds = seconds_a_step(
+        pipeline, prompts[:1], height * width, guidance_scale=arguments.guidance_scale
+    )
+    steps = len(prompts) * (arguments.steps or settings.sampling.steps)
+    if seconds and seconds * steps > _LONG_SECONDS:
+        note(
+            f"sampling at {width} x {height} px will take roughly {duration(seconds * steps)}: "
+            f"{steps:,} steps of {duration(seconds)}"
+        )
+        pipeline.set_progress_bar_config(delay=0)
+
+
 def _free_name(folder: Path, index: int, prompt: str) -> Path:
     """Return a name from the prompt's words that overwrites nothing."""
     words = re.sub(r"[\W_]+", "-", prompt.lower())[:50].strip("-") or "image"
     names = (folder / f"{number:03d}-{words}.png" for number in count(index))
-    return next(path for path in names if not path.exists())
+    return next(path for path in names if not os.path.lexists(path))
 
 
 def _summary(metrics: Mapping[str, Any]) -> Iterator[str]:

@@ -213,7 +213,9 @@ class AquariusPipeline(DiffusionPipeline):
         scale = settings.sampling.guidance_scale if asked is None else asked
         if not 0 <= scale < math.inf:
             raise DiscretaError(f"the guidance scale must be 0 or more, and is {scale}")
-        scale = max(scale, 1)  # as in diffusers, anything up to 1 is no guidance
+        if scale < 1:
+            warn(f"a guidance scale of {scale:g} acts as 1, which is no guidance, as in diffusers")
+            scale = 1
         if scale > 1 and not settings.diffusion.caption_dropout and not has_negative:
             warn("this model never trained on the empty caption, which guidance compares against")
         if scale == 1 and has_negative:
@@ -228,14 +230,8 @@ class AquariusPipeline(DiffusionPipeline):
         generator: Any,
         given: Tensor | None,
     ) -> Tensor:
-        settings, factor = self.settings, self.codec.factor
-        sides = [settings.height if height is None else height]
-        sides.append(settings.width if width is None else width)
-        if any(side % factor or not 0 < side <= MAX_SIDE for side in sides):
-            raise DiscretaError(
-                f"height and width must be multiples of {factor}, up to {MAX_SIDE}, and are {sides}"
-            )
-        shape = (count, self.codec.channels, *(side // factor for side in sides))
+        sides = picture_size(self, height, width)
+        shape = (count, self.codec.channels, *(side // self.codec.factor for side in sides))
         if given is not None and given.shape != shape:
             raise DiscretaError(f"the latents must have the shape {shape}")
         if isinstance(generator, list) and len(generator) != count:
@@ -275,3 +271,15 @@ class AquariusPipeline(DiffusionPipeline):
         if output_type == "np":
             return unit.permute(0, 2, 3, 1).cpu().numpy()
         return unit if output_type == "pt" else to_images(unit)
+
+
+def picture_size(pipeline: AquariusPipeline, height: int | None, width: int | None) -> list[int]:
+    """Return the height and width that were asked for, or else the model's own."""
+    settings, factor = pipeline.settings, pipeline.codec.factor
+    sides = [settings.height if height is None else height]
+    sides.append(settings.width if width is None else width)
+    if any(side % factor or not 0 < side <= MAX_SIDE for side in sides):
+        raise DiscretaError(
+            f"height and width must be multiples of {factor}, up to {MAX_SIDE}, and are {sides}"
+        )
+    return sides

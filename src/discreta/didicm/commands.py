@@ -30,13 +30,13 @@ def train(arguments: Namespace) -> None:
 def eval_(arguments: Namespace) -> None:
     trained = Classifier.load(arguments.run, arguments.device)
     classifier = _with_sampler(trained, arguments)
+    usual = classifier is trained and not arguments.data
+    report = report_folder(arguments.run, arguments.out, usual, pictures=["trajectories.png"])
     if arguments.data:
         split, parts = arguments.data, all_under(arguments.data, classifier)
     else:
         split, data = held_out(classifier)
         parts = [data]
-    usual = classifier is trained and not arguments.data
-    report = arguments.out or report_folder(arguments.run, usual)
     metrics = evaluate(classifier, split, *parts, report=report)
     print_results(metrics, _summary(metrics), report, arguments.json)
 

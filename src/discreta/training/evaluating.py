@@ -3,13 +3,13 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from discreta.console import note
 from discreta.errors import DiscretaError
-from discreta.files import PathLike, existing
+from discreta.files import PathLike, existing, nearest_existing
 from discreta.training.run_folder import enclosing_run
 
 
@@ -36,14 +36,18 @@ def splits_as_trained(make: Callable[[], S], fingerprint: str | None, path: str 
     return splits
 
 
-def report_folder(model: PathLike, usual: bool) -> Path:
+def report_folder(model: PathLike, out: Path | None, usual: bool, pictures: Sequence[str]) -> Path:
     """Return where an evaluation writes. One with other settings spares the run's own report."""
-    path = existing(model)
-    home = enclosing_run(path) or (path if path.is_dir() else path.parent)
-    folder = home / "report" if usual else home / "report" / "other"
-    if os.access(next(p for p in (folder, *folder.parents) if p.exists()), os.W_OK):
-        return folder
-    return Path(tempfile.mkdtemp(prefix="discreta-report-"))  # the model is someone else's
+    from discreta.report import check_report_folder  # matplotlib takes a second
+
+    path, run = existing(model), enclosing_run(model)
+    home = run or (path if path.is_dir() else path.parent)
+    folder = out or (home / "report" if usual else home / "report" / "other")
+    if not out and not os.access(nearest_existing(folder), os.W_OK):
+        return Path(tempfile.mkdtemp(prefix="discreta-report-"))  # the model is someone else's
+    if out or not run:
+        check_report_folder(folder, pictures)
+    return folder
 
 
 def print_results(metrics: Mapping[str, Any], summary: str, report: Path, as_json: bool) -> None:

@@ -13,7 +13,7 @@ import discreta
 from discreta.config import flatten
 from discreta.console import note
 from discreta.errors import DiscretaError
-from discreta.files import PathLike, existing, read_json, write_json, write_text
+from discreta.files import PathLike, existing, read_json, writable_folder, write_json, write_text
 from discreta.training.checkpoints import Checkpoints
 from discreta.training.config import RunConfig
 from discreta.training.world import World
@@ -32,6 +32,7 @@ def with_paths(config: C, model: str, data_path: str | None, has_datasets: bool)
     data = existing(data_path).resolve() if data_path else None
     name = data.stem if data else "dataset" if has_datasets else "digits"
     folder = config.output_dir or str(Path("runs", f"{model}-{name}"))
+    writable_folder(folder)
     return config.updated({"output_dir": folder, "data.path": data})
 
 
@@ -112,7 +113,7 @@ def lock(folder: Path) -> Iterator[None]:
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        file = (folder / ".lock").open("w")
+        file = (folder / ".lock").open("a")
     except OSError as error:
         raise DiscretaError(f"{folder}: cannot write there: {error.strerror}") from error
     with file:

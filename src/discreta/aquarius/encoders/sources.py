@@ -1,5 +1,6 @@
 """Where a frozen model comes from: the Hugging Face hub, or a folder."""
 
+import filecmp
 import hashlib
 import shutil
 from dataclasses import dataclass
@@ -46,6 +47,12 @@ class Source:
     def files(self) -> list[Path]:
         """The files of a model in a folder; none for one on the hub."""
         return files_in(Path(self.name), _MODEL_FILES) if Path(self.name).is_absolute() else []
+
+    def can_join(self, folder: Path) -> bool:
+        """Return whether `copy_to` would lose nothing: `folder` holds no other model's files."""
+        there = files_in(folder, _MODEL_FILES) if folder.is_dir() else []
+        twins = [(file, Path(self.name, file.name)) for file in there]
+        return all(twin.exists() and filecmp.cmp(file, twin, False) for file, twin in twins)
 
     def copy_to(self, folder: Path) -> None:
         if folder.is_dir() and _digest(folder) == self.revision:
@@ -98,8 +105,8 @@ def _hub_commit(role: str, name: str, revision: str | None) -> str:
     except Exception as error:  # the hub's client raises errors of many families
         raise DiscretaError(
             f"the {role} '{name}' is no folder here, and cannot be fetched from the Hugging Face "
-            f"hub ({first_line(error)[:160]}). Check the name and the network, or download it "
-            "elsewhere and give its folder"
+            f"hub ({first_line(error).rstrip('.')}). Check the name and the network, or "
+            "download it elsewhere and give its folder"
         ) from error
     return Path(path).parents[len(Path(subfolder).parts)].name
 

@@ -67,7 +67,7 @@ def write_run_report(
     if history:
         with plotting():
             parts.append(Part("Curves", _saturation(history), png=to_png(_curves(history))))
-    grids = sorted(folder.glob("samples/step-*.png"), reverse=True)
+    grids = sorted(folder.glob(f"samples/step-{'[0-9]' * 8}.png"), reverse=True)
     for grid in grids[:: max(1, -(-len(grids) // _MOST_GRIDS))]:
         heading = f"Step {int(grid.stem.removeprefix('step-')):,}"
         parts.append(Part(heading, "The averaged weights, on fixed seeds.", png=grid.read_bytes()))

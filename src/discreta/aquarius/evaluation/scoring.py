@@ -1,6 +1,6 @@
 """Generating images from a pipeline, and measuring how well they follow their prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,24 +21,26 @@ from discreta.training.evaluating import splits_as_trained
 _GRID_MOST, _GRID_CAPTIONS = 30, 8
 
 
-def generate(
+def generate(*arguments: Any, **options: Any) -> list[Image.Image]:
+    return list(generate_each(*arguments, **options))
+
+
+def generate_each(
     pipeline: AquariusPipeline,
     prompts: EncodedPrompts,
     rows: Sequence[int] | None = None,
     seed: int = 0,
     batch_size: int | None = None,
     **options: Any,
-) -> list[Image.Image]:
-    """Return an image for each of `rows` of the prompts. Image i has the seed `seed` + i."""
+) -> Iterator[Image.Image]:
+    """Yield an image for each of `rows` of the prompts. Image i has the seed `seed` + i."""
     rows = list(range(len(prompts)) if rows is None else rows)
     positions = pipeline.settings.height * pipeline.settings.width // pipeline.codec.factor**2
     size = batch_size or max(1, (2**15 if pipeline.device.type == "cuda" else 2**11) // positions)
-    images = []
     for start in progress(range(0, len(rows), size), "generating"):
         batch = rows[start : start + size]
         seeds = [torch.Generator().manual_seed(seed + start + i) for i in range(len(batch))]
-        images += pipeline(prompts[batch], generator=seeds, **options).images
-    return images
+        yield from pipeline(prompts[batch], generator=seeds, **options).images
 
 
 def _class_prompts(classes: Sequence[str], data: DataSection) -> list[str]:

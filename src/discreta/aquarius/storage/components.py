@@ -11,9 +11,10 @@ from pydantic import ValidationError
 
 from discreta.aquarius.config import Settings
 from discreta.aquarius.encoders.sources import Source
-from discreta.aquarius.storage.model_file import ATTACHED, FILE_NAME, ModelFile
+from discreta.aquarius.storage.model_file import ATTACHED, FILE_NAME, PACKED, ModelFile
 from discreta.config import explain, merge
 from discreta.errors import DiscretaError
+from discreta.files import head, refuse_to_replace
 
 MAX_ATTACHED_BYTES = 8_000_000  # a local encoder up to this size travels inside a packed file
 # Each part's folder, with its role in messages and the section and key of its name.
@@ -75,6 +76,9 @@ class Components:
 
     def write_folder(self, file: ModelFile, folder: Path) -> None:
         """Write a model folder, with a copy of each local encoder."""
+        if PACKED.name.encode() not in head(folder / FILE_NAME, 2**24):
+            others = [p for p in self.local if not self.sources[p].can_join(folder / p)]
+            refuse_to_replace([*folder.glob(FILE_NAME), *(folder / part for part in others)])
         self.copy_encoders(folder)
         tensors, pipeline = _without_attachments(file), self.described(self.local)
         replace(file, tensors=tensors, pipeline=pipeline).write(folder / FILE_NAME)

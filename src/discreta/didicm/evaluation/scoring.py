@@ -53,8 +53,8 @@ def evaluate(
     if report is not None:
         from discreta.didicm.evaluation.report import write_evaluation  # matplotlib takes a second
 
-        write_json(report / "metrics.json", metrics)
         write_evaluation(report, classifier, parts[0], outcomes, metrics)
+        write_json(report / "metrics.json", metrics)
     return metrics
 
 

@@ -19,11 +19,12 @@ from discreta.didicm.config import Config
 from discreta.didicm.evaluation.scoring import evaluate
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.run.plan import make_plan
-from discreta.didicm.run.study_tables import Result, write_tables
+from discreta.didicm.run.study_tables import Result, check_tables, write_tables
 from discreta.didicm.run.task import calibrated
 from discreta.didicm.run.workflow import fit
 from discreta.errors import DiscretaError
 from discreta.files import read_json, write_json
+from discreta.streams import lasting_streams
 from discreta.training.checkpoints import Checkpoint, Checkpoints
 from discreta.training.config import VersionedDocument
 from discreta.training.logs import read_rows
@@ -124,6 +125,7 @@ def run_study(study: Study) -> Path:
     folder, cells = Path(study.output_dir).expanduser(), list(study.cells())
     if not cells:
         raise DiscretaError("an axis of the study's grid has no values")
+    check_tables(folder)
     with lock(folder):
         rates: Sequence[float | None] = study.learning_rates or [None]
         first, *others = dict.fromkeys(study.seeds)
@@ -156,6 +158,7 @@ def _run_all(runs: Sequence[Run], jobs: int) -> None:
         list(pool.map(_run, waiting))
 
 
+@lasting_streams()  # a job's process has streams of its own
 def _run(planned: Run) -> None:
     """Train one run, and evaluate both its best checkpoint and its last."""
     run, splits = fit(planned.config)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from discreta.files import format_csv, write_text
+from discreta.files import format_csv, head, refuse_to_replace, write_text
 from discreta.report import plotting, to_png, write_png
 
 _CHECKPOINTS = {"best": "Best checkpoint by validation", "last": "Last checkpoint"}
@@ -38,6 +38,17 @@ class Result:
 
 
 Groups = dict[tuple[str, str], list[Result]]
+
+
+def check_tables(folder: Path) -> None:
+    """Raise unless `write_tables` would replace only an earlier study's files."""
+    has_table = head(folder / "study.md").startswith("Mean ± standard deviation over".encode())
+    is_ours = {
+        folder / "study.md": has_table,
+        folder / "study.csv": head(folder / "study.csv").startswith(b'"condition","model"'),
+        folder / "study.png": has_table and b"Matplotlib" in head(folder / "study.png"),
+    }
+    refuse_to_replace([path for path, ours in is_ours.items() if path.exists() and not ours])
 
 
 def write_tables(folder: Path, results: Sequence[Result]) -> None:
