@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.environ.setdefault(variable, value)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
-        commands = importlib.import_module(f"discreta.{arguments.model}.commands")
+        commands = importlib.import_module(arguments.module)
         getattr(commands, arguments.function)(arguments)
         print(end="", flush=True)  # results that cannot be written are an error too
     except StoppedError as stop:
@@ -63,8 +63,14 @@ def _commands(models: Any, model: str, summary: str) -> Callable[[str, str], Par
 
     def add(name: str, summary: str) -> Parser:
         parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        parser.set_defaults(function=f"{name}_" if name in ("eval", "import") else name)
+        function = f"{name}_" if name in ("eval", "import") else name
+        parser.set_defaults(module=f"discreta.{model}.commands", function=function)
         return parser
+
+    inspect = add("inspect", "show how train would read the data, and what it would leave out")
+    inspect.add_argument("path", metavar="PATH", help="a folder, a table or a shard")
+    inspect.add_argument("--json", action="store_true", help="print one JSON object")
+    inspect.set_defaults(module="discreta.inspection")  # a model's package would import torch
 
     return add
 

@@ -5,7 +5,7 @@ import pytest
 from support import CAPTIONS, write_captioned, write_classes
 
 from discreta import DiscretaError
-from discreta.data.caption_layouts import read_captioned
+from discreta.data.dataset import read_captioned
 
 LAYOUTS = ["jsonl", "csv", "coco", "txt"]
 
@@ -13,7 +13,7 @@ LAYOUTS = ["jsonl", "csv", "coco", "txt"]
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_the_same_images_and_captions(tmp_path, layout):
     (tmp_path / "README.txt").write_text("My pictures")
-    data = read_captioned(write_captioned(tmp_path, layout))["train"]
+    data = read_captioned(write_captioned(tmp_path, layout)).splits["train"]
     found = {Path(data.images.path(i)).name: list(c) for i, c in enumerate(data.captions)}
     assert list(found.items()) == list(CAPTIONS.items())
 
@@ -23,12 +23,14 @@ def test_coco_s_own_layout_gives_both_splits(tmp_path):
     for name in ("train2017", "val2017"):
         listing = write_captioned(tmp_path / name, "coco") / "captions.json"
         listing.rename(tmp_path / "annotations" / f"captions_{name}.json")
-    folders = {k: Path(v.images.path(0)).parent.name for k, v in read_captioned(tmp_path).items()}
+    folders = {
+        k: Path(v.images.path(0)).parent.name for k, v in read_captioned(tmp_path).splits.items()
+    }
     assert folders == {"train": "train2017", "validation": "val2017"}
 
 
 def test_class_folders_are_left_to_the_labelled_reader(tmp_path):
-    assert read_captioned(write_classes(tmp_path, ["a", "b"])) == {}
+    assert read_captioned(write_classes(tmp_path, ["a", "b"])).is_labelled
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -78,3 +78,45 @@ def test_a_photo_of_108_megapixels_opens_without_a_warning_or_a_filter(recwarn):
     warnings.simplefilter("always")
     assert upright_size("a.jpg") == (12000, 9000)
     assert not recwarn
+
+
+def test_a_phone_s_heic_is_upright_and_pillow_stays_as_it_was():
+    path = Path(__file__).with_name("turned.heic")  # 128 x 64, orange on the left, orientation 6
+    shown = read_image(path)
+    assert shown.size == upright_size(path) == (64, 128)
+    assert np.abs(np.array(shown.getpixel((32, 16))) - ORANGE).max() <= 6
+    assert "HEIF" not in Image.OPEN
+    Path("cut.heic").write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(DiscretaError, match=r"cut\.heic"):
+        check_image("cut.heic")
+
+
+def exif_block(*entries):
+    body = b"".join(struct.pack("<HHII", *entry) for entry in entries)
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(entries)) + body + bytes(4)
+
+
+TURNED = (0x0112, 3, 1, 6)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow's, about the block
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
+@pytest.mark.parametrize(
+    ("block", "size"),
+    [
+        pytest.param(exif_block(TURNED, (0x011A, 2, 4, 0x616263)), (16, 32), id="wrong type"),
+        pytest.param(exif_block((0x010F, 2, 99, 9999), TURNED), (16, 32), id="wild offset"),
+        pytest.param(exif_block(TURNED, (0x8769, 4, 1, 9999)), (16, 32), id="wild pointer"),
+        pytest.param(exif_block(TURNED)[:12], (32, 16), id="cut short"),
+        pytest.param(b"Exif\0\0not a TIFF header", (32, 16), id="no header"),
+    ],
+)
+def test_malformed_exif_is_read_and_upright_where_it_can_be(name, block, size):
+    picture(0, (32, 16)).save(name, exif=block)
+    assert read_image(name).size == upright_size(name) == to_image(read_image(name)).size == size
+
+
+def test_bytes_and_an_open_file_read_as_the_path_does():
+    picture(0).save("a.png")
+    with Path("a.png").open("rb") as file:
+        assert to_image(file) == to_image(Path("a.png").read_bytes()) == read_image("a.png")

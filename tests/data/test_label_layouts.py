@@ -7,9 +7,13 @@ import pytest
 from support import picture, write_classes
 
 from discreta import DiscretaError
-from discreta.data.label_layouts import read_labelled
+from discreta.data import dataset
 
 CLEAN = "file,label\na.png,01\nb.png,NA\nc.png,None\nd.png,=A1\n"
+
+
+def read_labelled(path):
+    return dataset.read_labelled(path).splits
 
 
 def names(data):

@@ -11,6 +11,8 @@ from discreta.data.images import DatasetImages
 from discreta.data.labelled import Labelled
 from discreta.errors import DiscretaError, first_few
 
+CAPTION_TEMPLATE = "a photo of a {}"
+
 
 @dataclass(frozen=True)
 class Captioned(Split):

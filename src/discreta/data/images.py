@@ -5,20 +5,24 @@ import os
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from PIL import Image
 
 from discreta.console import note, progress
-from discreta.data.decoding import check_image, read_image, to_image, upright_size
+from discreta.data.decoding import Encoded, check_image, read_image, to_image, upright_size
+from discreta.data.depth import PixelRange
 from discreta.errors import DiscretaError
+from discreta.files import PathLike
 
 T = TypeVar("T")
 
 
 class Images(Protocol):
+    pixel_range: PixelRange | None = None
+    """Black and white in the images of more than 8 bits. Without it, their usual range."""
+
     def __len__(self) -> int: ...
 
     def load(self, index: int) -> Image.Image: ...
@@ -39,11 +43,11 @@ class Images(Protocol):
 class FileImages(Images):
     """Files under `root`. Their names share one buffer, which forked workers never copy."""
 
-    def __init__(self, root: Path, paths: Iterable[str]) -> None:
-        self._root = root
+    def __init__(self, root: PathLike, paths: Iterable[str]) -> None:
+        self._root = prefix = f"{root}".removesuffix(os.sep) + os.sep
         self._names, self._ends = bytearray(), array("q", [0])
         for path in paths:
-            self._names += os.fsencode(path.removeprefix(f"{root}{os.sep}"))
+            self._names += os.fsencode(path.removeprefix(prefix))
             self._ends.append(len(self._names))
 
     def __len__(self) -> int:
@@ -53,27 +57,35 @@ class FileImages(Images):
         return bytes(self._names[self._ends[index] : self._ends[index + 1]])
 
     def path(self, index: int) -> str:
-        # pathlib would intern every file's name, for as long as the process lives.
-        return os.path.join(self._root, os.fsdecode(self._name(index)))  # noqa: PTH118
+        name = os.fsdecode(self._name(index))
+        return name if name.startswith(os.sep) else self._root + name
+
+    def encoded(self, index: int) -> Encoded:
+        return self.path(index)
 
     def load(self, index: int) -> Image.Image:
-        return read_image(self.path(index))
+        return read_image(self.encoded(index), self.pixel_range)
 
     def size(self, index: int) -> tuple[int, int]:
-        return upright_size(self.path(index))
+        return upright_size(self.encoded(index))
 
     def identity(self, index: int) -> bytes:
         return b"%s %d" % (self._name(index), self._status(index).st_size)
 
     def stamp(self, index: int) -> bytes:
         status = self._status(index)
-        return b"%s %d %d" % (self.identity(index), status.st_mtime_ns, status.st_ctime_ns)
+        stamp = b"%s %d %d" % (self.identity(index), status.st_mtime_ns, status.st_ctime_ns)
+        return stamp + b" %r %r" % self.pixel_range if self.pixel_range else stamp
+
+    def file(self, index: int) -> str:
+        """Return the file on disk that holds the image."""
+        return self.path(index)
 
     def _status(self, index: int) -> os.stat_result:
         try:
-            return os.stat(self.path(index))  # noqa: PTH116
+            return os.stat(self.file(index))  # noqa: PTH116
         except OSError as error:
-            raise DiscretaError(f"{self.path(index)}: {error.strerror}") from error
+            raise DiscretaError(f"{self.file(index)}: {error.strerror}") from error
 
 
 class ArrayImages(Images):
@@ -106,7 +118,7 @@ class DatasetImages(Images):
         return len(self._dataset)
 
     def load(self, index: int) -> Image.Image:
-        return to_image(self._dataset[int(index)][0])
+        return to_image(self._dataset[int(index)][0], self.pixel_range)
 
     def identity(self, index: int) -> bytes:
         return b"%d" % index  # the pixels may come from a random transform
@@ -140,7 +152,7 @@ def readable(images: Images, rows: np.ndarray, skip_damaged: bool) -> np.ndarray
 
     def problem(row: int) -> str | None:
         try:
-            check(images.path(row))
+            check(images.encoded(row))
         except DiscretaError as error:
             return str(error)
         return None

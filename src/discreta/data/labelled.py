@@ -1,7 +1,9 @@
 """Images with one label each."""
 
 import hashlib
-from collections.abc import Sequence
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -57,9 +59,18 @@ class Labelled(Split):
     def subset(self, selection: np.ndarray) -> Self:
         return replace(self, rows=self.rows[selection], labels=self.labels[selection])
 
+    def renamed(self, names: Mapping[str, str]) -> Self:
+        """Return these images with some classes renamed. Those that get one name become one."""
+        spelt = [names.get(name, name) for name in self.classes]
+        index = {name: i for i, name in enumerate(dict.fromkeys(spelt))}
+        mapping = np.array([index[name] for name in spelt], np.int32)
+        return replace(self, labels=mapping[self.labels], classes=list(index))
+
     def matched_to(self, classes: list[str], what: str) -> Self:
         """Return these images with their labels matched by name to `classes`."""
-        index = {name: i for i, name in enumerate(classes)}
+        plain = {plain_label(name): i for i, name in enumerate(classes)}
+        index = {name: plain[key] for name in self.classes if (key := plain_label(name)) in plain}
+        index |= {name: i for i, name in enumerate(classes)}
         used = [self.classes[label] for label in np.unique(self.labels)]
         if unknown := [repr(name) for name in used if name not in index]:
             raise DiscretaError(f"{what} has classes that training lacks: {first_few(unknown)}")
@@ -72,3 +83,9 @@ class Labelled(Split):
         for row in self.rows:
             digest.update(self.images.identity(int(row)))
         return digest.hexdigest()[:16]
+
+
+def plain_label(name: str) -> str:
+    """Return what the spellings of a label share that differ in white space or Unicode form."""
+    visible = re.sub("[\u200b\ufeff]", "", name)
+    return " ".join(unicodedata.normalize("NFC", visible).split())

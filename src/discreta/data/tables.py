@@ -3,113 +3,119 @@
 import csv
 import io
 import json
-import os
-import unicodedata
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from discreta.data.folders import by_split, subfolders
-from discreta.errors import DiscretaError, first_few
+from discreta.data.parquet_files import open_parquet, reading
+from discreta.errors import DiscretaError
 from discreta.files import read_text
 
-FILE_COLUMNS = (
-    *("file_name", "file", "path", "filename", "file_path", "filepath"),
-    *("image", "image_path", "image_name", "image_file", "img"),
-)
-TABLE_SUFFIXES = (".csv", ".tsv")
+Names = Sequence[tuple[str, ...]]
+"""The names of a column, in tiers. A later tier counts only where the earlier ones are absent."""
+
+FILE_COLUMNS: Names = [
+    (
+        *("file_name", "file", "path", "filename", "file_path", "filepath"),
+        *("image", "image_path", "image_name", "image_file", "img"),
+    ),
+    (
+        "filepaths",
+        "filenames",
+        "files",
+        "images",
+        "fname",
+        "image_filename",
+        "img_path",
+        "img_name",
+    ),
+    ("image_id", "img_id", "file_id", "id_code", "image_url", "photo", "picture"),
+    ("id",),
+    ("name",),
+]
+CSV_SUFFIXES = (".csv", ".tsv")
+TABLE_SUFFIXES = (*CSV_SUFFIXES, ".jsonl", ".parquet", "annotations.txt")
 
 
 @dataclass(frozen=True)
 class Table:
-    """Rows by their line number. Column names are in lower case, with `_` for spaces."""
+    """Cells by the name of their column, as the file spells it."""
 
-    path: Path
-    columns: list[str]
-    rows: dict[int, dict[str, Any]]
+    path: str
+    columns: dict[str, list[Any]]
+    lines: list[int]
+    """Where each row is in the file."""
 
-    def column(self, names: Sequence[str], role: str) -> str:
-        """Return the one column that has one of `names`."""
-        found = [column for column in self.columns if column in names]
+    def column(self, names: Names, role: str) -> str | None:
+        return find_column(list(self.columns), names, role, self.path)
+
+    def lacks(self, names: Names, role: str) -> DiscretaError:
+        return no_column(list(self.columns), names, role, self.path)
+
+
+def normal(column: str) -> str:
+    """Return a column's name in lower case, with `_` for spaces."""
+    return "_".join(column.lower().replace("-", " ").split())
+
+
+def find_column(columns: Sequence[str], names: Names, role: str, source: str) -> str | None:
+    for tier, spellings in enumerate(names):
+        spellings += tuple(name.replace("_", "") for name in spellings if tier)  # as in ImageId
+        found = [column for column in columns if normal(column) in spellings]
         if len(found) > 1:
             raise DiscretaError(
-                f"{self.path}: columns {' and '.join(found)} could each be the {role}; rename one"
+                f"{source}: columns {' and '.join(found)} could each be the {role}; rename one"
             )
-        if not found:
-            raise DiscretaError(
-                f"{self.path}: no {role} column; name one {' or '.join(names[:3])}. "
-                f"The columns are: {', '.join(self.columns)}"
-            )
-        return found[0]
-
-    def files(self) -> list[str]:
-        """Return the image that each row names."""
-        column = self.column(FILE_COLUMNS, "file name")
-        for line, row in self.rows.items():
-            if not row.get(column) or not isinstance(row[column], str):
-                raise DiscretaError(f"{self.path}, line {line}: no file name in '{column}'")
-        folder = self.path.parent
-        named_alike = by_split(subfolders(folder)).get(next(iter(by_split([self.path])), ""))
-        places = [folder, named_alike or folder / self.path.stem, folder / "images"]
-        return locate([row[column] for row in self.rows.values()], places, self.path)
+        if found:
+            return found[0]
+    return None
 
 
-def locate(names: Sequence[str], places: Sequence[Path], source: Path) -> list[str]:
-    """Return the files that `source` lists, in the first of `places` that holds any of them."""
-    names = [name.strip().replace("\\", "/") for name in names]
-
-    def find(place: Path, name: str) -> str | None:
-        # macOS spells accents in file names differently from a typed table.
-        for form in (name, *(unicodedata.normalize(f, name) for f in ("NFC", "NFD"))):
-            if os.path.isfile(path := os.path.normpath(place / form)):  # noqa: PTH113
-                return path
-        return None
-
-    place = next((p for p in places if any(find(p, name) for name in names[:100])), places[0])
-    found = [find(place, name) for name in names]
-    if missing := [name for name, path in zip(names, found, strict=True) if path is None]:
-        raise DiscretaError(
-            f"{source}: {len(missing):,} of its images are not in {place}: {first_few(missing)}"
-        )
-    return [path for path in found if path]
+def no_column(columns: Sequence[str], names: Names, role: str, source: str) -> DiscretaError:
+    return DiscretaError(
+        f"{source}: no {role} column; name one {' or '.join(names[0][:3])}. "
+        f"The columns are: {', '.join(columns)}"
+    )
 
 
-def read_table(path: Path) -> Table:
-    table = _read_jsonl(path) if path.suffix.lower() == ".jsonl" else _read_csv(path)
-    if not table.rows:
+def read_table(path: str) -> Table:
+    readers = {".jsonl": _read_jsonl, ".parquet": _read_parquet, ".txt": _read_annotations}
+    table = readers.get(Path(path).suffix.lower(), _read_csv)(path)
+    if not table.lines:
         raise DiscretaError(f"{path}: the table has no rows")
     return table
 
 
-def _normalise(names: Iterable[str]) -> list[str]:
-    return ["_".join(name.lower().replace("-", " ").split()) for name in names]
-
-
-def _read_csv(path: Path) -> Table:
-    text = read_text(path)
-    lines = text.split("\n", 20)[:20]
-    # The header is the first line that, split at one of the delimiters, has a file column.
-    headers = (
-        (number, delimiter)
-        for number, line in enumerate(lines)
-        for delimiter in ",;\t|"
-        if len(cells := next(csv.reader([line[:10_000]], delimiter=delimiter), [])) > 1
-        and set(_normalise(cells)) & set(FILE_COLUMNS)
+def _header(lines: list[str], path: str) -> tuple[int, str]:
+    """Return the first line that, split at some delimiter, has a file column; and the delimiter."""
+    for names in (FILE_COLUMNS[:1], FILE_COLUMNS):
+        known = {name.replace("_", "") for tier in names for name in tier}
+        for number, line in enumerate(lines):
+            for delimiter in ",;\t|":
+                cells = next(csv.reader([line[:100_000]], delimiter=delimiter), [])
+                if len(cells) > 1 and known & {normal(cell).replace("_", "") for cell in cells}:
+                    return number, delimiter
+    if normal(lines[0]).replace("_", "") in known:  # a list of test images, without labels
+        return 0, ","
+    raise DiscretaError(
+        f"{path}: no header that names a file_name, file, path or id column and another; "
+        f"the first line is {lines[0][:200]!r}"
     )
-    skipped, delimiter = next(headers, (None, ""))
-    if skipped is None:
-        raise DiscretaError(
-            f"{path}: no header that names a file_name, file or path column and another; "
-            f"the first line is {lines[0][:200]!r}"
-        )
+
+
+def _read_csv(path: str) -> Table:
+    text = read_text(Path(path))
+    skipped, delimiter = _header(text.split("\n", 20)[:20], path)
     body = io.StringIO(text.split("\n", skipped)[-1])
     # Strict, so that an open quote is an error and does not swallow the rows after it.
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows = {}
+    rows, lines = [], []
     try:
-        columns = _normalise(next(reader))
-        width = max(i for i, column in enumerate(columns) if column) + 1
+        header = [cell.strip() for cell in next(reader)]
+        width = max(i for i, name in enumerate(header) if name) + 1
+        lowered = [name.lower() for name in header[:width]]
         for record in reader:
             cells, line = [cell.strip() for cell in record], skipped + reader.line_num
             if any(cells[width:]):
@@ -117,25 +123,54 @@ def _read_csv(path: Path) -> Table:
                     f"{path}, line {line}: more cells than the header has; "
                     f"put quotes around text that contains {delimiter!r}"
                 )
-            if any(cells) and _normalise(cells) != columns:
-                rows[line] = dict(zip(columns, cells, strict=False))
+            if any(cells) and [cell.lower() for cell in cells[:width]] != lowered:
+                rows.append(cells + [""] * (width - len(cells)))
+                lines.append(line)
     except csv.Error as error:
         raise DiscretaError(
             f"{path}, line {skipped + reader.line_num}: {error}; check the quotes up to here"
         ) from error
-    return Table(path, [column for column in columns if column], rows)
+    columns: dict[str, list[Any]] = {}
+    for i, name in enumerate(header):
+        while name in columns:  # both stay, so that neither silently stands for the other
+            name += " "
+        if name:
+            columns[name] = [row[i] for row in rows]
+    return Table(path, columns, lines)
 
 
-def _read_jsonl(path: Path) -> Table:
-    rows = {}
-    for line, text in enumerate(read_text(path).split("\n"), 1):
-        if not text.strip():
-            continue
+def _of_records(path: str, records: Iterable[tuple[int, Mapping[str, Any]]]) -> Table:
+    rows = dict(records)
+    names = dict.fromkeys(name for row in rows.values() for name in row)
+    return Table(path, {n: [row.get(n) for row in rows.values()] for n in names}, list(rows))
+
+
+def _read_jsonl(path: str) -> Table:
+    def record(line: int, text: str) -> tuple[int, Mapping[str, Any]]:
         try:
             row = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise DiscretaError(f"{path}, line {line}: not valid JSON: {error}") from error
-        if not isinstance(row, Mapping):
+        if not isinstance(row, dict):
             raise DiscretaError(f"{path}, line {line}: expected one JSON object on each line")
-        rows[line] = dict(zip(_normalise(row), row.values(), strict=True))
-    return Table(path, list(dict.fromkeys(key for row in rows.values() for key in row)), rows)
+        return line, {normal(key): value for key, value in row.items()}
+
+    lines = enumerate(read_text(Path(path)).split("\n"), 1)
+    return _of_records(path, (record(line, text) for line, text in lines if text.strip()))
+
+
+def _read_annotations(path: str) -> Table:
+    """Read Tiny ImageNet's form: no header, and a file, a label and perhaps more on each line."""
+    lines = enumerate(read_text(Path(path)).split("\n"), 1)
+    cells = (
+        (line, re.split(r"\t" if "\t" in text else " +", text.strip())) for line, text in lines
+    )
+    return _of_records(
+        path, ((line, dict(zip(("file", "label"), c, strict=False))) for line, c in cells if any(c))
+    )
+
+
+def _read_parquet(path: str) -> Table:
+    with reading(path), open_parquet(path) as file:
+        plain = [f.name for f in file.schema_arrow if "binary" not in str(f.type)]
+        return _of_records(path, enumerate(file.read(plain, use_threads=False).to_pylist(), 1))

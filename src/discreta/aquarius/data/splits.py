@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from discreta.aquarius.config import Config
-from discreta.data.caption_layouts import read_captioned
+from discreta.aquarius.config import Config, DataSection
 from discreta.data.captioned import Captioned
 from discreta.data.carving import S, carve
+from discreta.data.dataset import read_captioned, trainable
 from discreta.data.digits import tinted_digits
-from discreta.data.label_layouts import read_labelled
 from discreta.data.labelled import Labelled
+from discreta.data.summary import announced
 from discreta.errors import DiscretaError, first_few
 
 _VALIDATION_SHARE, _VALIDATION_MOST = 0.05, 500
@@ -47,27 +48,25 @@ class Splits:
 def make_splits(config: Config, given: Mapping[str, Captioned] | None = None) -> Splits:
     """Return the splits of `given`, or of the config's data."""
     path, skip = config.data.path, config.data.skip_damaged
-    captioned = dict(given or (read_captioned(path) if path else {}))
-    labelled = {} if captioned else read_labelled(path) if path else tinted_digits()
-    if "train" not in captioned | labelled:
-        raise DiscretaError(f"{path or 'the data'}: there is no training split")
-    if labelled:
-        return _from_labels({k: v.checked(skip) for k, v in labelled.items()}, config)
-    found = _with_validation({k: v.checked(skip) for k, v in captioned.items()}, config.seed, 2)
+    found: Mapping[str, Any] = given or (
+        announced(read_captioned(path)) if path else tinted_digits()
+    )
+    found = {name: split.checked(skip) for name, split in found.items()}
+    found = trainable(found, path or "the data", is_classifier=False)
+    if isinstance(found["train"], Labelled):
+        return _from_labels(_with_validation(found, config.seed, 1), config.data)
+    found = _with_validation(found, config.seed, 2)
     name = "test" if "test" in found else "validation"
     return Splits(found["train"], found["validation"], name, found[name], None)
 
 
-def _with_validation(given: dict[str, S], seed: int, at_least: int) -> dict[str, S]:
+def _with_validation(given: Mapping[str, S], seed: int, at_least: int) -> dict[str, S]:
     share = min(_VALIDATION_SHARE, _VALIDATION_MOST / len(given["train"]))
     splits = carve(given, seed, share, at_least=at_least)
     return {**splits, "validation": splits["validation"] or splits["train"]}
 
 
-def _from_labels(found: dict[str, Labelled], config: Config) -> Splits:
-    classes, data = found["train"].classes, config.data
-    found = {k: v.matched_to(classes, f"{data.path}: the {k} split") for k, v in found.items()}
-    found = _with_validation(found, config.seed, 1)
+def _from_labels(found: dict[str, Labelled], data: DataSection) -> Splits:
     real = found["train"]
     if unknown := [name for name in data.unseen_classes if name not in real.classes]:
         raise DiscretaError(f"data.unseen_classes: there is no class {first_few(unknown)}")

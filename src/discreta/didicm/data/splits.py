@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from discreta.data.carving import carve
+from discreta.data.dataset import read_labelled, trainable
 from discreta.data.digits import digits
-from discreta.data.label_layouts import read_labelled
 from discreta.data.labelled import Labelled
+from discreta.data.summary import announced
 from discreta.didicm.config import Config
 from discreta.errors import DiscretaError
 from discreta.randomness import Stream
@@ -45,21 +46,11 @@ class Splits:
 def make_splits(config: Config, given: Mapping[str, Labelled] | None = None) -> Splits:
     """Return the splits of `given`, or of the config's data."""
     data, source = config.data, config.data.path or "the data"
-    found = dict(given or (read_labelled(data.path) if data.path else digits()))
-    if "train" not in found:
-        raise DiscretaError(f"{source}: there is no training split, only {', '.join(found)}")
+    found = dict(given or (announced(read_labelled(data.path)) if data.path else digits()))
     if data.skip_damaged:
         found = {name: split.checked(skip_damaged=True) for name, split in found.items()}
-    train = found.pop("train")
-    if len(np.unique(train.labels)) < 2:
-        raise DiscretaError(
-            f"{source}: only one class, '{train.classes[train.labels[0]]}', and a classifier "
-            "needs two or more. data.path is the folder that holds the class folders"
-        )
-    found = {
-        name: split.matched_to(train.classes, f"{source}: the {name} split")
-        for name, split in found.items()
-    }
+    found = trainable(found, source, is_classifier=True)
+    train = found["train"]
     if data.ratio < 1:
         _, train = train.divide(1 - data.ratio, [config.seed, Stream.DATA_RATIO])
 

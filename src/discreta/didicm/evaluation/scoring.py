@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from discreta.data.label_layouts import read_labelled
+from discreta.data.dataset import read_labelled
 from discreta.data.labelled import Labelled
 from discreta.didicm.data.splits import make_splits
 from discreta.didicm.evaluation.metrics import Outcomes
@@ -68,5 +68,5 @@ def held_out(classifier: Classifier) -> tuple[str, Labelled]:
 
 def all_under(path: PathLike, classifier: Classifier) -> list[Labelled]:
     skip = classifier.config.data.skip_damaged
-    parts = read_labelled(path).values()
+    parts = read_labelled(path).splits.values()
     return [part.matched_to(classifier.classes, str(path)).checked(skip) for part in parts]

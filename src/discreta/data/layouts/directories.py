@@ -1,0 +1,123 @@
+"""Layouts in which the names of folders say what the images are: splits and classes."""
+
+import unicodedata
+from collections.abc import Iterator
+
+import numpy as np
+
+from discreta.console import warn
+from discreta.data.folders import Folder
+from discreta.data.images import FileImages
+from discreta.data.labelled import Labelled
+from discreta.data.layouts.listings import candidates, table_of_split
+from discreta.data.layouts.reader import Reading, Survey, joined
+from discreta.data.split_names import by_split, is_generic, split_in, splits_among
+from discreta.data.targets import CAPTIONS
+from discreta.errors import DiscretaError, first_few
+
+
+def split_folders(folder: Folder, survey: Survey) -> Reading | None:
+    """`train/`, `val/` and `test/`, each in any other layout."""
+    inside = {sub.name: sub for sub in folder.subfolders}
+    named = {split: inside[name] for split, name in by_split(inside, folder.path).items()}
+    is_all_splits = len(named) > 1 and all(sub in named.values() for sub in folder.image_folders)
+    if "train" not in named and not (is_all_splits and survey.target is not CAPTIONS):
+        return None
+    parts: list[tuple[str, Reading]] = []
+    for split, sub in named.items():
+        part = survey.read(sub)
+        # "train" is also a class of vehicle: it is a split only with labels inside it.
+        if not parts and not part:
+            return None
+        if part := part or table_of_split(folder, split, survey):
+            parts.append((split, part))
+        else:
+            _leave_out(sub, split, survey)
+    survey.reasons[folder.path] = "outside the split folders"
+    return joined(f"split folders of {parts[0][1].layout}", parts, folder.path)
+
+
+def _leave_out(folder: Folder, split: str, survey: Survey) -> None:
+    """Leave out a split that lacks what training has, unless that looks like an oversight."""
+    noun, images = survey.target.noun, list(folder.all_images())
+    if images and (folder.images() if survey.target is CAPTIONS else split == "validation"):
+        raise DiscretaError(
+            f"{folder.path}: {len(images):,} images have no {noun}: {first_few(images, 3)}. "
+            f"Give them {noun}s as the training images have, or move the folder away"
+        )
+    survey.reasons[folder.path] = f"the {split} split has no {noun}s"
+
+
+def _says_nothing(inner: Folder, outer: Folder) -> bool:
+    """Whether the name of a lone folder is no class, as in `test/images/` and `test/test/`."""
+    split = split_in(inner.name)
+    repeats_split = split is not None and split_in(outer.name) in (None, split)
+    return inner.name == outer.name or is_generic(inner.name) or repeats_split
+
+
+def inner_folder(folder: Folder, survey: Survey) -> Reading | None:
+    """The one folder that an archive unpacks to, as in Kaggle's `seg_train/seg_train/`."""
+    if len(folder.image_folders) != 1:
+        return None
+    (inner,) = folder.image_folders
+    holds_splits = "train" in splits_among(sub.name for sub in inner.subfolders).values()
+    holds_classes = _says_nothing(inner, folder) and len(inner.image_folders) > 1
+    if not (holds_splits or holds_classes or candidates(inner)):
+        return None
+    survey.reasons[folder.path] = f"outside {inner.name}/"
+    return survey.read(inner)
+
+
+def class_folders(folder: Folder, survey: Survey) -> Reading | None:
+    """`cat/` and `dog/`, with images at any depth in them."""
+    classes = folder.image_folders
+    are_splits = len(classes) > 1 and len(splits_among(c.name for c in classes)) == len(classes)
+    is_heap = len(classes) == 1 and (candidates(folder) or _says_nothing(classes[0], folder))
+    if not classes or are_splits or is_heap:
+        return None
+    members: dict[str, list[tuple[str, Folder]]] = {}
+    for split, name, sub in _split_and_class(classes):
+        members.setdefault(split, []).append((unicodedata.normalize("NFC", name), sub))
+    if len(members) == 1:
+        _warn_of_like_folders(folder)
+    survey.reasons[folder.path] = "outside the class folders"
+    return Reading("class folders", {k: _labelled(folder, v) for k, v in members.items()})
+
+
+def _split_and_class(folders: list[Folder]) -> Iterator[tuple[str, str, Folder]]:
+    """Yield each folder of one class and split. A split may be `cat/test/` or `test/cat/`."""
+    names = {folder.name for folder in folders}
+    for folder in folders:
+        inside = {} if folder.images() else {sub.name: sub for sub in folder.image_folders}
+        splits = splits_among(inside)
+        if inside and inside.keys() <= names and (split := split_in(folder.name)):
+            yield from ((split, name, sub) for name, sub in inside.items())
+        elif "train" in splits.values() and len(splits) == len(inside):
+            yield from ((splits[name], folder.name, sub) for name, sub in inside.items())
+        else:
+            yield "train", folder.name, folder
+
+
+def _warn_of_like_folders(folder: Folder) -> None:
+    first, *others = ({sub.name for sub in c.image_folders} for c in folder.image_folders)
+    if others and len(shared := first.intersection(*others)) > 1:
+        warn(
+            f"{folder.path}: {first_few([c.name for c in folder.image_folders])} are read as "
+            f"classes, but each holds the folders {first_few(sorted(shared))}. If they are splits, "
+            "name them train, val and test; if they are parts of one data set, merge them"
+        )
+
+
+def _labelled(root: Folder, members: list[tuple[str, Folder]]) -> Labelled:
+    counts = [0] * len(members)
+
+    def paths() -> Iterator[str]:
+        for i, (_, folder) in enumerate(members):
+            for path in folder.all_images():
+                counts[i] += 1
+                yield path
+
+    images = FileImages(root.path, paths())
+    index = {name: i for i, name in enumerate(dict.fromkeys(name for name, _ in members))}
+    labels = np.array([index[name] for name, _ in members], dtype=np.int32)
+    return Labelled.of(images, np.repeat(labels, counts), list(index))

@@ -1,0 +1,70 @@
+"""What a reader of one layout is given, and what it returns."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from discreta.data.folders import Folder
+from discreta.data.tables import Table
+from discreta.data.targets import Target
+from discreta.errors import DiscretaError
+
+IN_OUTPUT = "in a run folder or a report"
+
+
+class Unused(NamedTuple):
+    path: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Reading:
+    layout: str
+    """A few words for the user."""
+    splits: dict[str, Any]
+    """`Labelled` or `Captioned` images, under "train", "validation" and "test"."""
+    sources: Sequence[str] = ()
+    """The tables, caption files and shards that were used."""
+    dropped: Sequence[Unused] = ()
+    """What was left out inside those files."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """One attempt to read a folder, for labels or for captions."""
+
+    target: Target
+    readers: Sequence["Reader"]
+    table: Callable[[str], Table]
+    """Reads a table once, however many readers look at it."""
+    reasons: dict[str, str] = field(default_factory=dict)
+    """Why a file, or an image below a folder, is left out, if in the end it is."""
+
+    def read(self, folder: Folder) -> Reading | None:
+        return next(filter(None, (reader(folder, self) for reader in self.readers)), None)
+
+
+Reader = Callable[[Folder, Survey], Reading | None]
+"""Returns None for a folder in another layout, and raises for a faulty one in its own."""
+
+
+def joined(layout: str, parts: Sequence[tuple[str, Reading]], place: str) -> Reading:
+    """Return one reading of several, each of which is named as a split.
+
+    The training one may set validation or test images apart itself, as by a split column.
+    """
+    splits: dict[str, Any] = {}
+    for name, part in parts:
+        own = (
+            dict(zip([name], part.splits.values(), strict=False))
+            if len(part.splits) < 2
+            else part.splits
+        )
+        if twice := own.keys() & splits.keys() or (name != "train" and own.keys() - {name}):
+            raise DiscretaError(
+                f"{place}: the {name} split holds images of the {min(twice)} split too; "
+                "keep each split in one place"
+            )
+        splits |= own
+    sources = [source for _, part in parts for source in part.sources]
+    return Reading(layout, splits, sources, [item for _, part in parts for item in part.dropped])

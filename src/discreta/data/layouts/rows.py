@@ -1,0 +1,158 @@
+"""What the rows of one table say: each image's file, its label or captions, and its split."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from discreta.data.folders import Folder, stem
+from discreta.data.labelled import plain_label
+from discreta.data.layouts.gathering import splits_by_folder
+from discreta.data.layouts.reader import Survey
+from discreta.data.locating import locate
+from discreta.data.split_names import by_split, split_in
+from discreta.data.tables import FILE_COLUMNS, Table, normal
+from discreta.data.targets import CAPTIONS, LABELS, Target, Values, several_labels
+from discreta.errors import DiscretaError
+
+_SPLIT_COLUMNS = ("set", "subset", "data_set", "dataset", "partition", "usage", "phase", "stage")
+_SPLIT_FLAGS = {
+    **dict.fromkeys(("is_valid", "is_val"), ("train", "validation")),
+    **dict.fromkeys(("is_train", "is_training", "is_training_image"), ("test", "train")),
+    "is_test": ("train", "test"),
+}
+_BOOKKEEPING = {"annotation_id", "annotator", "created_at", "updated_at", "lead_time", "agreement"}
+_FLAGS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
+
+
+def _is_roboflow(table: Table) -> bool:
+    """Its columns are the file and the classes, which may be called "image" or "label" too."""
+    return stem(table.path) == "_classes"
+
+
+def file_column(table: Table) -> str:
+    if _is_roboflow(table):
+        return next(iter(table.columns))
+    if column := table.column(FILE_COLUMNS, "file name"):
+        return column
+    raise table.lacks(FILE_COLUMNS, "file name")
+
+
+def row_values(table: Table, target: Target) -> tuple[str, list[Values]] | None:
+    """Return the column that has the labels or captions, in words, and those of each row."""
+    if _is_roboflow(table):
+        return _one_hot(table, list(table.columns)[1:]) if target is LABELS else None
+    if column := table.column(target.columns, target.noun):
+        return f"column '{column}'", list(map(target.clean, table.columns[column]))
+    if target is CAPTIONS or table.column(CAPTIONS.columns, "caption"):
+        return None
+    spare = {file_column(table), _split_column(table)}
+    others = [c for c in table.columns if c not in spare and normal(c) not in _BOOKKEEPING]
+    others = [c for c in others if normal(c) != "id"] or others
+    if len(others) != 1:
+        return _one_hot(table, others)
+    # Competitions name the column after their subject. Labels repeat, and other facts do not.
+    labels = list(map(LABELS.clean, table.columns[others[0]]))
+    return (f"column '{others[0]}'", labels) if 1 < len(set(labels)) < len(labels) else None
+
+
+def _one_hot(table: Table, columns: list[str]) -> tuple[str, list[Values]] | None:
+    flags = [_flags(table.columns[column]) for column in columns]
+    if not flags or not all(flags):
+        return None
+    names = [LABELS.clean(column)[0] for column in columns]
+    rows = zip(*flags, strict=True)
+    return "a column for each class", [
+        tuple(name for name, flag in zip(names, row, strict=True) if flag) for row in rows
+    ]
+
+
+def _flags(cells: list[Any]) -> list[int]:
+    """Return a column of noughts and ones as numbers, and any other as empty."""
+    try:
+        return [_FLAGS[str(cell or 0).lower()] for cell in cells]
+    except KeyError:
+        return []
+
+
+def _split_column(table: Table) -> str | None:
+    """Return the column `split`, or one of a like name that holds nothing but splits."""
+    return table.column([("split",)], "split") or next(
+        (
+            column
+            for column, cells in table.columns.items()
+            if (normal(column) in _SPLIT_FLAGS and _flags(cells))
+            or (normal(column) in _SPLIT_COLUMNS and all(map(split_in, set(map(str, cells)))))
+        ),
+        None,
+    )
+
+
+def _row_splits(table: Table) -> list[str] | None:
+    if (column := _split_column(table)) is None:
+        return None
+    cells = table.columns[column]
+    if meanings := _SPLIT_FLAGS.get(normal(column)):
+        return [meanings[flag] for flag in _flags(cells)]
+    known = {text: split_in(text) or "" for text in set(map(str, cells))}
+    for line, cell in zip(table.lines, cells, strict=True):
+        if not known[str(cell)]:
+            raise DiscretaError(
+                f"{table.path}, line {line}: the split {cell!r} is not train, val or test"
+            )
+    return [known[str(cell)] for cell in cells]
+
+
+def _row_files(table: Table, home: Folder, splits: list[str] | None) -> list[str]:
+    column = file_column(table)
+    names = [str(cell) if isinstance(cell, str | int) else "" for cell in table.columns[column]]
+    if "" in names:
+        line = table.lines[names.index("")]
+        raise DiscretaError(f"{table.path}, line {line}: no file name in '{column}'")
+    folder, hint = Path(table.path).parent, split_in(stem(table.path))
+    alike = by_split((sub.name for sub in home.subfolders), home.path).get(hint or "")
+    places = [folder, folder / (alike or stem(table.path)), folder / "images"]
+    hints: Sequence[str | None] = splits or [hint for _ in names]
+    return locate(names, hints, list(map(str, places)), home, table.path)
+
+
+def read_rows(
+    table: Table, home: Folder, survey: Survey
+) -> tuple[str, dict[str, Values], dict[str, str] | None]:
+    """Return a description, each file's values, and each file's split if a column gives it."""
+    target = survey.target
+    if (found := row_values(table, target)) is None:
+        raise table.lacks(target.columns, target.noun)
+    (column, cells), row_splits = found, _row_splits(table)
+    files = _row_files(table, home, row_splits)
+    values: dict[str, Values] = {}
+    splits: dict[str, str] = {}
+    for row, (file, cell) in enumerate(zip(files, cells, strict=True)):
+        split, earlier = row_splits[row] if row_splits else "train", values.get(file, ())
+        differs = (
+            target is LABELS
+            and earlier
+            and cell
+            and plain_label(earlier[0]) != plain_label(cell[0])
+        )
+        if differs or splits.setdefault(file, split) != split:
+            raise DiscretaError(
+                f"{table.path}, line {table.lines[row]}: {file} is listed before, with another "
+                "label or split; an image cannot have several labels"
+            )
+        if target is LABELS and len(cell) > 1:
+            raise several_labels(f"{table.path}, line {table.lines[row]}", cell)
+        values[file] = earlier + cell if target is CAPTIONS else earlier or cell
+    if target is LABELS and not all(values.values()):
+        where = splits if row_splits else splits_by_folder(values, home.prefix, target)
+        _refuse_empty_labels(table, column, [not values[f] and where[f] != "test" for f in files])
+        survey.reasons.update({f: "its row has no label" for f in values if not values[f]})
+        values = {file: label for file, label in values.items() if label}
+    return f"{Path(table.path).name} ({column})", values, splits if row_splits else None
+
+
+def _refuse_empty_labels(table: Table, column: str, is_empty: list[bool]) -> None:
+    """Labelling tools export the images that nobody has labelled yet. Elsewhere it is a slip."""
+    is_export = "annotation_id" in table.columns or _is_roboflow(table)
+    if any(is_empty) and not is_export and split_in(stem(table.path)) != "test":
+        line = table.lines[is_empty.index(True)]
+        raise DiscretaError(f"{table.path}, line {line}: the label is empty in {column}")

@@ -1,0 +1,73 @@
+"""The layout of kohya, OneTrainer and img2dataset: a caption file beside each image."""
+
+import re
+import unicodedata
+from pathlib import Path
+
+from discreta.data.folders import CAPTION_SUFFIXES, Folder, is_note
+from discreta.data.layouts.gathering import gather, splits_by_folder
+from discreta.data.layouts.reader import Reading, Survey
+from discreta.data.targets import CAPTIONS, Values
+from discreta.errors import DiscretaError, first_few
+from discreta.files import read_json, read_text
+
+_LISTS = re.compile(r"(classes|notes?)\.txt", re.IGNORECASE)
+
+
+def caption_files(folder: Folder, survey: Survey) -> Reading | None:
+    """`x.txt` or `x.caption` beside `x.jpg`, with a caption on each line; or else `x.json`."""
+    if not (files := folder.all_files(CAPTIONS.suffixes)):
+        return None
+    texts = {_key(file): file for file in files} | {file: file for file in files}
+    suffixes = [s for s in CAPTIONS.suffixes if any(f.lower().endswith(s) for f in files)]
+
+    def find(image: str) -> str | None:
+        for suffix in suffixes:
+            for name in (image + suffix, image.rpartition(".")[0] + suffix):
+                if file := texts.get(name) or texts.get(_key(name)):
+                    return file
+        return None
+
+    beside = {image: find(image) for image in folder.all_images()}
+    paired = list(filter(None, beside.values()))
+    are_texts = any(file.lower().endswith(CAPTION_SUFFIXES) for file in paired)
+    if not are_texts and not any(map(_has_caption, paired[:100])):
+        return None
+    _refuse_strays(folder, files, paired, survey)
+    values = {image: _captions(file) if file else () for image, file in beside.items()}
+    splits = splits_by_folder(values, folder.prefix, CAPTIONS)
+    layout = f"a caption file ({Path(paired[0]).suffix}) beside each image"
+    return Reading(layout, gather(values, splits, folder.path, CAPTIONS, folder.path), paired)
+
+
+def _key(name: str) -> str:
+    """Return one spelling of a file's name. macOS decomposes accents, and editors do not."""
+    start, dot, suffix = unicodedata.normalize("NFC", name).rpartition(".")
+    return start + dot + suffix.lower()
+
+
+def _captions(file: str) -> Values:
+    if file.lower().endswith(".json"):
+        return CAPTIONS.of_record(read_json(Path(file)))
+    return CAPTIONS.clean(read_text(Path(file)).split("\n"))
+
+
+def _has_caption(file: str) -> bool:
+    """A JSON file beside an image is as often an annotation tool's, in any encoding."""
+    try:
+        return bool(_captions(file))
+    except DiscretaError:
+        return False
+
+
+def _refuse_strays(folder: Folder, files: list[str], paired: list[str], survey: Survey) -> None:
+    if not (others := set(files).difference(paired)):
+        return
+    stems = {_key(file.rpartition(".")[0]) for file in paired}
+    seconds = {file for file in others if _key(file.rpartition(".")[0]) in stems}
+    survey.reasons.update(dict.fromkeys(seconds, "its image has another caption file"))
+    texts = (file for file in others - seconds if file.lower().endswith(CAPTION_SUFFIXES))
+    if stray := sorted(f for f in texts if not is_note(f) and not _LISTS.fullmatch(Path(f).name)):
+        raise DiscretaError(
+            f"{folder.path}: {len(stray):,} captions have no image: {first_few(stray)}"
+        )

@@ -1,0 +1,107 @@
+"""Finding the image that a row of a table means."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import takewhile
+from urllib.parse import unquote
+
+from discreta.data.folders import IMAGE_SUFFIXES, Folder
+from discreta.data.split_names import split_in
+from discreta.errors import DiscretaError, first_few
+
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # that Label Studio gives an uploaded file
+
+
+def locate(
+    names: Sequence[str],
+    hints: Sequence[str | None],
+    places: Sequence[str],
+    home: Folder,
+    source: str,
+) -> list[str]:
+    """Return the file that each name in `source` means.
+
+    A name is a path from the first of `places` that holds any of the files. Failing that, it is
+    sought by its last part under `home`, where a hint of its split decides between namesakes.
+    """
+    names = [name.strip().replace("\\", "/") for name in names]
+    place = next((p for p in places if any(_at(p, name) for name in names[:100])), None)
+    found = [_at(place, name) for name in names] if place else [None] * len(names)
+    if not all(found):
+        index = _Index(home, set(filter(None, found)), source)
+        rows = zip(found, names, hints, strict=True)
+        found = [path or index.find(name, hint) for path, name, hint in rows]
+    if missing := [name for name, path in zip(names, found, strict=True) if path is None]:
+        raise DiscretaError(
+            f"{source}: {len(missing):,} of its images are not in {home.path}: {first_few(missing)}"
+        )
+    return list(filter(None, found))
+
+
+def _at(place: str, name: str) -> str | None:
+    # macOS spells accents in file names differently from a typed table.
+    forms = () if name.isascii() else (unicodedata.normalize(f, name) for f in ("NFC", "NFD"))
+    for form in (name, *forms):
+        if os.path.isfile(path := os.path.normpath(os.path.join(place, form))):  # noqa: PTH113, PTH118
+            return path
+    return None
+
+
+def _key(name: str) -> str:
+    return unicodedata.normalize("NFC", name).lower().replace(" ", "_")  # as uploads are renamed
+
+
+class _Index:
+    """The images under a folder by their names, with and without the suffix.
+
+    A row whose own file is missing must not get a namesake, so `find` is wary of other folders.
+    """
+
+    def __init__(self, home: Folder, taken: set[str], source: str) -> None:
+        self._source, self._has_exact_paths = source, bool(taken)
+        self._named: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
+        self._splits = set()
+        for folder in home.tree():
+            split = _split_of(folder.prefix.removeprefix(home.prefix).split("/"))
+            self._splits.add(split)
+            for path in set(folder.files(IMAGE_SUFFIXES)) - taken:
+                key = _key(path.removeprefix(folder.prefix))
+                self._named[key].append((path, split))
+                self._named[key.rpartition(".")[0]].append((path, split))
+        # Where train/ and test/ both number their files from 1, a table means the training ones.
+        repeated = (found for found in self._named.values() if len(found) > 1)
+        self._default = "train" if any(len({s for _, s in f}) > 1 for f in repeated) else None
+
+    def find(self, name: str, hint: str | None) -> str | None:
+        if name.startswith("/data/") or "://" in name:  # Label Studio's, or any other address
+            name = unquote(re.sub(r"^.*\?d=|\?.*$", "", name))
+        *folders, last = _key(name).split("/")
+        named = self._named.get(last) or self._named.get(_UPLOAD_PREFIX.sub("", last), [])
+        hint = _split_of(folders[::-1]) or hint or self._default
+        is_strict = hint in self._splits and hint and (self._default or self._has_exact_paths)
+        found = [path for path, split in named if split == hint or not is_strict]
+        if folders and self._has_exact_paths:
+            found = [path for path in found if _likeness(path, name)[0]]
+        if len(found) > 1:
+            best = max(_likeness(path, name) for path in found)
+            found = sorted(path for path in found if _likeness(path, name) == best)
+        if len(found) > 1:
+            raise DiscretaError(
+                f"{self._source}: {name} could be {' or '.join(found[:2])}; "
+                "give its folder and suffix in the table"
+            )
+        return found[0] if found else None
+
+
+def _split_of(folders: Sequence[str]) -> str | None:
+    return next(filter(None, map(split_in, folders)), None)
+
+
+def _likeness(path: str, name: str) -> tuple[int, bool]:
+    """Return how many of the last folders agree, and whether the letter case does."""
+    pairs = zip(*(_key(text).split("/")[-2::-1] for text in (path, name)), strict=False)
+    agreeing = takewhile(lambda pair: pair[0] == pair[1], pairs)
+    return len(list(agreeing)), name.rpartition("/")[2] in path.rpartition("/")[2]

@@ -1,0 +1,1 @@
+"""Files that hold many images, read in place: one module for each format."""

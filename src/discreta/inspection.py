@@ -1,0 +1,46 @@
+"""The `inspect` command of both models. It reads the data as `train` does, without torch."""
+
+import json
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from discreta.data.captioned import CAPTION_TEMPLATE, Captioned, caption_for
+from discreta.data.dataset import DataSet, read_captioned, read_labelled, trainable
+from discreta.data.images import FileImages
+from discreta.data.summary import class_counts, in_full
+
+
+def inspect(arguments: Namespace) -> None:
+    is_classifier = arguments.model == "didicm"
+    data = (read_labelled if is_classifier else read_captioned)(arguments.path)
+    data = replace(data, splits=trainable(data.splits, arguments.path, is_classifier))
+    template = None if is_classifier else CAPTION_TEMPLATE
+    if not arguments.json:
+        print(in_full(data, template))
+        return
+    content = {
+        "path": str(data.path),
+        "layout": data.layout,
+        "splits": {name: len(split) for name, split in data.splits.items()},
+        "classes": class_counts(data) if data.is_labelled else None,
+        "images": list(_images(data, template)),
+        "unused": [item._asdict() for item in data.unused],
+    }
+    print(json.dumps(content))
+
+
+def _images(data: DataSet, template: str | None) -> Iterator[dict[str, Any]]:
+    for name, split in data.splits.items():
+        for row in range(len(split)):
+            on_disk = isinstance(split.images, FileImages)
+            path = split.images.path(row) if on_disk else f"{data.path}/{name}/{row}"
+            image: dict[str, Any] = {"path": path, "split": name}
+            if isinstance(split, Captioned):
+                image["captions"] = split.captions[row]
+            else:
+                image["label"] = split.classes[split.labels[row]]
+                if template:
+                    image["captions"] = [caption_for(image["label"], template)]
+            yield image
