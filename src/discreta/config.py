@@ -4,10 +4,17 @@ import difflib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self, get_args
+from typing import Annotated, Any, ClassVar, Self, get_args
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from discreta.errors import DiscretaError
 from discreta.files import PathLike, read_text
@@ -18,6 +25,15 @@ MAX_VALUES = 50_000  # after aliases are expanded
 
 # Keys that say one thing in two ways. Setting one clears the other in the layers below.
 _ALTERNATIVES = [("steps", "epochs"), ("warmup_steps", "warmup_epochs")]
+
+
+def _in_order(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] >= pair[1]:
+        raise ValueError("the first value must be below the second")
+    return pair
+
+
+Interval = Annotated[tuple[float, float], AfterValidator(_in_order)]
 
 
 class Section(BaseModel):

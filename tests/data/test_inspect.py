@@ -308,6 +308,7 @@ def test_an_ambiguous_layout_is_refused_with_its_cause(cli, model, images, texts
 @pytest.mark.parametrize(
     ("images", "texts", "message"),
     [
+        ("train/a test/a x/a", {}, "If test, train are splits, their images need labels"),
         ("Cat/a cat/a", {}, "letter case alone are kept apart: 'Cat' and 'cat'"),
         (
             "a/x/0 a/y/0 b/x/0 b/y/0",

@@ -6,7 +6,8 @@ from pydantic import Field, field_validator, model_validator
 
 from discreta.aquarius.diffusion.process import Process
 from discreta.aquarius.diffusion.samplers import SAMPLERS
-from discreta.config import Section
+from discreta.config import Interval, Section
+from discreta.data.captioned import CAPTION_TEMPLATE
 from discreta.data.digits import UNSEEN_PAIRS
 from discreta.training import config as common
 
@@ -30,19 +31,21 @@ DEMO: dict[str, Any] = {
 
 class DataSection(Section):
     path: str | None = Field(None, min_length=1)
-    """Captioned or labelled images. Without it, the embedded digits."""
+    """Captioned or labelled images, in [any layout](data.md). Without it, the embedded digits."""
     image_size: int | None = Field(None, ge=4, le=MAX_SIDE)
     """The side, or with buckets the longest. By default the images' own, up to 64 (VAE: 256)."""
     min_side: int | None = Field(None, ge=4, le=MAX_SIDE)
     """Turns aspect buckets on, with sides from this to `image_size`. Without it, squares."""
     bucket_step: int = Field(64, ge=1)
     """The sides of buckets are multiples of this."""
-    caption_template: str = "a photo of a {}"
+    caption_template: str = CAPTION_TEMPLATE
     """The caption of labelled images; `{}` stands for the class."""
     unseen_classes: list[str] = Field(default_factory=list)
     """Classes that are kept out of training, and evaluated separately."""
     cache_dir: str | None = Field(None, min_length=1)
     """Where latents and embeddings are kept. By default, `cache/` in the run folder."""
+    pixel_range: Interval | None = None
+    """Black and white in images of more than 8 bits. By default, found from the data."""
     skip_damaged: bool = False
     """Decode every file before training, and skip and count those that fail."""
 

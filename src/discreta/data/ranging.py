@@ -13,6 +13,9 @@ from discreta.data.depth import Extent, PixelRange, describe, fitting_range, mis
 from discreta.data.images import FileImages, scan
 from discreta.errors import DiscretaError
 
+Setting = PixelRange | Literal["auto"] | None
+"""A range, the wish to find one, or None for each image's usual range."""
+
 _EIGHT_BITS = (".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".heic")
 _ENOUGH_TO_CHECK = 256
 
@@ -37,8 +40,8 @@ def _extent(images: FileImages, row: int) -> Extent | None:
     return None if values is None else Extent.of(values)
 
 
-def in_range(splits: Mapping[str, S], setting: PixelRange | Literal["auto"] | None) -> dict[str, S]:
-    """Return the splits with images that load in the range that `data.pixel_range` asks for."""
+def in_range(splits: Mapping[str, S], setting: Setting) -> dict[str, S]:
+    """Return the splits with images that load in that range; warn if it spoils them."""
     found = extents(splits.values(), None if setting == "auto" else _ENOUGH_TO_CHECK)
     pixel_range = (fitting_range(found) if found else None) if setting == "auto" else setting
     if found:

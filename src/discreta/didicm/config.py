@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from discreta.config import Section
+from discreta.config import Interval, Section
 from discreta.training import config as common
 
 CUSTOM = "custom"
@@ -34,7 +34,7 @@ PAPER: dict[str, Any] = {
 
 class DataSection(Section):
     path: str | None = Field(None, min_length=1)
-    """Class folders, a CSV of file and label, or IDX files. Without it, the embedded digits."""
+    """Labelled images, in [any layout](data.md). Without it, the embedded digits."""
     image_size: int | None = Field(None, ge=2, le=MAX_SIDE)
     """The network's input side. By default the images' own: 16 to 64, or if pretrained 64 up."""
     crop: float = Field(1.0, ge=0.1, le=1)
@@ -51,6 +51,8 @@ class DataSection(Section):
     """Carved from the training data, for temperature and sets. By default 10%, up to 5,000."""
     label_noise: float = Field(0.0, ge=0, lt=1)
     """The share of training labels that are made wrong, for experiments."""
+    pixel_range: Interval | None = None
+    """Black and white in images of more than 8 bits. By default, found from the data."""
     skip_damaged: bool = False
     """Decode every file before training, and skip and count those that fail."""
 

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import discreta
 from discreta.config import flatten
 from discreta.console import note
+from discreta.data.depth import PixelRange
+from discreta.data.ranging import Setting
 from discreta.errors import DiscretaError
 from discreta.files import PathLike, existing, read_json, writable_folder, write_json, write_text
 from discreta.training.checkpoints import Checkpoints
@@ -34,6 +36,15 @@ def with_paths(config: C, model: str, data_path: str | None, has_datasets: bool)
     folder = config.output_dir or str(Path("runs", f"{model}-{name}"))
     writable_folder(folder)
     return config.updated({"output_dir": folder, "data.path": data})
+
+
+def range_to_train_in(config: RunConfig, given: PixelRange | None) -> Setting:
+    """Return the pixel range that is given, or that the run began with. A new run finds its own."""
+    run = Path(str(config.output_dir)).expanduser()
+    if given or not ((run / RECORD).exists() and Checkpoints(run).steps()):
+        return given or "auto"
+    recorded = read_record(run)["config"].get("data", {}).get("pixel_range")
+    return (recorded[0], recorded[1]) if recorded else None
 
 
 def enclosing_run(path: PathLike) -> Path | None:

@@ -12,6 +12,7 @@ from discreta.data.carving import S, carve
 from discreta.data.dataset import read_captioned, trainable
 from discreta.data.digits import tinted_digits
 from discreta.data.labelled import Labelled
+from discreta.data.ranging import Setting, in_range
 from discreta.data.summary import announced
 from discreta.errors import DiscretaError, first_few
 
@@ -45,14 +46,17 @@ class Splits:
         return f"{classes}images: {len(self.train):,} train, {len(self.validation):,} validation"
 
 
-def make_splits(config: Config, given: Mapping[str, Captioned] | None = None) -> Splits:
-    """Return the splits of `given`, or of the config's data."""
+def make_splits(
+    config: Config, given: Mapping[str, Captioned] | None = None, pixel_range: Setting = None
+) -> Splits:
+    """Return the splits of `given`, or of the config's data, by default in its pixel range."""
     path, skip = config.data.path, config.data.skip_damaged
     found: Mapping[str, Any] = given or (
         announced(read_captioned(path)) if path else tinted_digits()
     )
     found = {name: split.checked(skip) for name, split in found.items()}
     found = trainable(found, path or "the data", is_classifier=False)
+    found = in_range(found, pixel_range or config.data.pixel_range)
     if isinstance(found["train"], Labelled):
         return _from_labels(_with_validation(found, config.seed, 1), config.data)
     found = _with_validation(found, config.seed, 2)

@@ -20,7 +20,7 @@ from discreta.aquarius.storage.stored import StoredModel
 from discreta.data.captioned import Captioned, caption_for
 from discreta.data.images import typical_side
 from discreta.errors import DiscretaError
-from discreta.training.run_folder import with_paths
+from discreta.training.run_folder import range_to_train_in, with_paths
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,10 @@ class Plan:
         config = self.config
         return {
             "model": blueprint_header(self.blueprint),
-            "data": {"fingerprint": self.fingerprint, "image_size": config.data.image_size},
+            "data": {
+                "fingerprint": self.fingerprint,
+                **config.data.model_dump(include={"image_size", "pixel_range"}),
+            },
             "encoders": {part: source.revision for part, source in self.parts.sources.items()},
             "text": config.text.model_dump(exclude={"encoder", "revision"}),
             "latents": {"factor": self.codec.factor},
@@ -74,7 +77,8 @@ def make_plan(
     if not (given or config.data.path):
         config = config.with_defaults(DEMO)
     config, sources = _find_sources(config, earlier)
-    splits = make_splits(config, given)
+    splits = make_splits(config, given, range_to_train_in(config, config.data.pixel_range))
+    config = config.updated({"data.pixel_range": splits.train.images.pixel_range})
     if "text_encoder" not in sources:
         write_seeded_encoder(scratch, _vocabulary(config.data, splits), config.seed)
         sources["text_encoder"] = Source.find("text encoder", str(scratch))

@@ -79,7 +79,7 @@ def class_folders(folder: Folder, survey: Survey) -> Reading | None:
     for split, name, sub in _split_and_class(classes):
         members.setdefault(split, []).append((unicodedata.normalize("NFC", name), sub))
     if len(members) == 1:
-        _warn_of_like_folders(folder)
+        _warn_if_doubtful(folder)
     survey.reasons[folder.path] = "outside the class folders"
     return Reading("class folders", {k: _labelled(folder, v) for k, v in members.items()})
 
@@ -98,14 +98,17 @@ def _split_and_class(folders: list[Folder]) -> Iterator[tuple[str, str, Folder]]
             yield "train", folder.name, folder
 
 
-def _warn_of_like_folders(folder: Folder) -> None:
-    first, *others = ({sub.name for sub in c.image_folders} for c in folder.image_folders)
+def _warn_if_doubtful(folder: Folder) -> None:
+    names = [sub.name for sub in folder.image_folders]
+    first, *others = ({sub.name for sub in each.image_folders} for each in folder.image_folders)
+    read = f"{folder.path}: {first_few(names)} are read as classes"
     if others and len(shared := first.intersection(*others)) > 1:
         warn(
-            f"{folder.path}: {first_few([c.name for c in folder.image_folders])} are read as "
-            f"classes, but each holds the folders {first_few(sorted(shared))}. If they are splits, "
+            f"{read}, but each holds the folders {first_few(sorted(shared))}. If they are splits, "
             "name them train, val and test; if they are parts of one data set, merge them"
         )
+    elif len(splits := splits_among(names)) > 1:
+        warn(f"{read}. If {first_few(list(splits))} are splits, their images need labels")
 
 
 def _labelled(root: Folder, members: list[tuple[str, Folder]]) -> Labelled:

@@ -122,7 +122,8 @@ def table_beside_folders(folder: Folder, survey: Survey) -> Reading | None:
         for table in candidates(folder):
             survey.reasons.setdefault(table, str(error).removeprefix(table).lstrip(":, "))
         return None
-    return reading if reading and _cuts_across(reading, folder) else None
+    is_named = reading and survey.table(reading.sources[0]).column(LABELS.columns, "label")
+    return reading if reading and is_named and _cuts_across(reading, folder) else None
 
 
 def _cuts_across(reading: Reading, folder: Folder) -> bool:

@@ -9,6 +9,7 @@ from discreta.data.carving import carve
 from discreta.data.dataset import read_labelled, trainable
 from discreta.data.digits import digits
 from discreta.data.labelled import Labelled
+from discreta.data.ranging import Setting, in_range
 from discreta.data.summary import announced
 from discreta.didicm.config import Config
 from discreta.errors import DiscretaError
@@ -43,13 +44,15 @@ class Splits:
         return f"{len(self.train.classes):,} classes; images: {', '.join(sizes)}"
 
 
-def make_splits(config: Config, given: Mapping[str, Labelled] | None = None) -> Splits:
-    """Return the splits of `given`, or of the config's data."""
+def make_splits(
+    config: Config, given: Mapping[str, Labelled] | None = None, pixel_range: Setting = None
+) -> Splits:
+    """Return the splits of `given`, or of the config's data, by default in its pixel range."""
     data, source = config.data, config.data.path or "the data"
     found = dict(given or (announced(read_labelled(data.path)) if data.path else digits()))
     if data.skip_damaged:
         found = {name: split.checked(skip_damaged=True) for name, split in found.items()}
-    found = trainable(found, source, is_classifier=True)
+    found = in_range(trainable(found, source, is_classifier=True), pixel_range or data.pixel_range)
     train = found["train"]
     if data.ratio < 1:
         _, train = train.divide(1 - data.ratio, [config.seed, Stream.DATA_RATIO])

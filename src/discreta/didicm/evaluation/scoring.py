@@ -7,6 +7,8 @@ import numpy as np
 
 from discreta.data.dataset import read_labelled
 from discreta.data.labelled import Labelled
+from discreta.data.ranging import in_range
+from discreta.data.summary import announced
 from discreta.didicm.data.splits import make_splits
 from discreta.didicm.evaluation.metrics import Outcomes
 from discreta.didicm.prediction.calibration import PROBABILITY_FLOOR
@@ -67,6 +69,8 @@ def held_out(classifier: Classifier) -> tuple[str, Labelled]:
 
 
 def all_under(path: PathLike, classifier: Classifier) -> list[Labelled]:
-    skip = classifier.config.data.skip_damaged
-    parts = read_labelled(path).splits.values()
-    return [part.matched_to(classifier.classes, str(path)).checked(skip) for part in parts]
+    data = classifier.config.data
+    parts = in_range(announced(read_labelled(path)), data.pixel_range).values()
+    return [
+        part.matched_to(classifier.classes, str(path)).checked(data.skip_damaged) for part in parts
+    ]

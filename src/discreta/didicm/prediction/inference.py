@@ -130,4 +130,4 @@ class _Pixels:
         indices = range(start, min(start + self.size, len(images)))
         if isinstance(images, Labelled):
             return to_pixels([prepare(images.load(i), int(images.rows[i])) for i in indices])
-        return to_pixels([prepare(to_image(images[i])) for i in indices])
+        return to_pixels([prepare(to_image(images[i], prepare.data.pixel_range)) for i in indices])

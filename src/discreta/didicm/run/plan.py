@@ -10,7 +10,7 @@ from discreta.didicm.config import CUSTOM, DEMO, HEAD_DROPOUT, PAPER, Config
 from discreta.didicm.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from discreta.didicm.data.splits import Splits, make_splits
 from discreta.didicm.networks.backbones import timm_settings
-from discreta.training.run_folder import with_paths
+from discreta.training.run_folder import range_to_train_in, with_paths
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,10 @@ class Plan:
         """What a resume may not change."""
         config = self.config
         return {
-            "data": {"fingerprint": self.fingerprint, "image_size": config.data.image_size},
+            "data": {
+                "fingerprint": self.fingerprint,
+                **config.data.model_dump(include={"image_size", "pixel_range"}),
+            },
             "diffusion": {"schedule": config.diffusion.schedule},
             **config.model_dump(include={"model", "degrade"}),
         }
@@ -39,7 +42,8 @@ def make_plan(
         config = config.updated({"model.backbone": CUSTOM}).with_defaults({"diffusion.draws": 1})
     stock = timm_settings(config.model.backbone)
     config = with_paths(config, "didicm", config.data.path, bool(given))
-    splits = make_splits(config, given)
+    splits = make_splits(config, given, range_to_train_in(config, config.data.pixel_range))
+    config = config.updated({"data.pixel_range": splits.train.images.pixel_range})
     config = _with_defaults(config, splits, stock, demo=not (given or config.data.path))
     return Plan(config, splits, splits.fingerprint())
 

@@ -1,0 +1,128 @@
+"""Images of more than 8 bits get one range, in training and in prediction."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+from support import aquarius_config, didicm_config
+
+from discreta import DiscretaError, didicm
+from discreta.aquarius.run.plan import make_plan
+from discreta.data.dataset import read_labelled
+from discreta.data.decoding import read_image, to_image, upright_size
+from discreta.data.ranging import in_range
+from discreta.didicm.run.workflow import fit
+
+RAMP = np.linspace(0, 1, 64).reshape(8, 8)
+
+
+def write_scans(black, white, dtype, channels=(), each=1):
+    """Write a class that spans the range, and one that reaches half way."""
+    for name, share in (("bright", 1), ("dim", 0.5)):
+        Path("scans", name).mkdir(parents=True, exist_ok=True)
+        values = (black + (white - black) * share * RAMP).astype(dtype)
+        values = np.dstack([values] * channels[0]) if channels else values
+        for i in range(each):
+            tifffile.imwrite(
+                f"scans/{name}/{i}.tif", values, photometric="rgb" if channels else None
+            )
+    return Path("scans")
+
+
+def train_split(setting):
+    return in_range(read_labelled("scans").splits, setting)["train"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("black", "white", "dtype", "channels", "found"),
+    [
+        (0, 4095, "u2", (), (0, 4095)),
+        (0, 4095, ">u2", (), (0, 4095)),
+        (0, 4095, "u2", (3,), (0, 4095)),
+        (-1024, 3071, "i2", (), (-1024, 3071)),
+        (29000, 31000, "u2", (), (29000, 31000)),
+        (0, 2**20 - 1, "u4", (), (0, 2**20 - 1)),
+        (-2, 6, "f4", (), (-2, 6)),
+        (0, 2**-8, "f4", (), (0, 2**-8)),
+        (0, 3000, "f8", (), (0, 3000)),
+        (0, 3000, "f4", (3,), (0, 3000)),
+        (0, 65535, "u2", (), None),
+        (0, 65535, "u2", (3,), None),
+        (0, 1, "f4", (), None),
+    ],
+)
+def test_one_range_keeps_a_dim_class_dim(black, white, dtype, channels, found):
+    write_scans(black, white, dtype, channels)
+    data = train_split("auto")
+    assert data.images.pixel_range == found
+    for index, share in enumerate((1, 0.5)):
+        assert np.abs(np.asarray(data.load(index))[..., 1] - 255 * share * RAMP).max() <= 1.01
+
+
+def test_values_that_are_not_finite_do_not_set_the_range():
+    write_scans(0, 500, "f4")
+    tifffile.imwrite("scans/dim/0.tif", np.array([[np.nan, np.inf, 100]], "f4"))
+    assert np.asarray(train_split("auto").load(1))[0, :, 0].tolist() == [0, 255, 51]
+
+
+def test_a_tiff_that_pillow_cannot_open_is_upright_too():
+    tifffile.imwrite("a.tif", RAMP[:2], extratags=[(0x0112, 3, 1, 6)])
+    assert upright_size("a.tif") == (2, 8)
+    assert np.array_equal(read_image("a.tif"), np.rot90(to_image(RAMP[:2]), -1))
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [(None, "nearly black in the range 0 to 65535"), ((0, 1000), "clipped in the range 0 to 1000")],
+)
+def test_a_range_that_spoils_the_images_is_never_silent(setting, message):
+    write_scans(0, 4095, "u2")
+    with pytest.warns(UserWarning, match=message):
+        train_split(setting)
+    with pytest.warns(UserWarning, match=rf"0\.tif is {message}"):
+        to_image("scans/bright/0.tif", setting)
+
+
+def test_a_hot_pixel_that_darkens_the_rest_is_never_silent():
+    write_scans(0, 4095, "u2", each=5)
+    tifffile.imwrite("scans/dim/hot.tif", np.where(RAMP < 1, 0, 65535).astype("u2"))
+    with pytest.warns(UserWarning, match="nearly black"):
+        train_split("auto")
+
+
+def test_the_range_is_printed_stored_and_used_in_prediction(capsys):
+    run, _ = fit(didicm_config("run", write_scans(0, 4095, "u2", each=4)))
+    assert "black to white is 0 to 4095" in capsys.readouterr().err
+    values = tifffile.imread("scans/dim/0.tif")
+    shown = np.rint(values * (255 / 4095)).astype(np.uint8)
+    forms = [shown, "scans/dim/0.tif", values, Image.fromarray(values)]
+    first, *others = didicm.Classifier.load(run).predict_proba(forms)
+    assert np.allclose(others, first, atol=1e-6)
+    with pytest.raises(DiscretaError, match=r"data\.pixel_range was"):
+        fit(didicm_config("run", "scans", {"data.pixel_range": [0, 5000]}))
+
+
+@pytest.mark.filterwarnings("ignore:images are nearly black")
+def test_a_run_whose_record_lacks_the_key_keeps_its_scaling():
+    run, _ = fit(didicm_config("run", write_scans(0, 4095, "u2", each=4)))
+    record = json.loads((run / "run.json").read_text())
+    del record["config"]["data"]["pixel_range"], record["identity"]["data"]["pixel_range"]
+    (run / "run.json").write_text(json.dumps(record))
+    for _ in range(2):  # the first resume writes the record anew
+        assert np.max(fit(didicm_config("run", "scans"))[1].train.load(0)) == 16
+
+
+def test_aquarius_finds_the_range_and_its_cache_notices_another(tmp_path):
+    config = aquarius_config("run", write_scans(0, 4095, "u2", each=2))
+    found = make_plan(config, None, "cpu", tmp_path / "encoder")
+    assert found.config.data.pixel_range == (0, 4095)
+    assert found.splits.train.images.stamp(0) != train_split((0, 5000)).images.stamp(0)
+
+
+def test_a_range_must_rise():
+    with pytest.raises(DiscretaError, match=r"data\.pixel_range.*below the second"):
+        didicm_config("run", None, {"data.pixel_range": [5, 5]})
