@@ -69,16 +69,18 @@ def head(path: Path, size: int = 1000) -> bytes:
     return b""
 
 
-def read_text(path: Path) -> str:
+def read_text(path: PathLike) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        # Unbuffered, because a data set may have a caption file for each of its images.
+        with io.FileIO(path) as file:
+            text = file.readall().decode("utf-8-sig")
     except UnicodeDecodeError:
         text = None
     except OSError as error:
         raise DiscretaError(f"{path}: {error.strerror}") from error
     if text is None or "\0" in text:
         raise DiscretaError(f"{path}: this is not UTF-8 text; save it as UTF-8")
-    return text
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> Any:

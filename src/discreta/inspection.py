@@ -33,14 +33,16 @@ def inspect(arguments: Namespace) -> None:
 
 def _images(data: DataSet, template: str | None) -> Iterator[dict[str, Any]]:
     for name, split in data.splits.items():
-        for row in range(len(split)):
-            on_disk = isinstance(split.images, FileImages)
-            path = split.images.path(row) if on_disk else f"{data.path}/{name}/{row}"
-            image: dict[str, Any] = {"path": path, "split": name}
-            if isinstance(split, Captioned):
-                image["captions"] = split.captions[row]
-            else:
-                image["label"] = split.classes[split.labels[row]]
-                if template:
-                    image["captions"] = [caption_for(image["label"], template)]
-            yield image
+        if isinstance(split, Captioned):
+            facts = [{"captions": captions} for captions in split.captions]
+        else:
+            classes = [_of_class(label, template) for label in split.classes]
+            facts = [classes[label] for label in split.labels.tolist()]
+        in_arrays = (f"{data.path}/{name}/{row}" for row in range(len(split)))
+        paths = split.images.paths() if isinstance(split.images, FileImages) else in_arrays
+        for path, fact in zip(paths, facts, strict=True):
+            yield {"path": path, "split": name, **fact}
+
+
+def _of_class(label: str, template: str | None) -> dict[str, Any]:
+    return {"label": label} | ({"captions": [caption_for(label, template)]} if template else {})

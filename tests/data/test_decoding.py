@@ -1,3 +1,4 @@
+import os
 import struct
 import warnings
 from pathlib import Path
@@ -116,7 +117,12 @@ def test_malformed_exif_is_read_and_upright_where_it_can_be(name, block, size):
     assert read_image(name).size == upright_size(name) == to_image(read_image(name)).size == size
 
 
-def test_bytes_and_an_open_file_read_as_the_path_does():
+def test_bytes_an_open_file_and_a_pipe_read_as_the_path_does():
     picture(0).save("a.png")
     with Path("a.png").open("rb") as file:
         assert to_image(file) == to_image(Path("a.png").read_bytes()) == read_image("a.png")
+    reader, writer = os.pipe()
+    with os.fdopen(writer, "wb") as pipe:
+        pipe.write(Path("a.png").read_bytes())
+    assert to_image(f"/dev/fd/{reader}") == read_image("a.png")
+    os.close(reader)

@@ -31,20 +31,21 @@ _OTHER_KINDS = {
         ".cls",
     ): "the {noun}s come from {layout}",
 }
-_SUFFIXES = (*IMAGE_SUFFIXES, *chain.from_iterable(_OTHER_KINDS))
+_SUFFIXES = tuple(chain.from_iterable(_OTHER_KINDS))
 
 
 def paths_of(images: object) -> Iterator[str]:
-    return map(images.path, range(len(images))) if isinstance(images, FileImages) else iter(())
+    return images.paths() if isinstance(images, FileImages) else iter(())
 
 
 def unused_files(root: Folder, reading: Reading, survey: Survey) -> list[Unused]:
-    images = (path for split in reading.splits.values() for path in paths_of(split.images))
+    images = chain.from_iterable(paths_of(split.images) for split in reading.splits.values())
     # Hashes take a tenth of the memory that a set of the paths would.
     used = np.sort(np.fromiter(map(hash, chain(reading.sources, images, [""])), np.int64))
 
     def visit(folder: Folder, outer: str, is_output: bool) -> Iterator[Unused]:
-        outer, files = survey.reasons.get(folder.path, outer), folder.files(_SUFFIXES)
+        outer = survey.reasons.get(folder.path, outer)
+        files = folder.images_and_masks() + folder.files(_SUFFIXES)
         hashes = np.fromiter(map(hash, files), np.int64)
         is_unused = used[np.searchsorted(used, hashes) % len(used)] != hashes
         for file in compress(files, is_unused):

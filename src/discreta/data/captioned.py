@@ -49,5 +49,5 @@ def caption_for(class_name: str, template: str) -> str:
 
 def clean_captions(value: Any) -> tuple[str, ...]:
     """Return the captions in a text or a list of texts, with white space evened out."""
-    texts = value if isinstance(value, list | tuple) else [value]
-    return tuple(" ".join(text.split()) for text in texts if isinstance(text, str) and text.strip())
+    texts = value if isinstance(value, (list, tuple)) else [value]
+    return tuple([" ".join(words) for t in texts if isinstance(t, str) and (words := t.split())])

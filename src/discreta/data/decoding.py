@@ -92,9 +92,12 @@ def to_image(source: Any, pixel_range: PixelRange | None = None) -> Image.Image:
     elif isinstance(source, bytes | bytearray | memoryview):
         source = Held("the given bytes", bytes(source))
     if isinstance(source, str | os.PathLike | Held):
-        if (values := deep_values(source)) is not None:
-            warn_if_misfit(str(source), values, pixel_range)
-        return read_image(source, pixel_range)
+        with _opened(source) as file:
+            picture = _decoded(file, every_bit=True)
+            if isinstance(picture, np.ndarray):
+                warn_if_misfit(str(source), picture, pixel_range)
+                picture = picture if pixel_range else _decoded(file)  # as `read_image` gives it
+            return _as_shown(picture, pixel_range)
     is_picture = isinstance(source, Image.Image)
     picture = _upright(source) if is_picture else _from_array(source, pixel_range)
     if isinstance(picture, np.ndarray):
@@ -135,7 +138,7 @@ def _opened(source: Encoded) -> Iterator[IO[bytes]]:
             if isinstance(source, Held)
             else Path(source).open("rb") as file
         ):
-            yield file
+            yield file if file.seekable() else io.BytesIO(file.read())  # a pipe
     except Image.DecompressionBombError:
         raise DiscretaError(
             f"{source}: more than the limit of {MAX_PIXELS:,} pixels; scale it down"

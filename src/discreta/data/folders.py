@@ -4,7 +4,9 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
+from typing import NamedTuple
 
 from discreta.console import warn
 from discreta.errors import DiscretaError
@@ -33,6 +35,14 @@ def is_note(path: str) -> bool:
     return stem(path).lower().startswith(("readme", "license", "licence", "copying"))
 
 
+class _Listing(NamedTuple):
+    """Files' names are sorted and joined by "/", which takes a quarter of a list's memory."""
+
+    images: str
+    others: str
+    folders: list["Folder"]
+
+
 class Folder:
     """A folder that is listed once, when first needed. Links are followed, but not in circles.
 
@@ -45,28 +55,33 @@ class Folder:
         self.prefix = self.path.removesuffix(os.sep) + os.sep
 
     @cached_property
-    def _listing(self) -> tuple[str, list["Folder"]]:
-        """The files' names in one string, which is a quarter of a list's size, and the folders."""
+    def _listing(self) -> _Listing:
+        if (real := os.path.realpath(self.path)) in self._above:
+            return _Listing("", "", [])
+        images, others, folders = [], [], []
         try:
-            with os.scandir(self.path) as found:
-                entries = sorted((e.name, e.is_dir()) for e in found if not is_clutter(e.name))
+            with os.scandir(self.path) as entries:
+                for entry in entries:
+                    if entry.is_dir():
+                        folders.append(entry.name)
+                    elif (name := entry.name)[0] != ".":
+                        (images if name.lower().endswith(IMAGE_SUFFIXES) else others).append(name)
         except OSError as error:
             raise DiscretaError(f"{self.path}: {error.strerror}") from error
-        if (real := os.path.realpath(self.path)) in self._above:
-            return "", []
-        folders = [Folder(self.prefix + name, self._above | {real}) for name, d in entries if d]
-        return "/".join(name for name, is_folder in entries if not is_folder), folders
+        paths = (self.prefix + name for name in sorted(folders) if not is_clutter(name))
+        inside = [Folder(path, self._above | {real}) for path in paths]
+        return _Listing("/".join(sorted(images)), "/".join(sorted(others)), inside)
 
     @cached_property
     def is_output(self) -> bool:
         """Whether Discreta wrote this folder: a run, or the report of an evaluation."""
-        names = set(self._listing[0].split("/"))
-        is_report = "report.html" in names and not names.isdisjoint(("metrics.json", "samples.png"))
-        return is_report or "run.json" in names
+        others = self._listing.others.split("/")
+        has_results = "metrics.json" in others or "samples.png" in self._listing.images
+        return "run.json" in others or ("report.html" in others and has_results)
 
     @property
     def all_subfolders(self) -> list["Folder"]:
-        return self._listing[1]
+        return self._listing.folders
 
     @cached_property
     def subfolders(self) -> list["Folder"]:
@@ -82,17 +97,21 @@ class Folder:
         return bool(self.images() or self.image_folders)
 
     def files(self, suffixes: tuple[str, ...]) -> list[str]:
-        names = self._listing[0]
+        """Return the files with these endings, none of which is an image's."""
+        names = self._listing.others
         if not any(map(names.lower().__contains__, suffixes)):
             return []
         return [self.prefix + name for name in names.split("/") if name.lower().endswith(suffixes)]
 
+    def images_and_masks(self) -> list[str]:
+        return [self.prefix + name for name in self._listing.images.split("/") if name]
+
     @cached_property
     def masks(self) -> set[str]:
         """The images that a trainer or an annotation tool keeps beside a picture of that name."""
-        if not re.search("mask|condlabel", self._listing[0], re.IGNORECASE):
+        if not any(map(self._listing.images.lower().__contains__, ("mask", "condlabel"))):
             return set()
-        images = self.files(IMAGE_SUFFIXES)
+        images = self.images_and_masks()
         pictures, captioned = set(map(stem, images)), set(map(stem, self.files(CAPTION_SUFFIXES)))
         return {
             image
@@ -103,7 +122,7 @@ class Folder:
         }
 
     def images(self) -> list[str]:
-        return [image for image in self.files(IMAGE_SUFFIXES) if image not in self.masks]
+        return list(filterfalse(self.masks.__contains__, self.images_and_masks()))
 
     def tree(self) -> Iterator["Folder"]:
         """Yield this folder and all below it, each before those that it holds."""
@@ -118,7 +137,10 @@ class Folder:
         """Yield the images at any depth, with files and folders in one order of their names."""
         folders = {folder.path: folder for folder in self.image_folders}
         for path in sorted([*self.images(), *folders]):
-            yield from folders[path].all_images() if path in folders else [path]
+            if path in folders:
+                yield from folders[path].all_images()
+            else:
+                yield path
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -144,5 +166,6 @@ def expand(paths: Iterable[PathLike]) -> list[str]:
             )
         if not folder.has_images:
             raise DiscretaError(f"{path}: no images in this folder")
-        files += sorted(folder.all_files(IMAGE_SUFFIXES), key=lambda file: Path(file).parts)
+        images = (image for inner in folder.tree() for image in inner.images_and_masks())
+        files += sorted(images, key=lambda file: Path(file).parts)
     return files

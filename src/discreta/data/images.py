@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from discreta.errors import DiscretaError
 from discreta.files import PathLike
 
 T = TypeVar("T")
+_FILE_NAMES = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
 
 
 class Images(Protocol):
@@ -47,7 +49,7 @@ class FileImages(Images):
         self._root = prefix = f"{root}".removesuffix(os.sep) + os.sep
         self._names, self._ends = bytearray(), array("q", [0])
         for path in paths:
-            self._names += os.fsencode(path.removeprefix(prefix))
+            self._names += path.removeprefix(prefix).encode(*_FILE_NAMES)
             self._ends.append(len(self._names))
 
     def __len__(self) -> int:
@@ -57,8 +59,11 @@ class FileImages(Images):
         return bytes(self._names[self._ends[index] : self._ends[index + 1]])
 
     def path(self, index: int) -> str:
-        name = os.fsdecode(self._name(index))
-        return name if name.startswith(os.sep) else self._root + name
+        name = self._names[self._ends[index] : self._ends[index + 1]].decode(*_FILE_NAMES)
+        return name if name[0] == os.sep else self._root + name
+
+    def paths(self) -> Iterator[str]:
+        return map(self.path, range(len(self)))
 
     def encoded(self, index: int) -> Encoded:
         return self.path(index)

@@ -2,13 +2,12 @@
 
 import os
 import re
-import unicodedata
-from collections import defaultdict
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import filterfalse, takewhile
+from unicodedata import normalize
 from urllib.parse import unquote
 
-from discreta.data.folders import IMAGE_SUFFIXES, Folder
+from discreta.data.folders import IMAGE_SUFFIXES, Folder, stem
 from discreta.data.split_names import split_in
 from discreta.errors import DiscretaError, first_few
 
@@ -43,46 +42,53 @@ def locate(
 
 def _at(place: str, name: str) -> str | None:
     # macOS spells accents in file names differently from a typed table.
-    forms = () if name.isascii() else (unicodedata.normalize(f, name) for f in ("NFC", "NFD"))
-    for form in (name, *forms):
-        if os.path.isfile(path := os.path.normpath(os.path.join(place, form))):  # noqa: PTH113, PTH118
+    for form in [name] if name.isascii() else [name, *(normalize(f, name) for f in ("NFC", "NFD"))]:
+        if os.path.isfile(path := os.path.normpath(form if form[:1] == "/" else f"{place}/{form}")):  # noqa: PTH113
             return path
     return None
 
 
 def _key(name: str) -> str:
-    return unicodedata.normalize("NFC", name).lower().replace(" ", "_")  # as uploads are renamed
+    return normalize("NFC", name).lower().replace(" ", "_")  # as uploads are renamed
 
 
 class _Index:
-    """The images under a folder by their names, with and without the suffix.
+    """The images under a folder, by their names without the suffix.
 
     A row whose own file is missing must not get a namesake, so `find` is wary of other folders.
     """
 
     def __init__(self, home: Folder, taken: set[str], source: str) -> None:
         self._source, self._has_exact_paths = source, bool(taken)
-        self._named: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
-        self._splits = set()
+        self._named: dict[str, tuple[str, ...]] = {}
+        self._splits: dict[str, str | None] = {}
         for folder in home.tree():
-            split = _split_of(folder.prefix.removeprefix(home.prefix).split("/"))
-            self._splits.add(split)
-            for path in set(folder.files(IMAGE_SUFFIXES)) - taken:
-                key = _key(path.removeprefix(folder.prefix))
-                self._named[key].append((path, split))
-                self._named[key.rpartition(".")[0]].append((path, split))
+            self._splits[folder.path] = _split_of(folder.path[len(home.path) :].split("/"))
+            for path in filterfalse(taken.__contains__, folder.images_and_masks()):
+                key = _key(stem(path))
+                self._named[key] = (*self._named.get(key, ()), path)
         # Where train/ and test/ both number their files from 1, a table means the training ones.
-        repeated = (found for found in self._named.values() if len(found) > 1)
-        self._default = "train" if any(len({s for _, s in f}) > 1 for f in repeated) else None
+        repeated = (paths for paths in self._named.values() if len(paths) > 1)
+        self._default = "train" if any(len({*map(self._split, p)}) > 1 for p in repeated) else None
+        self._strict = {*self._splits.values()} - {None} if self._default or taken else set()
+
+    def _split(self, path: str) -> str | None:
+        return self._splits.get(path.rpartition("/")[0])
+
+    def _called(self, key: str) -> Sequence[str]:
+        start, _, suffix = key.rpartition(".")
+        if f".{suffix}" not in IMAGE_SUFFIXES:
+            return self._named.get(key, ())
+        return [path for path in self._named.get(start, ()) if path.lower().endswith(f".{suffix}")]
 
     def find(self, name: str, hint: str | None) -> str | None:
         if name.startswith("/data/") or "://" in name:  # Label Studio's, or any other address
             name = unquote(re.sub(r"^.*\?d=|\?.*$", "", name))
         *folders, last = _key(name).split("/")
-        named = self._named.get(last) or self._named.get(_UPLOAD_PREFIX.sub("", last), [])
-        hint = _split_of(folders[::-1]) or hint or self._default
-        is_strict = hint in self._splits and hint and (self._default or self._has_exact_paths)
-        found = [path for path, split in named if split == hint or not is_strict]
+        found = self._called(last) or self._called(_UPLOAD_PREFIX.sub("", last))
+        hint = (_split_of(folders[::-1]) if folders else None) or hint or self._default
+        if hint in self._strict:
+            found = [path for path in found if self._split(path) == hint]
         if folders and self._has_exact_paths:
             found = [path for path in found if _likeness(path, name)[0]]
         if len(found) > 1:

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,7 @@ class Table:
         return no_column(list(self.columns), names, role, self.path)
 
 
+@lru_cache(maxsize=1024)  # JSON lines repeat the names in every row
 def normal(column: str) -> str:
     """Return a column's name in lower case, with `_` for spaces."""
     return "_".join(column.lower().replace("-", " ").split())
@@ -106,7 +108,7 @@ def _header(lines: list[str], path: str) -> tuple[int, str]:
 
 
 def _read_csv(path: str) -> Table:
-    text = read_text(Path(path))
+    text = read_text(path)
     skipped, delimiter = _header(text.split("\n", 20)[:20], path)
     body = io.StringIO(text.split("\n", skipped)[-1])
     # Strict, so that an open quote is an error and does not swallow the rows after it.
@@ -155,13 +157,13 @@ def _read_jsonl(path: str) -> Table:
             raise DiscretaError(f"{path}, line {line}: expected one JSON object on each line")
         return line, {normal(key): value for key, value in row.items()}
 
-    lines = enumerate(read_text(Path(path)).split("\n"), 1)
+    lines = enumerate(read_text(path).split("\n"), 1)
     return _of_records(path, (record(line, text) for line, text in lines if text.strip()))
 
 
 def _read_annotations(path: str) -> Table:
     """Read Tiny ImageNet's form: no header, and a file, a label and perhaps more on each line."""
-    lines = enumerate(read_text(Path(path)).split("\n"), 1)
+    lines = enumerate(read_text(path).split("\n"), 1)
     cells = (
         (line, re.split(r"\t" if "\t" in text else " +", text.strip())) for line, text in lines
     )

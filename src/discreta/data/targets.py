@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -47,14 +48,20 @@ class Target:
 
 
 def _clean_labels(cell: Any) -> Values:
-    if isinstance(cell, str) and cell.startswith(('{"', '["')):  # Label Studio's several choices
-        with suppress(ValueError):
-            cell = json.loads(cell)
+    if isinstance(cell, str):
+        return _labels_in(cell)
     if isinstance(cell, Mapping):
         cell = cell.get("choices")
     cells = cell if isinstance(cell, list) else [cell]
-    texts = (str(item).strip() for item in cells if item is not None)
-    return tuple(unicodedata.normalize("NFC", text) for text in texts if text)
+    return tuple(label for item in cells if item is not None for label in _labels_in(str(item)))
+
+
+@lru_cache(maxsize=2**15)  # so the images of a class share one tuple
+def _labels_in(text: str) -> Values:
+    if text.startswith(('{"choices"', '["')):  # as Label Studio writes several choices
+        with suppress(ValueError):
+            return _clean_labels(json.loads(text))
+    return (unicodedata.normalize("NFC", text.strip()),) if text.strip() else ()
 
 
 def _labelled(images: FileImages, labels: Sequence[Values]) -> Labelled:

@@ -47,7 +47,7 @@ def _by_split(files: dict[str, str], folder: Folder, survey: Survey) -> Reading:
 
 
 def _looks_like_coco(file: str) -> bool:
-    text = read_text(Path(file))
+    text = read_text(file)
     return '"annotations"' in text and '"caption"' in text
 
 

@@ -111,7 +111,7 @@ def _entries(
 def _class_names(home: Folder) -> tuple[dict[Values, Values], list[str]]:
     """Return the name of each class number, and the file that lists them."""
     for file in home.files(("classnames.txt", "classes.txt")):
-        names = [line.strip() for line in read_text(Path(file)).splitlines() if line.strip()]
+        names = [line.strip() for line in read_text(file).splitlines() if line.strip()]
         return {(str(number),): (name,) for number, name in enumerate(names)}, [file]
     return {}, []
 

@@ -1,6 +1,6 @@
 """What the rows of one table say: each image's file, its label or captions, and its split."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +37,12 @@ def file_column(table: Table) -> str:
     raise table.lacks(FILE_COLUMNS, "file name")
 
 
-def row_values(table: Table, target: Target) -> tuple[str, list[Values]] | None:
+def row_values(table: Table, target: Target) -> tuple[str, Iterable[Values]] | None:
     """Return the column that has the labels or captions, in words, and those of each row."""
     if _is_roboflow(table):
         return _one_hot(table, list(table.columns)[1:]) if target is LABELS else None
     if column := table.column(target.columns, target.noun):
-        return f"column '{column}'", list(map(target.clean, table.columns[column]))
+        return f"column '{column}'", map(target.clean, table.columns[column])
     if target is CAPTIONS or table.column(CAPTIONS.columns, "caption"):
         return None
     spare = {file_column(table), _split_column(table)}

@@ -1,8 +1,8 @@
 """The layout of kohya, OneTrainer and img2dataset: a caption file beside each image."""
 
 import re
-import unicodedata
 from pathlib import Path
+from unicodedata import normalize
 
 from discreta.data.folders import CAPTION_SUFFIXES, Folder, is_note
 from discreta.data.layouts.gathering import gather, splits_by_folder
@@ -18,14 +18,15 @@ def caption_files(folder: Folder, survey: Survey) -> Reading | None:
     """`x.txt` or `x.caption` beside `x.jpg`, with a caption on each line; or else `x.json`."""
     if not (files := folder.all_files(CAPTIONS.suffixes)):
         return None
-    texts = {_key(file): file for file in files} | {file: file for file in files}
-    suffixes = [s for s in CAPTIONS.suffixes if any(f.lower().endswith(s) for f in files)]
+    texts = {_key(file): file for file in files}
+    present = {key[key.rindex(".") :] for key in texts}
+    suffixes = [suffix for suffix in CAPTIONS.suffixes if suffix in present]
 
     def find(image: str) -> str | None:
+        whole = normalize("NFC", image)
         for suffix in suffixes:
-            for name in (image + suffix, image.rpartition(".")[0] + suffix):
-                if file := texts.get(name) or texts.get(_key(name)):
-                    return file
+            if file := texts.get(whole + suffix) or texts.get(whole.rpartition(".")[0] + suffix):
+                return file
         return None
 
     beside = {image: find(image) for image in folder.all_images()}
@@ -42,14 +43,14 @@ def caption_files(folder: Folder, survey: Survey) -> Reading | None:
 
 def _key(name: str) -> str:
     """Return one spelling of a file's name. macOS decomposes accents, and editors do not."""
-    start, dot, suffix = unicodedata.normalize("NFC", name).rpartition(".")
+    start, dot, suffix = normalize("NFC", name).rpartition(".")
     return start + dot + suffix.lower()
 
 
 def _captions(file: str) -> Values:
     if file.lower().endswith(".json"):
         return CAPTIONS.of_record(read_json(Path(file)))
-    return CAPTIONS.clean(read_text(Path(file)).split("\n"))
+    return CAPTIONS.clean(read_text(file).split("\n"))
 
 
 def _has_caption(file: str) -> bool:

@@ -111,9 +111,11 @@ class Cursor(threading.local):
     """
 
     def __init__(self) -> None:
+        self._columns: dict[str, str] = {}
         self._group: tuple[int, str, int] | None = None
         self._batches: Iterator[Any] = iter(())
-        self._start, self._batch = 0, ()
+        self._start = 0
+        self._batch: Any = ()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Cursor, ()
@@ -122,11 +124,16 @@ class Cursor(threading.local):
         with reading(shard):
             previous, self._group = self._group, None  # a failure leaves no place to go on from
             if previous != (os.getpid(), shard, group) or row < self._start:
-                file = open_parquet(shard)
-                self._batches = _batches(file, group, str(_image_column(file, shard)))
-                self._start, self._batch = 0, ()
+                self._rewind(shard, group)
             while row >= self._start + len(self._batch):
                 self._start, self._batch = self._start + len(self._batch), next(self._batches)
             self._group = os.getpid(), shard, group
-            cell: Any = self._batch[row - self._start]
-            return cell.as_py() or b""
+            return self._batch[row - self._start].as_py() or b""
+
+    def _rewind(self, shard: str, group: int) -> None:
+        file = open_parquet(shard)
+        # A look at the schema ties the file's footer in a cycle, which memory would fill up with.
+        if shard not in self._columns:
+            self._columns[shard] = str(_image_column(file, shard))
+        self._batches = _batches(file, group, self._columns[shard])
+        self._start, self._batch = 0, ()
