@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+KERNEL := $(wildcard src/discreta/aquarius/backends/native/csrc/*)
 
 .PHONY: demo test test-release lint examples test-cuda test-install test-oldest
 
@@ -16,6 +17,7 @@ test-release: .venv/installed  ## what each release stored still opens, resumes 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(KERNEL)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
@@ -33,7 +35,7 @@ test-install: .venv/installed  ## both demos from a wheel and from a git URL, ou
 test-oldest: .venv/installed  ## the tests, on the lower bounds in pyproject.toml
 	$(BIN)/python .ci/installs.py oldest
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml $(KERNEL)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -e ".[dev]"
 	touch $@

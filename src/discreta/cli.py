@@ -132,7 +132,9 @@ def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
         parser.add_argument("--steps", type=_count, metavar="N", help="denoising steps")
         parser.add_argument("--solver", metavar="NAME", help="the sampler, such as ddim")
         parser.add_argument("--guidance-scale", type=float, metavar="X", help="1 is no guidance")
-        parser.add_argument("--backend", default="auto", help="auto, dense, int8, unpack or int4")
+        parser.add_argument(
+            "--backend", default="auto", help="auto, native, dense, int8, unpack or int4"
+        )
 
     pack = add("pack", "a run, checkpoint or model, to one base-3 file")
     pack.add_argument("run", metavar="RUN", help="a run folder, a checkpoint in one, or a model")

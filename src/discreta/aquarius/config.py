@@ -144,7 +144,7 @@ class EvaluationSection(Section):
     """For the sample grids. By default the classes, or some validation captions."""
     count: int = Field(200, ge=1)
     """Images generated for prompt agreement."""
-    backend: Literal["auto", "dense", "int4", "int8", "unpack"] = "auto"
+    backend: Literal["auto", "dense", "int4", "int8", "native", "unpack"] = "auto"
     """The backend for the samples at the end of training."""
     clip_model: str = "openai/clip-vit-base-patch32"
     """For clip_ratio, by hub name or folder."""

@@ -66,6 +66,7 @@ class AquariusPipeline(DiffusionPipeline):
             )
         self.unet, self.text_encoder, self.codec, self.parts = unet, text_encoder, codec, parts
         self.cuda_graphs = isinstance(unet, PackedUNet)
+        self._accelerate_decoder()
         self._graphs = GraphKeeper()
         self._progress_bar_config: dict[str, Any] = {}
 
@@ -94,6 +95,8 @@ class AquariusPipeline(DiffusionPipeline):
         return cls(unet, text, codec, parts)
 
     def save_pretrained(self, save_directory: PathLike, **_: Any) -> None:
+        if isinstance(self.codec, VaeCodec):
+            self.codec.check_unchanged()
         self.parts.write_folder(as_model_file(self.unet), Path(save_directory).expanduser())
 
     @property
@@ -124,6 +127,7 @@ class AquariusPipeline(DiffusionPipeline):
         self._graphs = GraphKeeper()
         torch.nn.Module.to(self.unet, resolve_device(device or self.device), dtype)
         self.codec.to(self.device)
+        self._accelerate_decoder()
         self.text_encoder.device = self.device
         self.text_encoder.release()
         return self
@@ -207,6 +211,10 @@ class AquariusPipeline(DiffusionPipeline):
             x = sampler(denoise, x, [*map(process.level, timesteps), CLEAN], after_step)
         images = self._decode(x, output_type)
         return ImagePipelineOutput(images=images) if return_dict else (images,)
+
+    def _accelerate_decoder(self) -> None:
+        if self.vae is not None and isinstance(self.unet, PackedUNet):
+            self.unet.accelerate(self.vae.decoder)
 
     def _guidance(self, asked: float | None, has_negative: bool) -> float:
         settings = self.settings

@@ -1,5 +1,8 @@
 import copy
 import importlib.util
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,7 +11,7 @@ from support import DEVICES, relative_error
 from torch import nn
 
 from discreta import DiscretaError, aquarius
-from discreta.aquarius.backends import BACKENDS, choose
+from discreta.aquarius.backends import BACKENDS, choose, unpack
 
 LAYERS = {
     "whole groups": lambda: nn.Linear(256, 48),
@@ -50,7 +53,7 @@ def test_a_backend_s_layer_matches_torch_s_own(backend, shape, mode, group_size,
     weight = aquarius.quantize(layer.weight.to(device), mode, group_size)
     ours = BACKENDS[backend].build(copy.deepcopy(layer).to(device, dtype), weight, dtype)
     layer.weight.copy_(weight.dequantize())
-    tolerance = 0.03 if backend == "int8" else 0.015 if device == "cuda" else 1e-5
+    tolerance = 0.03 if backend in ("int8", "native") else 0.015 if device == "cuda" else 1e-5
     for x in odd_inputs(layer):
         found = ours(x.to(device, dtype))
         assert found.shape == layer(x).shape
@@ -73,12 +76,37 @@ def test_a_backend_that_cannot_run_says_why_and_names_one_that_can():
         choose("int8", "ternary", torch.device("mps"), None)
     with pytest.raises(DiscretaError, match="not low-bit; use 'dense'"):
         choose("int4", "float", torch.device("cpu"), None)
-    assert choose("auto", "ternary", torch.device("cpu"), None)[0] in ("int8", "unpack")
+    assert choose("auto", "ternary", torch.device("cpu"), None).name in ("native", "int8", "unpack")
+
+
+def test_int8_goes_by_what_its_kernels_do_and_not_by_what_the_cpu_has():
+    code = """if True:
+        import torch
+        from discreta.aquarius import backends, quantize
+        torch.cpu._is_vnni_supported = lambda: True
+        layer = torch.nn.Linear(256, 64, bias=False)
+        weight, x = quantize(layer.weight.abs(), "binary"), 1 + torch.rand(32, 256) / 10
+        found = backends.BACKENDS["int8"].build(layer, weight, torch.float32)(x)
+        print(float((found / (x @ weight.dequantize().T) - 1).abs().max()))
+    """
+    if obstacle := BACKENDS["int8"].obstacle(torch.device("cpu"), torch.float32):
+        pytest.skip(obstacle)
+    capped = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    assert float(subprocess.check_output([sys.executable, "-c", code], env=capped)) < 0.02
+
+
+def test_without_a_c_compiler_cuda_passes_over_unpack_and_says_why(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", "")
+    choice = choose("auto", "ternary", torch.device("cuda"), torch.float16)
+    assert choice.name == "dense"
+    assert "C compiler" in choice.remark
 
 
 @pytest.mark.cuda
 def test_cuda_takes_unpack_and_its_int4_needs_bfloat16():
-    assert choose("auto", "ternary", torch.device("cuda"), None)[0] == "unpack"
+    assert choose("auto", "ternary", torch.device("cuda"), None).name == "unpack"
     with pytest.raises(DiscretaError, match="use 'unpack'"):
         choose("int4", "ternary", torch.device("cuda"), torch.float32)
 
@@ -89,7 +117,7 @@ def test_cuda_takes_unpack_and_its_int4_needs_bfloat16():
 def test_the_cuda_expansion_is_exact_in_triton_s_interpreter(shape, group_size, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    source = Path(BACKENDS["unpack"].__file__).with_name("unpack_cuda.py")
+    source = Path(unpack.__file__).with_name("unpack_cuda.py")
     specification = importlib.util.spec_from_file_location("interpreted", source)
     specification.loader.exec_module(module := importlib.util.module_from_spec(specification))
     layer = LAYERS[shape]()

@@ -8,7 +8,7 @@ import transformers
 from diffusers import AutoencoderKL
 from support import DEVICES, aquarius_config, last_checkpoint, picture, seeded, write_captioned
 
-from discreta import aquarius
+from discreta import DiscretaError, aquarius
 from discreta.aquarius.encoders.text import write_seeded_encoder
 from discreta.aquarius.run.workflow import fit
 from discreta.aquarius.storage.model_file import ModelFile
@@ -76,6 +76,10 @@ def test_the_latent_path_trains_tracks_clip_moves_and_decodes_in_tiles(captioned
     tiled = pipeline("a", generator=seeded(), output_type="pt", **options).images.cpu()
     assert (whole - expected).abs().mean() < (0.01 if device == "cuda" else 1e-5)
     assert 0 < (tiled - whole).abs().mean() < 0.1
+    pipeline.save_pretrained("unchanged")
+    pipeline.vae.decoder.conv_out.bias.add_(1)
+    with pytest.raises(DiscretaError, match="the VAE has changed"):
+        pipeline.save_pretrained("changed")
 
 
 @pytest.mark.parametrize("source", [".", "model"])

@@ -55,7 +55,7 @@ def test_the_packed_model_gives_the_trained_model_s_output(mode, backend, device
     expected = output(saved(mode))
     loaded = aquarius.load_packed(FILE, backend, device, dtype)
     assert (loaded.dtype, loaded.device.type) == (dtype, device)
-    exact = device == "cpu" and backend != "int8"
+    exact = device == "cpu" and backend not in ("int8", "native")
     assert relative_error(output(loaded), expected) < (5e-3 if exact else 0.05)
 
 
@@ -80,6 +80,42 @@ def test_moving_rebuilds_from_the_file_so_a_round_trip_loses_nothing(backend, th
     assert relative_error(output(unet.to(there)), before) < 0.05
     assert (unet.dtype, unet.device.type) == (torch.bfloat16, "cuda" if there == "cuda" else "cpu")
     assert torch.equal(output(unet.to("cpu", dtype)), before)
+
+
+@pytest.mark.parametrize("backend", list(BACKENDS))
+def test_changed_biases_norms_and_16_bit_layers_are_saved_and_survive_a_move(backend):
+    saved()
+    if obstacle := BACKENDS[backend].obstacle(torch.device("cpu"), torch.float32):
+        pytest.skip(obstacle)
+    unet = aquarius.load_packed(FILE, backend, dtype=torch.float32)
+    before = output(unet)
+    unet.conv_out.weight.mul_(2)
+    unet.conv_norm_out.weight.data.fill_(0.5)
+    unet.mid_block.resnets[0].conv1.bias.zero_()
+    unet.save_pretrained("changed")
+    assert relative_error(output(unet), before) > 0.05
+    assert torch.equal(
+        output(aquarius.load_packed("changed", backend, dtype=unet.dtype)), output(unet)
+    )
+    if backend == "dense":
+        assert (unet.to(torch.bfloat16).conv_norm_out.weight == 0.5).all()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.weight.data.add_(0.01),
+        lambda layer: layer.add_module("adapter", torch.nn.Linear(2, 2)),
+        lambda layer: layer.bias.fill_(1e9),
+    ],
+)
+def test_a_change_that_the_file_cannot_hold_is_refused_and_not_dropped(change):
+    saved()
+    unet = aquarius.load_packed(FILE, "dense")
+    change(unet.mid_block.resnets[0].conv1)
+    with pytest.raises(DiscretaError, match=r"changes to mid_block\.resnets\.0\.conv1"):
+        unet.save_pretrained("changed")
+    assert not Path("changed").exists()
 
 
 def test_the_compact_file_is_smaller_and_close():

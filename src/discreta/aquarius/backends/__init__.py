@@ -3,11 +3,13 @@
 It imports `lowbit` alone, and knows nothing of configs, runs or the terminal.
 """
 
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
+from torch import nn
 
-from discreta.aquarius.backends import dense, int4, int8, unpack
+from discreta.aquarius.backends import dense, int4, int8, native, unpack
 from discreta.aquarius.backends.base import PackedLayer
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized
@@ -15,35 +17,61 @@ from discreta.devices import PRECISIONS, fastest_dtype
 from discreta.errors import DiscretaError
 
 
-class Backend(Protocol):
-    def obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        """Return why the backend cannot run so, or None if it can."""
+@dataclass(frozen=True)
+class Backend:
+    obstacle: Callable[[torch.device, torch.dtype], str | None]
+    """Returns why the backend cannot run so, or None if it can."""
+    build: Callable[[Layer, Quantized, torch.dtype], PackedLayer]
+    """Returns a stand-in for a layer on the weight's device, with the layer's own bias."""
+    dtype: torch.dtype | None = None
+    """The type that it is fastest in, if that is not the device's."""
+    fuse: Callable[[nn.Module], None] | None = None
+    """Replaces whole blocks of a model whose layers are built, or of the VAE that goes with it."""
 
-    def build(self, layer: Layer, weight: Quantized, dtype: torch.dtype) -> PackedLayer:
-        """Return a stand-in for `layer` on the weight's device, with `layer`'s own bias."""
+
+BACKENDS = {
+    "dense": Backend(dense.obstacle, dense.build),
+    # On the CPU as well, the int4 kernel is vectorised for bfloat16 alone.
+    "int4": Backend(int4.obstacle, int4.build, torch.bfloat16),
+    "int8": Backend(int8.obstacle, int8.build),
+    "native": Backend(native.obstacle, native.build, torch.float32, native.fuse),
+    "unpack": Backend(unpack.obstacle, unpack.build),
+}
+_PREFERRED = ("native", "int8", "unpack", "dense")
 
 
-BACKENDS: dict[str, Backend] = {"dense": dense, "int4": int4, "int8": int8, "unpack": unpack}
-_PREFERRED = ("int8", "unpack", "dense")
+@dataclass(frozen=True)
+class Choice:
+    name: str
+    dtype: torch.dtype
+    remark: str | None = None
+    """Why "auto" did not take the backend that this device would run best."""
 
 
-def choose(
-    name: str, mode: str, device: torch.device, dtype: torch.dtype | None
-) -> tuple[str, torch.dtype]:
+def choose(name: str, mode: str, device: torch.device, dtype: torch.dtype | None) -> Choice:
     """Return the backend to use and the type to compute in, or raise if it cannot run."""
     if name != "auto" and name not in BACKENDS:
         raise DiscretaError(f"unknown backend '{name}'; choose auto, {', '.join(BACKENDS)}")
-    # On the CPU as well, the int4 kernel is vectorised for bfloat16 alone.
-    dtype = dtype or (torch.bfloat16 if name == "int4" else fastest_dtype(device))
-    if dtype not in PRECISIONS.values():
+    if dtype and dtype not in PRECISIONS.values():
         raise DiscretaError(f"a packed model computes in float32, bfloat16 or float16, not {dtype}")
-    obstacles = {key: backend.obstacle(device, dtype) for key, backend in BACKENDS.items()}
-    if mode == "float":
-        obstacles = dict.fromkeys(BACKENDS, "the model's weights are not low-bit")
-        obstacles["dense"] = None
-    best = next(key for key in _PREFERRED if obstacles[key] is None)
-    if name != "auto" and obstacles[name]:
+
+    def type_of(key: str) -> torch.dtype:
+        return dtype or BACKENDS[key].dtype or fastest_dtype(device)
+
+    def obstacle(key: str) -> str | None:
+        if mode == "float" and key != "dense":
+            return "the model's weights are not low-bit"
+        return BACKENDS[key].obstacle(device, type_of(key))
+
+    def drawback(key: str) -> str | None:
+        return obstacle(key) or (native.drawback() if key == "native" else None)
+
+    if name != "auto" and not obstacle(name):
+        return Choice(name, type_of(name))
+    best = next(key for key in _PREFERRED if not drawback(key))
+    if name != "auto":
         raise DiscretaError(
-            f"the {name} backend cannot run on {device}: {obstacles[name]}; use '{best}'"
+            f"the {name} backend cannot run on {device}: {obstacle(name)}; use '{best}'"
         )
-    return best if name == "auto" else name, dtype
+    ideal = "dense" if mode == "float" else "native" if device.type == "cpu" else "unpack"
+    return Choice(best, type_of(best), None if best == ideal else f"not {ideal}: {drawback(ideal)}")

@@ -6,9 +6,10 @@ into its codes. Activations are scaled to uint8 at each call.
 
 import math
 import platform
+from functools import cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from discreta.aquarius.backends.base import PackedLayer, channels_last
 from discreta.aquarius.lowbit.layers import Layer
@@ -17,19 +18,33 @@ from discreta.aquarius.lowbit.quantizer import Quantized
 _CHUNK = 2**18  # activations scaled at a time, so that their float copy stays in the cache
 
 
+@cache
 def _weight_levels() -> int:
-    """Without VNNI, two products are summed in 16 bits, which weights above 63 would overflow."""
-    return 127 if torch.cpu._is_vnni_supported() else 63
+    """Without VNNI, two products are summed in 16 bits, which weights above 63 would overflow.
+
+    oneDNN can be capped below what the CPU has, so its kernels are tried on the worst case.
+    """
+    for layer in (
+        nn.Linear(256, 64, False, "meta"),
+        nn.Conv2d(64, 64, 3, bias=False, device="meta"),
+    ):
+        shape = layer.weight.shape
+        codes = torch.ones(shape, dtype=torch.int8)
+        ones = Quantized(codes, torch.ones(shape[0], dtype=torch.float16), codes[0].numel())
+        x = torch.ones((1, 64, 16, 16) if len(shape) == 4 else (64, 256), dtype=torch.float32)
+        if (Int8Layer(layer, ones, 127)(x) / codes[0].numel() - 1).abs().max() > 0.02:
+            return 63
+    return 127
 
 
 class Int8Layer(PackedLayer):
     scales: Tensor
     zero_points: Tensor
 
-    def __init__(self, layer: Layer, weight: Quantized) -> None:
+    def __init__(self, layer: Layer, weight: Quantized, largest: int) -> None:
         super().__init__(layer)
         rows = weight.dequantize().flatten(1)
-        scales = torch.maximum(rows.amax(1), -rows.amin(1)).clamp_min(1e-12) / _weight_levels()
+        scales = torch.maximum(rows.amax(1), -rows.amin(1)).clamp_min(1e-12) / largest
         levels = rows.div_(scales[:, None]).round_().to(torch.int8).view(self.shape)
         self.register_buffer("scales", scales)
         self.register_buffer("zero_points", torch.zeros(len(scales), dtype=torch.int64))
@@ -75,10 +90,11 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
         return "its kernels are oneDNN's, for x86 CPUs"
     if not torch.cpu._is_avx2_supported():
         return "its kernels need AVX2"
-    if dtype == torch.float16 or (dtype == torch.bfloat16 and not torch.cpu._is_avx512_supported()):
+    has_bfloat16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()  # which heeds a cap
+    if dtype == torch.float16 or (dtype == torch.bfloat16 and not has_bfloat16):
         return f"on this CPU its kernels cannot give {dtype}"
     return None
 
 
 def build(layer: Layer, weight: Quantized, dtype: torch.dtype) -> PackedLayer:
-    return Int8Layer(layer, weight)
+    return Int8Layer(layer, weight, _weight_levels())

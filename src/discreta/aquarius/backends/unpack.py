@@ -1,6 +1,8 @@
 """`unpack`: two bits a weight stay resident, and a layer is expanded for each dense product."""
 
 import importlib.util
+import os
+import shutil
 import threading
 
 import torch
@@ -71,6 +73,10 @@ def _buffer(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type == "cuda" and importlib.util.find_spec("triton") is None:
         return "its CUDA kernel needs Triton, which comes with torch on Linux"
+    # Triton looks for these when it builds a kernel's launcher.
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if device.type == "cuda" and not any(map(shutil.which, compilers)):
+        return "Triton needs a C compiler for its CUDA kernel; install gcc, or name one in CC"
     return None
 
 

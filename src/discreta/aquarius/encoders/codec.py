@@ -12,6 +12,7 @@ from torch import Tensor
 
 from discreta.aquarius.encoders.sources import Source
 from discreta.devices import frozen_dtype
+from discreta.errors import DiscretaError
 
 
 class PixelCodec:
@@ -54,6 +55,17 @@ class VaeCodec:
     def decode(self, latents: Tensor) -> Tensor:
         latents = latents / self._scale + self._shift
         return self.vae.decode(latents.to(self.vae.dtype)).sample.float()
+
+    def check_unchanged(self) -> None:
+        """Raise if the weights are no longer the source's, which is all that a model stores."""
+        stored, now = VaeCodec(self.source).vae.state_dict(), self.vae.state_dict()
+        if stored.keys() != now.keys() or not all(
+            torch.equal(t, stored[k].to(t)) for k, t in now.items()
+        ):
+            raise DiscretaError(
+                "the VAE has changed, and a model only names its VAE; save it with "
+                "pipeline.vae.save_pretrained(folder), and load the model with vae=folder"
+            )
 
     def use_tiles(self, side: int) -> None:
         """Decode one image at a time, in overlapping tiles of `side` pixels."""

@@ -89,7 +89,7 @@ class ModelFile:
         unpack = unpack_base3 if self.mode == "ternary" else unpack_signs
         codes = unpack(self.tensors[f"{name}.codes"].to(device), shape.numel()).view(shape)
         return Quantized(
-            codes, self.tensors[f"{name}.scales"].to(device), self.blueprint.group_size
+            codes, self.tensors[f"{name}.scales"].to(device, copy=True), self.blueprint.group_size
         )
 
     def unquantized(self, key: str) -> Tensor:

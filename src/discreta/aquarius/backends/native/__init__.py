@@ -1,0 +1,36 @@
+"""`native`: our own CPU kernel, which multiplies two-bit weights with 8-bit activations.
+
+`csrc/` has the C++, and `compiler.py` compiles it. The other modules check what is passed to it.
+"""
+
+import torch
+from torch import nn
+
+from discreta.aquarius.backends.base import PackedLayer
+from discreta.aquarius.backends.native import blocks, decoder, library
+from discreta.aquarius.backends.native.layer import NativeLayer
+from discreta.aquarius.lowbit.layers import Layer
+from discreta.aquarius.lowbit.quantizer import Quantized
+
+
+def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cpu":
+        return "its kernel is for the CPU"
+    if dtype != torch.float32:
+        return "between its integer products it computes in float32 alone"
+    return library.obstacle()
+
+
+def drawback() -> str | None:
+    """Return why the backend, although it runs, would not be the fastest."""
+    is_slow = library.load().path == "portable"
+    return "only its portable path runs here, which is slow" if is_slow else None
+
+
+def build(layer: Layer, weight: Quantized, dtype: torch.dtype) -> PackedLayer:
+    return NativeLayer(layer, weight, library.load())
+
+
+def fuse(model: nn.Module) -> None:
+    blocks.swap_blocks(model, blocks.FusedResnet, blocks.FusedTransformer)
+    blocks.swap_blocks(model, decoder.WinogradResnet, decoder.WinogradUpsample)

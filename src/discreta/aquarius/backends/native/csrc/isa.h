@@ -1,0 +1,120 @@
+// All that differs between instruction sets. The library is compiled once for each path.
+//
+// Every product here runs on one tile (see tile.h) of kRows rows by kVectors vectors of 32-bit
+// lanes. Its sums stay in registers, beside the kVectors operands and one broadcast word:
+//
+//   path            registers   tile     sums
+//   AVX2            16          6 x 2    12, and one register for the product before it is added
+//   AVX-VNNI        16          6 x 2    12
+//   AVX-512 VNNI    32          12 x 2   24
+//   ARM sdot        32          6 x 4    24
+//
+// A path gives two products of the words in each lane, which add to a running sum:
+//   dot_bytes   four levels by four ternary codes; `widen` turns its sums into 32-bit ones
+//   dot_shorts  two 16-bit numbers by two others
+#pragma once
+
+#include <cstdint>
+
+#if defined(PATH_AVX512_VNNI)
+#include <immintrin.h>
+constexpr int kLanes = 16, kRows = 12, kVectors = 2;
+#elif defined(PATH_AVX2) || defined(PATH_AVX_VNNI)
+#include <immintrin.h>
+constexpr int kLanes = 8, kRows = 6, kVectors = 2;
+#else
+constexpr int kLanes = 4, kRows = 6, kVectors = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+
+#if defined(PATH_AVX2)
+
+// Codes of +-1 cannot saturate, and 128 of them fit the 16-bit lanes. So the widening that int8
+// kernels pay at every step comes once a group, and this is where ternary beats int8.
+//
+// The additions are assembly because compilers reorder plain ones, and then spill the sums.
+inline Ints dot_bytes(Ints sums, Ints levels, Ints codes) {
+  asm volatile("vpaddw %1, %0, %0"
+               : "+x"(sums)
+               : "x"(_mm256_maddubs_epi16(__m256i(levels), __m256i(codes))));
+  return sums;
+}
+inline Ints widen(Ints sums) {
+  asm("vpmaddwd %1, %0, %0" : "+x"(sums) : "xm"(_mm256_set1_epi16(1)));
+  return sums;
+}
+inline Ints dot_shorts(Ints sums, Ints a, Ints b) {
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+  return sums;
+}
+
+#elif defined(PATH_AVX_VNNI)
+
+inline Ints dot_bytes(Ints sums, Ints levels, Ints codes) {
+  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(levels), __m256i(codes)));
+}
+inline Ints dot_shorts(Ints sums, Ints a, Ints b) {
+  return Ints(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
+}
+
+#elif defined(PATH_AVX512_VNNI)
+
+inline Ints dot_bytes(Ints sums, Ints levels, Ints codes) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(levels), __m512i(codes)));
+}
+inline Ints dot_shorts(Ints sums, Ints a, Ints b) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+}
+
+#elif defined(PATH_SDOT)
+
+#include <arm_neon.h>
+inline Ints dot_bytes(Ints sums, Ints levels, Ints codes) {
+  return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(levels), int8x16_t(codes)));
+}
+inline Ints dot_shorts(Ints sums, Ints a, Ints b) {
+  const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
+  return sums + Ints(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+}
+
+#else
+
+// Returns the signed field of `bits` bits that starts at bit `from` of each lane.
+inline Ints field(Ints words, int from, int bits) {
+  const int sign = 1 << (bits - 1);
+  return (((words >> from) & (2 * sign - 1)) ^ sign) - sign;
+}
+inline Ints dot_bytes(Ints sums, Ints levels, Ints codes) {
+  for (int bit = 0; bit < 32; bit += 8) sums += ((levels >> bit) & 255) * field(codes, bit, 8);
+  return sums;
+}
+inline Ints dot_shorts(Ints sums, Ints a, Ints b) {
+  return sums + field(a, 0, 16) * field(b, 0, 16) + field(a, 16, 16) * field(b, 16, 16);
+}
+
+#endif
+
+#if !defined(PATH_AVX2)
+inline Ints widen(Ints sums) { return sums; }
+#endif
+
+// What is subtracted from a level of 0 to 255 before it is stored: sdot's operands are signed.
+#if defined(PATH_SDOT)
+constexpr int kLevelShift = 128;
+#else
+constexpr int kLevelShift = 0;
+#endif
+
+// Both give `b` if either operand is NaN.
+#if defined(PATH_AVX512_VNNI)
+inline Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(0xFFFF, a, b); }
+inline Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(0xFFFF, a, b); }
+#elif defined(PATH_AVX2) || defined(PATH_AVX_VNNI)
+inline Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+#else
+inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
+inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
+#endif

@@ -1,0 +1,132 @@
+// The loops around the tile. A task is a block of columns by a block of rows. For each block of
+// depths it packs its columns once, and they stay in the second-level cache while one panel of
+// weights after another is expanded, and multiplied with them all.
+#include "panel.h"
+#include "patches.h"
+
+namespace {
+
+constexpr Index kColumnBlock = 192, kMostTilesInTask = 528 / kRows, kLeastTilesInTask = 96 / kRows;
+constexpr Index kStripBytes = kDepthBlock / 4 * kStepBytes + 64;  // off a power of two
+constexpr Index kSumsStride = kColumnBlock + kLanes;
+
+Index output_rows(const Product& job) { return job.gated ? job.rows / 2 : job.rows; }
+Index outputs_in_tile(const Product& job) { return job.gated ? kRows / 2 : kRows; }
+
+// Returns the weight's row for a slot of a tile. A gated tile holds its own gates, in its second
+// half. Slots past the last row repeat that row, and are not stored.
+Index row_of(const Product& job, Index tile, Index slot) {
+  const Index width = outputs_in_tile(job), rows = output_rows(job);
+  return slot < width ? std::min(tile * width + slot, rows - 1)
+                      : rows + row_of(job, tile, slot - width);
+}
+
+// Adds the panel's product with one strip of columns to `sums`.
+__attribute__((noinline)) void multiply(const Panel& panel, const uint8_t* strip, Index spans,
+                                        Index length, float* sums) {
+  for (Index span = 0; span < spans; ++span) {
+    Tile<Ints> tile;
+    tile.multiply<dot_bytes>(strip + span * length * kColumns, panel.codes() + span * length,
+                             Panel::kRowBytes, length / 4);
+    tile.each([&](int row, int column, Ints sum) {
+      float* to = sums + row * kSumsStride + column;
+      store(to, load(to) + to_floats(widen(sum)) * panel.scale(span, row));
+    });
+    asm volatile("" ::: "memory");  // or the compiler tries to keep `sums` in registers as well
+  }
+}
+
+// Turns a tile's sums over levels into outputs.
+void finish(const Product& job, const Patches& patches, Index tile, const float* sums) {
+  const Index pixels = job.pixels(), rows = output_rows(job), width = outputs_in_tile(job);
+  const float *scales = patches.scales, *zeros = patches.zeros, *residual = job.residual;
+  const bool gated = job.gated;
+  float* out = job.out;
+  Index image = patches.first / pixels, pixel = patches.first % pixels;
+  for (Index begin = 0, end; begin < patches.count; begin = end, ++image, pixel = 0) {
+    end = std::min(patches.count, begin + pixels - pixel);
+    auto values_of = [&](Index slot) {
+      const Index row = row_of(job, tile, slot);
+      const float bias = job.bias ? job.bias[image * job.bias_stride + row] : 0,
+                  total = job.row_sums[row];
+      const float* from = sums + slot * kSumsStride;
+      return [=](Index j) {
+        return (load(from + j) - load(zeros + j) * total) * load(scales + j) + bias;
+      };
+    };
+    for (Index slot = 0; slot < std::min(width, rows - tile * width); ++slot) {
+      const auto value = values_of(slot), gate = values_of(gated ? slot + width : slot);
+      Index at = (image * rows + tile * width + slot) * pixels + pixel;
+      for (Index j = begin; j < end; j += kLanes, at += kLanes) {
+        Floats result = gated ? value(j) * gelu(gate(j)) : value(j);
+        if (residual) result += load_some(residual + at, end - j);
+        store_some(out + at, result, end - j);
+      }
+    }
+  }
+}
+
+// Asks for a tile's weights while the one before it is multiplied.
+void prefetch(const Product& job, Index tile, Index depth) {
+  for (Index slot = 0; slot < kRows; ++slot) {
+    const Index row = row_of(job, tile, slot), start = row * job.depth() + depth;
+    const Index bytes = std::min(kDepthBlock, job.depth() - depth) / 4;
+    for (Index i = 0; i < bytes; i += 64) __builtin_prefetch(job.codes + start / 4 + i);
+    __builtin_prefetch(job.codes + start / 4 + bytes);
+    __builtin_prefetch(job.scales + start / job.group_size);
+  }
+}
+
+void run_task(const Product& job, Index first_column, Index columns, Index first_tile,
+              Index tiles) {
+  Scratch scratch;
+  const Patches patches(job, first_column, columns, scratch);
+  const Spans spans(job);
+  const Index strip_count = patches.padded / kColumns;
+  // With one block of depths a tile is finished at once, so all can use the same sums.
+  const Index tile_stride = job.depth() > kDepthBlock ? kRows * kSumsStride : 0;
+  float* all_sums = scratch.take<float>((tiles - 1) * tile_stride + kRows * kSumsStride);
+  uint8_t* strips = scratch.take<uint8_t>(strip_count * kStripBytes);
+  Panel& panel = *scratch.take<Panel>(1);
+  for (Index depth = 0; depth < job.depth(); depth += kDepthBlock) {
+    const Index count = ceil_div(std::min(kDepthBlock, job.depth() - depth), spans.length);
+    const bool is_last = depth + kDepthBlock >= job.depth();
+    patches.pack(depth, count * spans.length / 4, strips, kStripBytes);
+    for (Index tile = first_tile; tile < first_tile + tiles; ++tile) {
+      float* sums = all_sums + (tile - first_tile) * tile_stride;
+      for (int row = 0; depth == 0 && row < kRows; ++row)
+        std::fill_n(sums + row * kSumsStride, patches.padded, 0.0f);
+      for (Index pass = 0; pass < spans.passes; ++pass) {
+        for (int slot = 0; slot < kRows; ++slot) {
+          panel.expand(job, spans, slot, row_of(job, tile, slot) * job.depth() + depth, count,
+                       pass);
+        }
+        prefetch(job, tile + 1, depth);
+        for (Index strip = 0; strip < strip_count; ++strip) {
+          multiply(panel, strips + strip * kStripBytes, count, spans.length,
+                   sums + strip * kColumns);
+        }
+      }
+      if (is_last) finish(job, patches, tile, sums);
+    }
+  }
+}
+
+}  // namespace
+
+EXPORT bool product(const Pool* pool, const Product* request) {
+  const Product job = *request;
+  const Index columns = job.columns(), tiles = ceil_div(output_rows(job), outputs_in_tile(job));
+  const Index width = round_up(ceil_div(columns, ceil_div(columns, kColumnBlock)), kColumns);
+  const Index across = ceil_div(columns, width);
+  // Each block of rows packs the columns again, so rows are split only to give every thread work.
+  const Index wanted = pool->threads > 1 ? ceil_div(4 * pool->threads, across) : 1;
+  const Index height = std::clamp(ceil_div(tiles, wanted), kLeastTilesInTask, kMostTilesInTask);
+  const Index down = ceil_div(tiles, height);
+  expect_writes(job.out, columns * output_rows(job));
+  return pool->run(across * down, [&](Index task) {
+    const Index column = task / down * width, part = task % down;
+    const Index first = tiles * part / down, last = tiles * (part + 1) / down;
+    run_task(job, column, std::min(width, columns - column), first, last - first);
+  });
+}

@@ -1,0 +1,99 @@
+// Vectors as the compiler's own types: loads, stores, and the few functions that layers need.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+
+#include "isa.h"
+
+using Index = int64_t;
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+// Picks lanes of two vectors by number.
+#if defined(__clang__)
+#define SHUFFLE(Type, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(Type, a, b, ...) __builtin_shuffle(a, b, Type{__VA_ARGS__})
+#endif
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+template <class T = Floats>
+inline T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+inline void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+inline Floats splat(float value) { return value - Floats{}; }
+inline Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+inline Ints truncate(Floats value) { return __builtin_convertvector(value, Ints); }
+
+// Loads up to `count` floats, and fills the other lanes with `fill`.
+inline Floats load_some(const float* from, Index count, float fill = 0) {
+  if (count >= kLanes) return load(from);
+  Floats value = splat(fill);
+  for (Index lane = 0; lane < count; ++lane) value[lane] = from[lane];
+  return value;
+}
+
+// Stores up to `count` lanes.
+template <class T, class Vector>
+inline void store_some(T* to, Vector value, Index count) {
+  if (count >= kLanes) return store(to, value);
+  for (Index lane = 0; lane < count; ++lane) to[lane] = value[lane];
+}
+
+template <class Combine>
+inline float fold(Floats value, Combine combine) {
+  float result = value[0];
+  for (int lane = 1; lane < kLanes; ++lane) result = combine(result, value[lane]);
+  return result;
+}
+inline float sum_of(Floats v) {
+  return fold(v, [](float a, float b) { return a + b; });
+}
+inline float min_of(Floats v) {
+  return fold(v, [](float a, float b) { return std::min(a, b); });
+}
+inline float max_of(Floats v) {
+  return fold(v, [](float a, float b) { return std::max(a, b); });
+}
+
+// Adding this rounds a small float to a whole number, which then stands in the lowest bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// Returns 2^x for x from -126 to 126: a polynomial for the fraction, times the whole power.
+template <bool Precise = true>
+inline Floats exp2(Floats x) {
+  const Floats rounded = x + kRounder, f = x - (rounded - kRounder);
+  const Floats fraction =  // relative errors of 4e-6 and 2e-3
+      Precise ? 1 + f * (0.6931211f + f * (0.2402235f + f * (0.05592198f + f * 0.009666368f)))
+              : 1.000443f + f * (0.7034480f + f * 0.2384289f);
+  return Floats(Words(fraction) + (Words(rounded) << 23));
+}
+
+// Returns x / (1 + 2^t). The clamps drop a NaN in t, but x carries it on.
+inline Floats damped(Floats x, Floats t) {
+  return x / (1 + exp2(min(max(t, splat(-126)), splat(126))));
+}
+
+constexpr float kLog2E = 1.442695041f;
+constexpr float kLeastSilu = -0.2785f;
+
+inline Floats silu(Floats x) { return damped(x, x * -kLog2E); }
+
+// In its tanh form, which is within 5e-4 of the exact one.
+inline Floats gelu(Floats x) { return damped(x, x * (-2.302208f - 0.1029432f * x * x)); }
+
+// Returns an IEEE half-precision number as a float. It must be finite.
+inline float from_half(uint16_t bits) {
+  const uint32_t moved = uint32_t(bits & 0x8000) << 16 | uint32_t(bits & 0x7FFF) << 13;
+  return load<float>(&moved) * 0x1p112f;
+}

@@ -1,0 +1,59 @@
+// The innermost loop of every product. isa.h explains its shape.
+#pragma once
+
+#include "simd.h"
+
+constexpr Index kColumns = kLanes * kVectors;
+constexpr Index kStepBytes = 4 * kColumns;
+
+template <class Vector, int Rows = kRows>
+struct Tile {
+  Vector sums[Rows][kVectors] = {};
+
+  // Takes `steps` steps. In each, `columns` gives one 32-bit word for each column, each row gives
+  // one word, and `dot` adds the product of every such pair to its sum.
+  template <Vector dot(Vector, Vector, Vector)>
+  __attribute__((always_inline)) void multiply(const void* columns, const void* rows,
+                                               Index row_bytes, Index steps) {
+    auto column = static_cast<const char*>(columns), row = static_cast<const char*>(rows);
+    for (; steps >= 4; steps -= 4, column += 4 * kStepBytes, row += 4 * 4) {
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) step<dot>(column + i * kStepBytes, row + i * 4, row_bytes);
+    }
+    for (; steps > 0; --steps, column += kStepBytes, row += 4) step<dot>(column, row, row_bytes);
+  }
+
+  // Calls visit(row, first column, sums) for each vector.
+  template <class Visit>
+  __attribute__((always_inline)) void each(Visit visit) const {
+#pragma GCC unroll 12
+    for (int r = 0; r < Rows; ++r) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) visit(r, v * kLanes, sums[r][v]);
+    }
+  }
+
+ private:
+  template <Vector dot(Vector, Vector, Vector)>
+  __attribute__((always_inline)) void step(const char* column, const char* row, Index row_bytes) {
+    using Word = std::decay_t<decltype(sums[0][0][0])>;
+    Vector operands[kVectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) operands[v] = load<Vector>(column + v * sizeof(Vector));
+#pragma GCC unroll 12
+    for (int r = 0; r < Rows; ++r) {
+      const Vector word = load<Word>(row + r * row_bytes) - Vector{};
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = dot(sums[r][v], operands[v], word);
+    }
+  }
+};
+
+// Covers an even `count` of rows with tiles: calls visit(first row, an empty tile) for each.
+template <class Vector, class Visit>
+inline void for_tiles(Index count, Visit visit) {
+  Index first = 0;
+  for (; first + kRows <= count; first += kRows) visit(first, Tile<Vector>{});
+  for (; first + 4 <= count; first += 4) visit(first, Tile<Vector, 4>{});
+  for (; first < count; first += 2) visit(first, Tile<Vector, 2>{});
+}

@@ -1,0 +1,87 @@
+"""Finding the compiled library that this CPU runs best, and calling it on torch's threads."""
+
+import ctypes
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from discreta.aquarius.backends.native import compiler
+from discreta.errors import DiscretaError
+
+PATH_VARIABLE, FOLDER_VARIABLE = "DISCRETA_NATIVE_PATH", "DISCRETA_NATIVE_DIR"
+
+
+class _Pool(ctypes.Structure):
+    _fields_ = (("parallel_for", ctypes.c_void_p), ("threads", ctypes.c_int64))
+
+
+class Library:
+    def __init__(self, path: str, file: Path) -> None:
+        self.path, self._functions = path, ctypes.CDLL(str(file))
+        # A handle also finds the symbols of the libraries that its own depends on.
+        torch_library = ctypes.CDLL(torch._C.__file__)
+        self._parallel_for = ctypes.cast(torch_library.torch_parallel_for, ctypes.c_void_p)
+
+    def __reduce__(self) -> tuple[Any, tuple[()]]:
+        return load, ()  # a copied or pickled model opens the library of the machine that it is on
+
+    def call(self, name: str, job: ctypes.Structure) -> None:
+        """Run a kernel, without the GIL. The caller has checked every pointer and size in `job`."""
+        function, pool = (
+            getattr(self._functions, name),
+            _Pool(self._parallel_for, torch.get_num_threads()),
+        )
+        function.restype = ctypes.c_bool
+        if not function(ctypes.byref(pool), ctypes.byref(job)):
+            raise MemoryError(f"the native kernel '{name}' ran out of memory")
+
+
+def available_paths() -> list[str]:
+    """Return the paths that were compiled and that this CPU can run, the fastest first."""
+    return list(_files(os.environ.get(FOLDER_VARIABLE)))
+
+
+def obstacle() -> str | None:
+    paths, forced = available_paths(), os.environ.get(PATH_VARIABLE)
+    if not paths:
+        return (
+            "its kernel was not compiled when Discreta was installed; install a C++ compiler "
+            "(g++ or clang++), and then Discreta again"
+        )
+    if forced and forced not in paths:
+        raise DiscretaError(
+            f"{PATH_VARIABLE} is '{forced}', and this machine has {', '.join(paths)}"
+        )
+    return None
+
+
+def load() -> Library:
+    """Return the library of the fastest path, or of the one that the environment names."""
+    if problem := obstacle():
+        raise DiscretaError(f"the native backend cannot run: {problem}")
+    files = _files(os.environ.get(FOLDER_VARIABLE))
+    path = os.environ.get(PATH_VARIABLE) or next(iter(files))
+    return _opened(path, files[path])
+
+
+@cache
+def _opened(path: str, file: Path) -> Library:
+    return Library(path, file)
+
+
+@cache
+def _files(folder: str | None) -> dict[str, Path]:
+    files = {
+        path: Path(folder or compiler.HERE, compiler.library_name(path))
+        for path in compiler.paths()
+    }
+    if not files["portable"].is_file():
+        return {}
+    cpu_runs = ctypes.CDLL(str(files["portable"])).cpu_runs
+    cpu_runs.restype = ctypes.c_bool
+    return {
+        path: file for path, file in files.items() if file.is_file() and cpu_runs(path.encode())
+    }

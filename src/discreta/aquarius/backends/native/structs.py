@@ -1,0 +1,53 @@
+"""The structs of `csrc/`, field for field, and the one way in which a tensor becomes a pointer."""
+
+from ctypes import Structure, c_double, c_int64, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def pointer(tensor: Tensor | None, *shape: int, dtype: torch.dtype = torch.float32) -> int | None:
+    """Return the address of a dense CPU tensor of exactly this shape and type, or raise."""
+    if tensor is None:
+        return None
+    if not (
+        tensor.shape == shape and tensor.dtype == dtype and tensor.is_cpu and tensor.is_contiguous()
+    ):
+        raise ValueError(
+            f"the native kernel needs a contiguous {dtype} tensor of shape {list(shape)} on the "
+            f"CPU, and got {tensor.dtype} {list(tensor.shape)} with strides "
+            f"{list(tensor.stride())} on {tensor.device}"
+        )
+    return tensor.data_ptr()
+
+
+def _struct(*groups: tuple[Any, str]) -> Any:
+    fields = [(name, kind) for kind, names in groups for name in names.split()]
+    return type("Job", (Structure,), {"_fields_": fields})
+
+
+Levels = _struct((c_void_p, "bytes scales zeros"), (c_int64, "images channels pixels stride"))
+Rounding = _struct(
+    (c_void_p, "x gain shift moments"),
+    (Levels, "out"),
+    (c_int64, "groups silu"),
+    (c_double, "epsilon"),
+)
+Axis = _struct((c_int64, "input output kernel stride padding dilation"))
+Product = _struct(
+    (Levels, "levels"),
+    (c_void_p, "codes scales row_sums bias residual out"),
+    (Axis, "y x"),
+    (c_int64, "rows group_size last_group bias_stride gated"),
+)
+Attention = _struct(
+    (c_void_p, "queries keys values bias out rounded scales"),
+    (c_int64, "images heads width query_count key_count"),
+    (c_double, "scale"),
+)
+Winograd = _struct(
+    (c_void_p, "x gain shift kernels weights bias residual out"),
+    (c_int64, "images height width inputs outputs upsample"),
+)
+ChannelSums = _struct((c_void_p, "x out"), (c_int64, "images pixels channels chunk"))
