@@ -46,7 +46,8 @@ def main() -> None:
             f"text.encoder={write_qwen(root / 'qwen')}",
             f"latents.vae={write_vae(root / 'vae')}",
             *(f"data.path={root / 'coco'}", f"output_dir={run}", "evaluation.track_clip=false"),
-            *("train.steps=3", "train.batch_size=1", "sampling.steps=2", *overrides),
+            *("train.steps=3", "train.batch_size=1", "train.accumulation=1", "sampling.steps=2"),
+            *overrides,
         ]
         small = ["--height", "256", "--width", "256"]
         commands = [

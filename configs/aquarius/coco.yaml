@@ -1,4 +1,4 @@
-# The original project's recipe, for one GPU. Add data.path=..., the folder that holds
+# The original project's recipe, for one GPU of 32 GB. Add data.path=..., the folder that holds
 # train2017/, val2017/ and annotations/. COCO has its own terms: cocodataset.org/#termsofuse
 #
 # For guidance and the other changes of docs/aquarius-method.md, add
@@ -27,6 +27,7 @@ train:
   steps: 260000
   latent_pixels: 64000
   batch_size: 64
+  accumulation: 2
   ema_decay: 0.999
   log_every: 200
   eval_every: 10000

@@ -3,6 +3,7 @@
 import math
 from itertools import pairwise
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -20,9 +21,34 @@ STAGES = {
 }
 
 
+class _NarrowProjection(nn.Conv2d):
+    """A 1x1 convolution that subsamples first.
+
+    With a stride and under 8 channels, oneDNN's backward pass for AVX2 writes out of bounds.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(x[..., :: self.stride[0], :: self.stride[1]], self.weight)
+
+
 def _conv_bn(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    kind = _NarrowProjection if kernel == 1 and inputs < 8 else nn.Conv2d
+    conv = kind(inputs, outputs, kernel, stride, kernel // 2, bias=False)
     return nn.Sequential(conv, nn.BatchNorm2d(outputs))
+
+
+class _GroupNorm(nn.GroupNorm):
+    """Stays in 16 bits under CUDA's autocast, whose fp32 would double the saved activations.
+
+    The kernel sums in fp32 either way.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.is_cuda:
+            return super().forward(x)
+        with torch.autocast("cuda", enabled=False):
+            weight, bias = self.weight.to(x.dtype), self.bias.to(x.dtype)
+            return F.group_norm(x, self.num_groups, weight, bias, self.eps)
 
 
 class Block(nn.Module):
@@ -42,7 +68,7 @@ class Block(nn.Module):
         self.skip = _conv_bn(inputs, self.outputs, 1, stride) if reshapes else nn.Identity()
         if conditioned:
             self.shift = nn.Linear(EMBEDDING_WIDTH, self.outputs)
-            self.norm = nn.GroupNorm(math.gcd(32, self.outputs), self.outputs)
+            self.norm = _GroupNorm(math.gcd(32, self.outputs), self.outputs)
 
     def forward(self, x: Tensor, embedding: Tensor | None = None) -> Tensor:
         h = x
