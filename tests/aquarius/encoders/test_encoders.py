@@ -111,3 +111,14 @@ def test_an_unreachable_hub_says_what_to_do_before_any_work(monkeypatch, cli, ca
     assert "all-MiniLM-L6-v2" in error
     assert "give its folder" in error
     assert not Path("runs").exists()
+
+
+def test_the_hub_s_error_is_quoted_whole(monkeypatch):
+    reason = "the connection was refused, " * 9 + "and that is the cause"
+
+    def refuse(*_, **__):
+        raise OSError(reason)
+
+    monkeypatch.setattr("discreta.aquarius.encoders.sources.hf_hub_download", refuse)
+    with pytest.raises(DiscretaError, match=reason):
+        Source.find("VAE", "some/model")

@@ -69,7 +69,10 @@ def trajectories(
     probs: np.ndarray,
     classes: Sequence[str],
 ) -> Figure:
-    """Plot each picture beside its five likeliest classes in `probs` [times, pictures, K]."""
+    """Plot each picture beside its true class and the four likeliest others.
+
+    `probs` is [times, pictures, K].
+    """
     rows = -(-len(pictures) // 2)
     figure = Figure((9.5, 1.8 * rows + 0.2))
     grid = figure.add_gridspec(rows, 4, width_ratios=[1, 2.2, 1, 2.2])
@@ -78,7 +81,8 @@ def trajectories(
         shown.imshow(picture)
         shown.set_title(f"true: {_short(classes[labels[index]])}", size=9)
         shown.axis("off")
-        top = np.argsort(-probs[-1, index], kind="stable")[:5]
+        ranked = np.argsort(-probs[-1, index], kind="stable")
+        top = ranked[:5] if labels[index] in ranked[:5] else [*ranked[:4], labels[index]]
         lines = [axes.plot(times, probs[:, index, c], lw=1 + (c == labels[index]))[0] for c in top]
         names = [_short(classes[c]) for c in top]
         axes.legend(lines, names, fontsize=7, loc="upper left", labelspacing=0.2)
