@@ -96,3 +96,15 @@ def test_every_recipe_loads_by_its_name(path):
 
 def test_the_manual_lists_the_keys_as_they_are():
     assert generate_config.PAGE.read_text() == generate_config.page(), "run generate_config.py"
+
+
+@pytest.mark.parametrize(("package", "other"), [(didicm, aquarius), (aquarius, didicm)])
+def test_train_takes_a_recipe_s_name_or_a_file_and_refuses_another_model_s_config(package, other):
+    Path("mine.yaml").write_text("data.path: nowhere")
+    for given, message in [
+        ("mine.yaml", "nowhere: no such file"),
+        ("finetuning", "the recipes are .*finetune"),
+        (other.Config(), r"pass a \w+\.Config"),
+    ]:
+        with pytest.raises(DiscretaError, match=message):
+            package.train(given)

@@ -1,5 +1,6 @@
-# The paper's strong-augmentation recipe, for 8 GPUs. Add data.path=..., and for the
+# The paper's strong-augmentation recipe, for 8 GPUs of 80 GB. Add data.path=..., and for the
 # paper's other settings data.image_size=56 or data.ratio=0.25.
+# On GPUs of 40 GB, add train.accumulation=2, which halves the batch that BatchNorm sees.
 data:
   image_size: 224
   crop: 0.875
@@ -7,6 +8,9 @@ data:
 model:
   backbone: didirn50
   conditioning: all
+  label_smoothing: 0.1
+diffusion:
+  min_time: 1e-5
 augment:
   flip: true
   shift: 0

@@ -1,5 +1,6 @@
-# The paper's weak-augmentation recipe, for 8 GPUs. Add data.path=..., and for the
+# The paper's weak-augmentation recipe, for 8 GPUs of 40 GB. Add data.path=..., and for the
 # paper's other settings data.image_size=56 or data.ratio=0.25.
+# On GPUs of 24 GB, add train.accumulation=2, which halves the batch that BatchNorm sees.
 data:
   image_size: 224
   crop: 0.875
@@ -7,6 +8,8 @@ data:
 model:
   backbone: didirn50
   conditioning: all
+diffusion:
+  min_time: 1e-5
 augment:
   flip: true
   shift: 0

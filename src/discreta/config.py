@@ -1,10 +1,13 @@
 """Configs: frozen pydantic models, read from YAML and from `key=value` overrides."""
 
 import difflib
+import filecmp
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self, get_args
+from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
 import yaml
 from pydantic import (
@@ -59,11 +62,25 @@ class Section(BaseModel):
         return value
 
 
+@dataclass(frozen=True)
+class _Origin:
+    """Where values came from, which has no bearing on whether two configs are equal."""
+
+    revised: frozenset[str] = field(default=frozenset(), compare=False)
+    """The keys that hold a shipped recipe's new values, and that the user has left alone."""
+
+
 class Document(Section):
     """A whole config file."""
 
     recipes: ClassVar[str]
     """The folder under `configs/` in which a bare recipe name is looked up."""
+
+    absent: ClassVar[Mapping[str, Any]] = {}
+    """What each key that came after the first release means in a stored config that lacks it."""
+    revised: ClassVar[Mapping[str, Collection[str]]] = {}
+    """For each shipped recipe, the keys that it has changed since the first release."""
+    _origin: _Origin = _Origin()
 
     def __init__(self, /, **values: Any) -> None:
         try:
@@ -75,13 +92,17 @@ class Document(Section):
     def load(cls, path: PathLike | None = None, overrides: Sequence[str] = ()) -> Self:
         """Return the config in a file or named recipe, with `key=value` overrides on top."""
         values: dict[str, Any] = {}
+        revised: set[str] = set()
         if path is not None:
             file = find_recipe(path, cls.recipes)
             values = cls._from_file(read_yaml(file), file)
-        for override in overrides:
-            values = merge(values, _parse_override(override))
+            if file.stem in cls.revised and filecmp.cmp(file, _shipped(cls.recipes)[file.stem]):
+                revised = set(cls.revised[file.stem])
+        for override in map(_parse_override, overrides):
+            values = merge(values, override)
+            revised -= dict(flatten(override)).keys()
         try:
-            return cls(**values)
+            return cls(**values)._with_revised(revised)
         except DiscretaError as error:
             source = "" if path is None else f"{path}{' with overrides' if overrides else ''}: "
             raise DiscretaError(f"{source}{error}") from None
@@ -95,26 +116,65 @@ class Document(Section):
 
     def updated(self, values: Mapping[str, Any]) -> Self:
         """Return a copy with `values`, whose keys may be dotted, in place of its own."""
-        return type(self)(**merge(self.model_dump(exclude_unset=True), nest(values)))
+        copy = type(self)(**merge(self.model_dump(exclude_unset=True), nest(values)))
+        return copy._with_revised(self._origin.revised - dict(flatten(values)).keys())
 
     def with_defaults(self, values: Mapping[str, Any]) -> Self:
         """Return a copy in which `values` fill the keys that were not set."""
-        return type(self)(**merge(nest(values), self.model_dump(exclude_unset=True)))
+        copy = type(self)(**merge(nest(values), self.model_dump(exclude_unset=True)))
+        return copy._with_revised(self._origin.revised)
+
+    def _with_revised(self, keys: Collection[str]) -> Self:
+        self._origin = _Origin(frozenset(keys))
+        return self
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+D = TypeVar("D", bound=Document)
+
+
+def as_config(kind: type[D], given: Any) -> D:
+    """Return a config from itself, a file, a recipe's name, a mapping of keys, or None."""
+    if isinstance(given, kind):
+        return given
+    if given is None or isinstance(given, str | os.PathLike):
+        return kind.load(given)
+    if isinstance(given, Mapping):
+        return kind().updated(given)
+    raise DiscretaError(
+        f"the config is a {type(given).__module__}.{type(given).__name__}; "
+        f"pass a {kind.recipes}.Config, a YAML file or the name of a recipe"
+    )
+
+
+def as_stored(kind: type[Document], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a stored config with the later keys of its sections at what their absence means."""
+    later = {key: value for key, value in nest(kind.absent).items() if key in values}
+    return merge(later, values)
+
+
+def chosen_keys(config: Document) -> dict[str, Any]:
+    """Return the dotted keys that the user set, as JSON. A recipe's revisions are not theirs."""
+    values = flatten(config.model_dump(mode="json", exclude_unset=True))
+    return {k: v for k, v in values if k not in config._origin.revised and v != {}}
 
 
 def find_recipe(path: PathLike, folder: str) -> Path:
     """Return the file at `path`, or else the recipe of that name that ships with Discreta."""
     if (file := Path(path).expanduser()).is_file():
         return file
-    package = Path(__file__).parent
-    root = package / "configs" if (package / "configs").is_dir() else package.parents[1] / "configs"
-    recipes = {recipe.stem: recipe for recipe in sorted((root / folder).glob("*.yaml"))}
+    recipes = _shipped(folder)
     if file.parent in (Path(), Path("configs", folder)) and file.stem in recipes:
         return recipes[file.stem]
     raise DiscretaError(f"{path}: no such config file; the recipes are {', '.join(recipes)}")
+
+
+def _shipped(folder: str) -> dict[str, Path]:
+    package = Path(__file__).parent
+    root = package / "configs" if (package / "configs").is_dir() else package.parents[1] / "configs"
+    return {recipe.stem: recipe for recipe in sorted((root / folder).glob("*.yaml"))}
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -211,12 +271,12 @@ def merge(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
 
 def keys_of(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield every dotted key of a config class, with its pydantic field."""
-    for name, field in section.model_fields.items():
-        annotation: Any = field.annotation
+    for name, info in section.model_fields.items():
+        annotation: Any = info.annotation
         if _is_section(annotation):
             yield from keys_of(annotation, f"{prefix}{name}.")
         else:
-            yield f"{prefix}{name}", field
+            yield f"{prefix}{name}", info
 
 
 def explain(section: type[BaseModel], error: ValidationError) -> str:

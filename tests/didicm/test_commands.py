@@ -11,6 +11,7 @@ import pytest
 from support import DEVICES, didicm_config, flip_bit
 
 from discreta.didicm.prediction.classifier import FILE_NAME
+from discreta.didicm.run.task import ClassifierTask
 from discreta.didicm.run.workflow import fit
 
 
@@ -47,6 +48,27 @@ def test_predict_gives_a_table_json_and_csv(didicm_run, classes, cli):
     assert [row["label"] for row in rows] == ["'=A1"] * 20 + ["01"]
     assert [float(row["probability"]) for row in rows] == [e["probability"] for e in entries]
     assert len(cli(*arguments)[1].splitlines()) == 22
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_predict_classifies_the_good_files_and_names_the_bad(didicm_run, classes, cli, batch_size):
+    Path("empty.png").touch()
+    paths = ["empty.png", classes / "=A1" / "0.png", "gone.png", "empty.png", classes / "01"]
+    arguments = [didicm_run, *paths, "--json", "--batch-size", batch_size]
+    status, out, error = cli("didicm", "predict", *arguments)
+    entries = json.loads(out)
+    assert status == 2
+    assert [entry["label"] for entry in entries] == ["=A1"] + ["01"] * 20
+    assert all(Path(entry["path"]).parent.name == entry["label"] for entry in entries)
+    assert "empty.png" in error
+    assert "gone.png" in error
+
+
+def test_the_summary_says_which_checkpoint_was_exported(classes, cli, monkeypatch):
+    monkeypatch.setattr(ClassifierTask, "evaluate", lambda _, __, step, ___: {"val_top1": 1 / step})
+    keys = {"train.eval_every": 2, "model.objective": "cross_entropy"}
+    Path("mine.yaml").write_text(didicm_config("run", classes, keys).to_yaml())
+    assert "the checkpoint of step 2 of 4" in cli("didicm", "train", "--config", "mine.yaml")[1]
 
 
 @pytest.mark.parametrize("damage", ["cut", "flip"])

@@ -9,6 +9,7 @@ from release import interface
 from release.running import attempt
 
 from discreta import DiscretaError
+from discreta.config import flatten, keys_of
 
 GONE = object()
 
@@ -115,3 +116,21 @@ def test_every_recipe_remains(released, model):
 
     assert released["recipes"][model]
     assert [recipe for recipe in released["recipes"][model] if not loads(recipe)] == []
+
+
+@pytest.mark.parametrize("model", interface.MODELS)
+def test_every_later_key_says_what_its_absence_from_a_stored_config_means(examples, model):
+    kind = look_up(f"discreta.{model}:Config")
+    (file,) = examples.glob(f"stopped/{model}-demo/runs/*/run.json")
+    stored = dict(flatten(json.loads(file.read_text())["config"]))
+    assert {key for key, _ in keys_of(kind)} - stored.keys() - kind.absent.keys() == set()
+
+
+@pytest.mark.parametrize("model", interface.MODELS)
+def test_every_key_that_a_recipe_has_changed_is_listed_as_revised(examples, model):
+    kind = look_up(f"discreta.{model}:Config")
+    for file in examples.glob(f"code/configs/{model}/*.yaml"):
+        if not file.stem.startswith("study_"):
+            old, new = (dict(flatten(kind.load(c).model_dump())) for c in (file, file.stem))
+            changed = {key for key in new if old[key] != new[key]}
+            assert changed <= set(kind.revised.get(file.stem, ())), file.stem

@@ -1,5 +1,6 @@
 """Aquarius's config. The defaults are a small recipe, in pixels, for a user's own images."""
 
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -172,6 +173,8 @@ class Config(common.RunConfig):
     """Everything about an Aquarius run. Sections may be given as dicts: `train={"steps": 100}`."""
 
     recipes: ClassVar[str] = "aquarius"
+    absent: ClassVar[Mapping[str, Any]] = {"data.pixel_range": None, "sampling.solver": "ddim"}
+    revised: ClassVar[Mapping[str, Collection[str]]] = {"coco": ["train.accumulation"]}
 
     train: TrainSection = TrainSection()
     optimizer: OptimizerSection = OptimizerSection()

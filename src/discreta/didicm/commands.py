@@ -17,14 +17,21 @@ from discreta.didicm.prediction.inference import infer
 from discreta.didicm.run import workflow
 from discreta.errors import DiscretaError
 from discreta.files import existing, format_csv, read_json, read_text, unused_folder
+from discreta.training.checkpoints import Checkpoints
 from discreta.training.evaluating import print_results, report_folder
 
 
 def train(arguments: Namespace) -> None:
     run = workflow.train(Config.load(arguments.config, arguments.overrides))
     if is_main_process():
-        print(_summary(read_json(run / "report" / "metrics.json")))
-        print(f"model:  {run / 'model'}\nreport: {run / 'report' / 'report.html'}")
+        metrics, last = read_json(run / "report" / "metrics.json"), Checkpoints(run).steps()[-1]
+        weights = f"the last checkpoint, of step {last:,}"
+        if metrics["step"] != last:
+            weights = (
+                f"the checkpoint of step {metrics['step']:,} of {last:,}, which validated best"
+            )
+        print(_summary(metrics))
+        print(f"model:  {run / 'model'} ({weights})\nreport: {run / 'report' / 'report.html'}")
 
 
 def eval_(arguments: Namespace) -> None:
@@ -42,30 +49,24 @@ def eval_(arguments: Namespace) -> None:
 
 
 def predict(arguments: Namespace) -> None:
-    files = expand(arguments.paths)
     classifier = _with_sampler(Classifier.load(arguments.run, arguments.device), arguments)
-    entries = list(_predictions(classifier, files, arguments))
-    if arguments.json:
-        print(json.dumps(entries, indent=2))
-        return
-    ranks = range(2, len(entries[0]["top"]) + 1)
-    if arguments.csv:
-        others = [f"{column}_{rank}" for rank in ranks for column in ("label", "probability")]
-        rows = [
-            [e["path"], *(v for top in e["top"] for v in top.values()), json.dumps(e["set"])]
-            for e in entries
-        ]
-        print(format_csv([["path", "label", "probability", *others, "set"], *rows]), end="")
-        return
-    rows = [
-        [
-            entry["path"],
-            *(f"{top['label']} {top['probability']:.1%}" for top in entry["top"]),
-            "–" if entry["set"] is None else f"{{{', '.join(entry['set'])}}}",
-        ]
-        for entry in entries
-    ]
-    _print_table([["image", "class", *(f"#{rank}" for rank in ranks), "prediction set"], *rows])
+    coverage = _coverage(classifier, arguments.coverage)
+    files, problems = [], []
+    for path in arguments.paths:
+        try:
+            files += expand([path])
+        except DiscretaError as error:
+            problems.append(error)
+    result = infer(classifier, files, arguments.batch_size, skip_unreadable=True)
+    read = [file for index, file in enumerate(files) if index not in result.skipped]
+    if read:
+        entries = _predictions(classifier, read, result.probs, coverage, arguments.top_k)
+        _print_predictions(list(entries), arguments)
+    if problems := [*problems, *result.skipped.values()]:
+        listed = "".join(f"\n  {problem}" for problem in problems)
+        raise DiscretaError(
+            f"classified {len(read):,}, and could not read {len(problems):,}:{listed}"
+        )
 
 
 def study(arguments: Namespace) -> None:
@@ -100,20 +101,50 @@ def _with_sampler(classifier: Classifier, arguments: Namespace) -> Classifier:
     return chosen
 
 
-def _predictions(
-    classifier: Classifier, files: list[str], arguments: Namespace
-) -> Iterator[dict[str, Any]]:
-    calibration, classes, coverage = classifier.calibration, classifier.classes, arguments.coverage
-    if coverage is not None and not calibration.has_sets:
+def _coverage(classifier: Classifier, asked: float | None) -> float:
+    if asked is None:
+        return classifier.config.calibration.coverage
+    if not classifier.calibration.has_sets:
         raise DiscretaError("--coverage needs a calibration, and this model and sampler have none")
-    raw = infer(classifier, files, arguments.batch_size).probs
-    coverage = classifier.config.calibration.coverage if coverage is None else coverage
+    if not 0 < asked < 1:
+        raise DiscretaError(f"the coverage must lie between 0 and 1, and is {asked}")
+    return asked
+
+
+def _predictions(
+    classifier: Classifier, files: list[str], raw: np.ndarray, coverage: float, top_k: int
+) -> Iterator[dict[str, Any]]:
+    calibration, classes = classifier.calibration, classifier.classes
     sets = calibration.sets(raw, coverage) if calibration.has_sets else [None] * len(files)
     for file, probs, members in zip(files, calibration.temper(raw), sets, strict=True):
-        best = np.argsort(-probs, kind="stable")[: arguments.top_k]
+        best = np.argsort(-probs, kind="stable")[:top_k]
         top = [{"label": classes[i], "probability": float(probs[i])} for i in best]
         named = None if members is None else [classes[i] for i in members]
         yield {"path": file, **top[0], "top": top, "set": named}
+
+
+def _print_predictions(entries: list[dict[str, Any]], arguments: Namespace) -> None:
+    if arguments.json:
+        print(json.dumps(entries, indent=2))
+        return
+    ranks = range(2, len(entries[0]["top"]) + 1)
+    if arguments.csv:
+        others = [f"{column}_{rank}" for rank in ranks for column in ("label", "probability")]
+        rows = [
+            [e["path"], *(v for top in e["top"] for v in top.values()), json.dumps(e["set"])]
+            for e in entries
+        ]
+        print(format_csv([["path", "label", "probability", *others, "set"], *rows]), end="")
+        return
+    rows = [
+        [
+            entry["path"],
+            *(f"{top['label']} {top['probability']:.1%}" for top in entry["top"]),
+            "–" if entry["set"] is None else f"{{{', '.join(entry['set'])}}}",
+        ]
+        for entry in entries
+    ]
+    _print_table([["image", "class", *(f"#{rank}" for rank in ranks), "prediction set"], *rows])
 
 
 def _print_table(rows: Sequence[Sequence[str]]) -> None:

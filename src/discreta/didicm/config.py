@@ -1,10 +1,13 @@
 """DiDiCM's config. The defaults are a small recipe for a user's own images."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from discreta.config import Interval, Section
+from discreta.didicm.diffusion.forward import MIN_TIME
+from discreta.didicm.diffusion.schedule import SCHEDULES, GeometricSchedule, Schedule
 from discreta.training import config as common
 
 CUSTOM = "custom"
@@ -39,6 +42,10 @@ class DataSection(Section):
     """The network's input side. By default the images' own: 16 to 64, or if pretrained 64 up."""
     crop: float = Field(1.0, ge=0.1, le=1)
     """The share of the shorter side that the central crop keeps."""
+    crop_rule: Literal["timm", "box"] = "timm"
+    """`timm` resizes, then crops whole pixels, as timm does. `box` resizes the exact centre."""
+    interpolation: Literal["bicubic", "bilinear", "lanczos", "nearest"] = "bicubic"
+    """The filter that the central crop resizes with."""
     mean: Colour | None = None
     """Subtracted from pixels in [0, 1]. By default ImageNet's, or the timm model's own."""
     std: tuple[Spread, Spread, Spread] | None = None
@@ -107,12 +114,29 @@ class ModelSection(Section):
 class DiffusionSection(Section):
     schedule: Literal["log_linear", "geometric", "exponential"] = "log_linear"
     """The noise schedule."""
+    sigma_max: float = Field(GeometricSchedule.sigma_max, gt=GeometricSchedule.sigma_min)
+    """The geometric schedule's total noise at t = 1. The authors' is 1."""
+    min_time: float = Field(MIN_TIME, gt=0, lt=1)
+    """The smallest t in training. The paper's is 1e-5."""
     draws: int = Field(8, ge=1, le=1024)
     """Noise draws for each training image, stratified over time. The paper's is 1."""
     label_mix: float = Field(0.5, ge=0, le=1)
     """In `train.early_epochs`, the share of noisy labels drawn uniformly. The paper's is 0."""
     weighting: Literal["rate", "flat"] = "flat"
     """The loss's weight over time: the schedule's rate, as in the paper, or none."""
+
+    @model_validator(mode="after")
+    def _sigma_is_used(self) -> Self:
+        if self.schedule != "geometric" and self.sigma_max != GeometricSchedule.sigma_max:
+            raise ValueError("diffusion.sigma_max needs diffusion.schedule=geometric")
+        return self
+
+    @property
+    def noise(self) -> Schedule:
+        geometric = self.schedule == "geometric"
+        return (
+            GeometricSchedule(sigma_max=self.sigma_max) if geometric else SCHEDULES[self.schedule]
+        )
 
 
 class SamplerSection(Section):
@@ -148,6 +172,8 @@ class TrainSection(common.TrainSection):
     """Which checkpoint becomes the model: the best by validation top-1, or the last."""
     early_epochs: float = Field(20.0, ge=0)
     """The first passes over the data, which have `diffusion.label_mix` and no `model.dropout`."""
+    sync_batch_norm: bool = False
+    """On several GPUs, take BatchNorm's statistics over all of them. The paper does not."""
 
 
 class OptimizerSection(common.OptimizerSection):
@@ -159,6 +185,18 @@ class Config(common.RunConfig):
     """Everything about a DiDiCM run. Sections may be given as dicts: `train={"steps": 100}`."""
 
     recipes: ClassVar[str] = "didicm"
+    absent: ClassVar[Mapping[str, Any]] = {
+        "data.crop_rule": "box",
+        "data.interpolation": "bicubic",
+        "data.pixel_range": None,
+        "diffusion.min_time": 1e-3,
+        "diffusion.sigma_max": 7.0,
+        "train.sync_batch_norm": True,
+    }
+    revised: ClassVar[Mapping[str, Collection[str]]] = {
+        "imagenet_strong": ["diffusion.min_time", "model.label_smoothing"],
+        "imagenet_weak": ["diffusion.min_time"],
+    }
 
     train: TrainSection = TrainSection()
     optimizer: OptimizerSection = OptimizerSection()

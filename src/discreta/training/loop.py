@@ -52,7 +52,7 @@ class Trainer:
         self.steps = config.train.steps or math.ceil((config.train.epochs or 1) * per_epoch)
         self.learning_rate = WarmupCosine.of(config.optimizer, self.steps, per_epoch)
         self.dtype = autocast_dtype(world.device, config.train.precision)
-        self.model = task.model = world.place(task.model)
+        self.model = task.model.to(world.device)
         self.average = Average(self.model, config.train.ema_decay)
         self.optimizer = build_optimizer(self.model, config.optimizer)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)

@@ -10,11 +10,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import discreta
-from discreta.config import flatten
+from discreta.config import as_stored, flatten
 from discreta.console import note
-from discreta.data.depth import PixelRange
-from discreta.data.ranging import Setting
-from discreta.errors import DiscretaError
+from discreta.errors import DiscretaError, first_few
 from discreta.files import PathLike, existing, read_json, writable_folder, write_json, write_text
 from discreta.training.checkpoints import Checkpoints
 from discreta.training.config import RunConfig
@@ -38,13 +36,8 @@ def with_paths(config: C, model: str, data_path: str | None, has_datasets: bool)
     return config.updated({"output_dir": folder, "data.path": data})
 
 
-def range_to_train_in(config: RunConfig, given: PixelRange | None) -> Setting:
-    """Return the pixel range that is given, or that the run began with. A new run finds its own."""
-    run = Path(str(config.output_dir)).expanduser()
-    if given or not ((run / RECORD).exists() and Checkpoints(run).steps()):
-        return given or "auto"
-    recorded = read_record(run)["config"].get("data", {}).get("pixel_range")
-    return (recorded[0], recorded[1]) if recorded else None
+def folder_of(config: RunConfig) -> Path:
+    return Path(str(config.output_dir)).expanduser()
 
 
 def enclosing_run(path: PathLike) -> Path | None:
@@ -72,19 +65,24 @@ def read_record(run: Path) -> dict[str, Any]:
 
 @contextmanager
 def open_run(
-    config: RunConfig, world: World, identity: Mapping[str, Any], **details: Any
+    config: RunConfig,
+    world: World,
+    identity: Mapping[str, Any],
+    counts: Mapping[str, int] | None = None,
+    **details: Any,
 ) -> Iterator[Path]:
     """Lock the run's folder, check that it is this run's, and record the run in it.
 
-    `identity` is what a resume may not change: the model and the data. `details` are recorded.
+    `identity` is what a resume may not change: the model and the data. `counts` of things in the
+    data let a refusal say what changed. `details` are recorded.
     """
-    run = Path(str(config.output_dir)).expanduser()
-    identity = _whole_identity(config, identity)
+    run, identity = folder_of(config), _whole_identity(config, identity)
+    details = {"counts": counts or {}, **details}
     with ExitStack() as stack:
 
         def claim() -> None:
             stack.enter_context(lock(run))
-            _check_resume(run, config, identity)
+            _check_resume(run, config, identity, counts or {})
             versions = {"python": platform.python_version(), "discreta": discreta.__version__}
             versions |= {name: metadata.version(name) for name in sorted(_LIBRARIES)}
             record = {"version": VERSION, "identity": identity, "libraries": versions, **details}
@@ -97,7 +95,7 @@ def open_run(
 
 def holds_another_run(config: RunConfig, identity: Mapping[str, Any]) -> bool:
     """Return whether the config's folder records a run with other values, model or data."""
-    run = Path(str(config.output_dir)).expanduser()
+    run = folder_of(config)
     if not (run / RECORD).exists():
         return False
     record = read_record(run)
@@ -137,7 +135,9 @@ def lock(folder: Path) -> Iterator[None]:
         yield
 
 
-def _check_resume(run: Path, config: RunConfig, identity: Mapping[str, Any]) -> None:
+def _check_resume(
+    run: Path, config: RunConfig, identity: Mapping[str, Any], counts: Mapping[str, int]
+) -> None:
     advice = "Nothing was changed; choose another output_dir"
     if not (run / RECORD).exists():
         for name in ("config.yaml", "metrics.jsonl", "checkpoints", "model", "report"):
@@ -149,25 +149,46 @@ def _check_resume(run: Path, config: RunConfig, identity: Mapping[str, Any]) -> 
         if any(run.glob("model/*.safetensors")):
             raise DiscretaError(f"{run}: it holds a model, but no checkpoint to resume. {advice}")
         return
+    changes = _differences(
+        as_stored(type(config), record["config"]), config.model_dump(mode="json")
+    )
     if conflicts := _differences(record["identity"], identity):
+        if "data.fingerprint" in conflicts:
+            conflicts["data.fingerprint"] = _change_of_data(record.get("counts"), counts)
+        for part in (key for key in conflicts if key.startswith("encoders.")):
+            conflicts[part] = f"the {part.partition('.')[2].replace('_', ' ')} has other files"
+        found = "".join(f"\n  {line}" for line in (conflicts | changes).values())
         raise DiscretaError(
-            f"{run}: cannot resume with another model or data set: "
-            f"{'; '.join(conflicts[:5])}. {advice}"
+            f"{run}: cannot resume with another model or data set:{found}\n{advice}"
         )
     if config.train.steps is not None and config.train.steps < steps[-1]:
         raise DiscretaError(
             f"{run}: train.steps is {config.train.steps}, but the run is already at step "
             f"{steps[-1]}. {advice}"
         )
-    for change in _differences(record["config"], config.model_dump(mode="json")):
+    note(f"keys that are not set keep this run's values, which are in {run / 'config.yaml'}")
+    for change in changes.values():
         note(f"changed since this run last started: {change}")
 
 
-def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+def _change_of_data(before: Mapping[str, int] | None, now: Mapping[str, int]) -> str:
+    if not before:
+        totals = [f"{count:,} {name}" for name, count in now.items() if " of " not in name]
+        return f"the data has other files, labels or captions; there are now {first_few(totals)}"
+    counts = {name: (before.get(name, 0), now.get(name, 0)) for name in {**before, **now}}
+    changed = [f"{name} went from {a:,} to {b:,}" for name, (a, b) in counts.items() if a != b]
+    if not changed:
+        return (
+            "the data is as large as before, but has other file names, labels, captions or splits"
+        )
+    return f"the data has changed: {first_few(changed, 8)}"
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
     """Describe the keys that differ. One that only a later release records is no difference."""
     before = dict(flatten(old))
-    return [
-        f"{key} was {before[key]} and is now {value}"
+    return {
+        key: f"{key} was {before[key]} and is now {value}"
         for key, value in flatten(new)
         if before.get(key, value) != value
-    ]
+    }

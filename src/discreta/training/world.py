@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from discreta.console import warn
 from discreta.devices import resolve_device
 from discreta.errors import DiscretaError
 
@@ -69,11 +70,17 @@ class World:
         """Return this rank's run of the indices below `count`. Each falls to exactly one rank."""
         return np.array_split(np.arange(count), self.size)[self.rank]
 
-    def place(self, model: nn.Module) -> nn.Module:
-        """Move `model` to the device; on several GPUs, batch statistics span the ranks."""
-        if self.control is not None and self.device.type == "cuda":
-            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-        return model.to(self.device)
+    def synchronised(self, model: nn.Module) -> nn.Module:
+        """Return `model` with batch statistics that span the ranks, which only GPUs can do."""
+        if self.size == 1:
+            return model
+        if self.device.type != "cuda":
+            warn("train.sync_batch_norm needs GPUs, so each rank keeps its own batch statistics")
+            return model
+        # torch's own converter drops the activation inside timm's BatchNormAct2d.
+        from timm.layers import convert_sync_batchnorm
+
+        return convert_sync_batchnorm(model)
 
     def parallel(self, model: nn.Module) -> nn.Module:
         if self.control is None:

@@ -4,6 +4,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from support import picture
+from timm.data import create_transform
 
 from discreta import DiscretaError, didicm
 from discreta.didicm.networks.authors import import_checkpoint
@@ -64,6 +66,38 @@ def test_an_authors_checkpoint_imports_and_gives_the_described_output(stages, co
     classifier = didicm.Classifier.load("model", "cpu")
     torch.testing.assert_close(classifier.network(*inputs), expected, rtol=1e-3, atol=1e-4)
     assert (classifier.config.data.image_size, classifier.config.sampler.solver) == (56, "euler")
+
+
+def test_an_import_keeps_the_stored_preprocessing_schedule_and_sampler(cli):
+    weights, inputs = {}, (torch.randn(1, 3, 40, 40), torch.tensor([0]), torch.ones(1))
+    authors_style_run(weights, *inputs, (2, 2, 2, 2), 2)
+    theirs = {
+        "img_size": 20,
+        "input_size": None,
+        "crop_pct": 0.95,
+        "mean": [0.5],
+        "std": [0.1, 0.2, 0.3],
+    }
+    theirs |= {"interpolation": "bilinear", "diffusion_noise": "geometric", "diffusion_steps": 3}
+    theirs |= {"diffusion_sampler": "cp", "diffusion_sampler_kwargs": {"mode": "max"}}
+    torch.save({"state_dict": weights, "args": argparse.Namespace(**theirs)}, "last.pth.tar")
+    assert cli("didicm", "import", "last.pth.tar", "--out", "model")[0] == 0
+    classifier, image = didicm.Classifier.load("model", "cpu"), picture(0, (53, 31))
+    prepare = create_transform(
+        20, crop_pct=0.95, mean=[0.5] * 3, std=theirs["std"], interpolation="bilinear"
+    )
+    with torch.no_grad():
+        expected = didicm.sample_cp(
+            lambda _, label, noise: classifier.network(prepare(image)[None], label, noise),
+            1,
+            5,
+            schedule=didicm.GeometricSchedule(sigma_max=1),
+            steps=3,
+            solver="euler",
+            start=1,
+            label_choice="argmax",
+        )
+    assert classifier.predict_proba([image]) == pytest.approx(expected.probs.numpy(), abs=1e-5)
 
 
 def test_a_pickle_with_code_in_it_is_refused():

@@ -1,3 +1,4 @@
+import io
 import shutil
 
 import numpy as np
@@ -26,3 +27,14 @@ def test_a_model_that_gives_nan_is_an_error_and_not_a_class(didicm_run):
     classifier.network.fc.bias.data.fill_(torch.nan)
     with pytest.raises(DiscretaError, match="not finite"):
         classifier.predict([picture(0)])
+
+
+def test_bytes_open_files_and_folders_are_images_too(didicm_run, classes):
+    classifier, files = didicm.Classifier.load(didicm_run), sorted((classes / "01").iterdir())
+    expected = classifier.predict_proba(files)
+    for folder in (classes / "01", str(classes / "01"), [classes / "01"]):
+        assert np.array_equal(classifier.predict_proba(folder), expected)
+    content = files[0].read_bytes()
+    with files[0].open("rb") as file:
+        for image in (content, [content], file, [io.BytesIO(content)]):
+            assert classifier.predict_proba(image) == pytest.approx(expected[:1], abs=1e-5)

@@ -42,7 +42,9 @@ def test_a_study_tunes_on_validation_tabulates_seeds_and_resumes(classes, cli):
     assert error.count("resuming") == 1
 
 
-def test_a_study_runs_anew_once_its_data_or_a_default_has_changed(tmp_path, cli, monkeypatch):
+def test_a_study_runs_anew_once_its_data_has_changed_and_not_for_a_new_default(
+    tmp_path, cli, monkeypatch
+):
     for split in ("train", "test"):
         write_classes(tmp_path / "data" / split, ["a", "b"])
     base = {"data.path": "data", "model.width": 4, "train": {"steps": 1, "workers": 0}}
@@ -60,4 +62,4 @@ def test_a_study_runs_anew_once_its_data_or_a_default_has_changed(tmp_path, cli,
     Path("data/train/a/0.png").unlink()
     assert runs_to_go_and_folders() == (1, 2)
     monkeypatch.setattr("discreta.didicm.run.plan.HEAD_DROPOUT", 0.3)
-    assert (runs_to_go_and_folders(), runs_to_go_and_folders()) == ((1, 3), (0, 3))
+    assert runs_to_go_and_folders() == (0, 2)

@@ -12,6 +12,7 @@ from discreta.aquarius.data.splits import Splits, make_splits
 from discreta.aquarius.evaluation.judges import ClipJudge, LabelJudge, some_of
 from discreta.aquarius.evaluation.metrics import frechet_distance
 from discreta.aquarius.pipeline import AquariusPipeline, EncodedPrompts
+from discreta.config import as_stored
 from discreta.console import progress
 from discreta.data.captioned import Captioned, caption_for
 from discreta.data.labelled import Labelled
@@ -94,7 +95,7 @@ def evaluate(
 ) -> tuple[dict[str, Any], list[Image.Image], list[str]]:
     """Return a packed model's metrics on `data` or its own, and some images with their prompts."""
     training = pipeline.unet.file.training
-    config = Config(**training.get("config", {}))
+    config = Config(**as_stored(Config, training.get("config", {})))
     if data:
         config = config.updated({"data.path": data, "data.unseen_classes": []})
         splits = make_splits(config).whole()

@@ -20,7 +20,8 @@ from discreta.aquarius.storage.stored import StoredModel
 from discreta.data.captioned import Captioned, caption_for
 from discreta.data.images import typical_side
 from discreta.errors import DiscretaError
-from discreta.training.run_folder import range_to_train_in, with_paths
+from discreta.training.resuming import range_to_train_in, resumed
+from discreta.training.run_folder import with_paths
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,14 @@ class Plan:
         }
 
     @property
+    def counts(self) -> dict[str, int]:
+        parts = {"training": self.splits.train, "validation": self.splits.validation}
+        return {
+            **{f"{name} images": len(part) for name, part in parts.items()},
+            "captions": sum(len(own) for part in parts.values() for own in part.captions),
+        }
+
+    @property
     def training(self) -> dict[str, Any]:
         """What a model file records of its run."""
         fingerprint = None if self.is_given else self.fingerprint
@@ -71,6 +80,7 @@ def make_plan(
 ) -> Plan:
     """Return the plan of a run. Nothing is written but a seeded encoder, to `scratch`."""
     config = with_paths(config, "aquarius", config.data.path, bool(given))
+    config = resumed(config, anew=_found_anew(config))
     earlier = StoredModel.open(config.model.init_from) if config.model.init_from else None
     if earlier:
         config = config.with_defaults(_inherited(earlier))
@@ -93,6 +103,16 @@ def make_plan(
     return Plan(
         config, splits, text, codec, parts, blueprint, earlier, splits.fingerprint(), bool(given)
     )
+
+
+def _found_anew(config: Config) -> list[str]:
+    """Return the keys that a resume must not take from its record.
+
+    Encoders that came with an earlier model may have lain in a temporary folder, and a revision
+    means nothing under another name. The run's identity holds the encoders to what they were.
+    """
+    names = ["text.encoder", "latents.vae"] if config.model.init_from else []
+    return ["model.init_from", "text.revision", "latents.revision", *names]
 
 
 def _inherited(earlier: StoredModel) -> dict[str, Any]:

@@ -20,8 +20,10 @@ from discreta.aquarius.run.plan import Plan, make_plan
 from discreta.aquarius.run.previews import Previews
 from discreta.aquarius.run.task import DiffusionTask
 from discreta.aquarius.storage.model_file import FILE_NAME
+from discreta.config import as_config
 from discreta.console import is_main_process, note
 from discreta.data.captioned import Captioned
+from discreta.files import PathLike
 from discreta.randomness import Stream, borrowed_generators, seed_globals
 from discreta.training.disk import check_room
 from discreta.training.logs import read_rows
@@ -35,16 +37,16 @@ _MOST_VALIDATION = 500
 
 @borrowed_generators()
 def train(
-    config: Config | None = None, *, train_data: Any = None, validation_data: Any = None
+    config: Config | PathLike | None = None, *, train_data: Any = None, validation_data: Any = None
 ) -> Path:
     """Train or resume, pack, sample, write the report, and return the run's folder.
 
-    The data sets, if given, take the place of `data.path`; their items are (image, caption)
-    or (image, list of captions).
+    `config` may be a YAML file or the name of a recipe. The data sets, if given, take the place
+    of `data.path`; their items are (image, caption) or (image, list of captions).
     """
     datasets = {"train": train_data, "validation": validation_data}
     given = {k: Captioned.from_dataset(data) for k, data in datasets.items() if data is not None}
-    run, config, splits = fit(config or Config(), given)
+    run, config, splits = fit(as_config(Config, config), given)
     if is_main_process():
         _sample_and_report(run, config, splits)
     return run
@@ -60,7 +62,7 @@ def fit(
         config = plan.config
         backends.choose(_final_backend(config), config.model.mode, world.device, None)  # or refuse
         note(f"{plan.splits}; {config.data.image_size} px; text encoder {config.text.encoder}")
-        with open_run(config, world, plan.identity, aquarius=plan.header) as run:
+        with open_run(config, world, plan.identity, plan.counts, aquarius=plan.header) as run:
             world.on_first(lambda: plan.parts.copy_encoders(run / "model"))
             unet = _initial_unet(plan).to(world.device)
             previews = world.keep_on_first(lambda: _previews(plan, unet, run))

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from pydantic import ValidationError
 
-from discreta.aquarius.config import Settings
+from discreta.aquarius.config import Config, Settings
 from discreta.aquarius.encoders.sources import Source
 from discreta.aquarius.storage.model_file import ATTACHED, FILE_NAME, PACKED, ModelFile
-from discreta.config import explain, merge
+from discreta.config import as_stored, explain, merge
 from discreta.errors import DiscretaError
 from discreta.files import head, refuse_to_replace
 
@@ -25,7 +25,7 @@ def read_settings(values: dict[str, Any] | None, path: Path) -> Settings:
     if values is None:
         raise DiscretaError(f"{path} holds a UNet alone, without encoders; use load_packed")
     try:
-        return Settings.model_validate(values)
+        return Settings.model_validate(as_stored(Config, values))
     except ValidationError as error:
         raise DiscretaError(f"{path}: not a sound model: {explain(Settings, error)}") from None
 

@@ -1,6 +1,7 @@
 """From a picture to the network's input: the crop, the degradations and the normalisation."""
 
 import io
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -16,6 +17,7 @@ from discreta.randomness import Stream
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 BICUBIC = Image.Resampling.BICUBIC
+_MOST_ASPECT = 100  # resizing the whole of a thinner strip could take gigabytes
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,16 @@ class Preprocessing:
         return self.data.image_size or 224
 
     def crop(self, image: Image.Image) -> Image.Image:
-        side = min(image.size) * self.data.crop
+        data, size, shorter = self.data, self.size, min(image.size)
+        resampling = Image.Resampling[data.interpolation.upper()]
+        if data.crop_rule == "timm" and max(image.size) <= _MOST_ASPECT * shorter:
+            scaled = math.floor(size / data.crop)
+            width, height = (int(scaled * side / shorter) for side in image.size)
+            x, y = round((width - size) / 2), round((height - size) / 2)
+            return image.resize((width, height), resampling).crop((x, y, x + size, y + size))
+        side = shorter * data.crop
         left, top = (image.width - side) / 2, (image.height - side) / 2
-        return image.resize((self.size, self.size), BICUBIC, (left, top, left + side, top + side))
+        return image.resize((size, size), resampling, (left, top, left + side, top + side))
 
     def degrade(self, image: Image.Image, key: int | None) -> Image.Image:
         """Lower the resolution, and add the damage that is seeded by `key`.

@@ -16,11 +16,11 @@ def forward_marginal(p0: Tensor, total_noise: Tensor) -> Tensor:
     return torch.exp(-noise) * p0 - torch.expm1(-noise) / p0.shape[-1]
 
 
-def stratified_times(uniform: Tensor) -> Tensor:
+def stratified_times(uniform: Tensor, min_time: float = MIN_TIME) -> Tensor:
     """Return times [B, D] from draws in [0, 1): for each image, one in each of D equal spans."""
     draws = uniform.shape[-1]
     spread = (torch.arange(draws, device=uniform.device) + uniform) / draws
-    return MIN_TIME + (1 - MIN_TIME) * spread
+    return min_time + (1 - min_time) * spread
 
 
 def draw_labels(probs: Tensor, uniform: Tensor) -> Tensor:

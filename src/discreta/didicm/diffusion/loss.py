@@ -5,7 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from discreta.didicm.diffusion.forward import draw_labels, forward_marginal, stratified_times
+from discreta.didicm.diffusion.forward import (
+    MIN_TIME,
+    draw_labels,
+    forward_marginal,
+    stratified_times,
+)
 from discreta.didicm.diffusion.schedule import Schedule
 
 
@@ -33,6 +38,7 @@ def estimate_loss(
     schedule: Schedule,
     label_mix: float = 0.0,
     weight_by_rate: bool = True,
+    min_time: float = MIN_TIME,
 ) -> Tensor:
     """Return an estimate [B] of the loss's mean over time and noisy label, from D draws.
 
@@ -40,7 +46,7 @@ def estimate_loss(
     [B, D] to [B, D, K]. A share `label_mix` of the labels is drawn uniformly, with an importance
     weight: at small t a wrong label is rare and its loss huge, and this evens that out.
     """
-    t = stratified_times(uniform[..., 0])
+    t = stratified_times(uniform[..., 0], min_time)
     p0, total_noise = p0.unsqueeze(1), schedule.total_noise(t)
     q = forward_marginal(p0, total_noise)
     proposal = (1 - label_mix) * q + label_mix / q.shape[-1]

@@ -2,13 +2,16 @@
 
 import argparse
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from discreta.console import warn
 from discreta.didicm.config import PAPER, Config
+from discreta.didicm.diffusion.solvers import EULER_END
 from discreta.didicm.networks.backbones import build_network
 from discreta.didicm.networks.didirn import STAGES
 from discreta.errors import DiscretaError, first_line
@@ -24,6 +27,16 @@ _RENAMES = {
     r"\.out_layers\.0\.": ".norm.",
     **{rf"\.conv{n + 1}\.": f".convs.{n}.0." for n in range(3)},
     **{rf"\.bn{n + 1}\.": f".convs.{n}.1." for n in range(3)},
+}
+# The authors' arguments, each with our key and our spelling of its values.
+_ARGUMENTS: dict[str, tuple[str, dict[str, str]]] = {
+    "crop_pct": ("data.crop", {}),
+    "interpolation": ("data.interpolation", {}),
+    "diffusion_noise": ("diffusion.schedule", {"loglinear": "log_linear"}),
+    "diffusion_sampler": ("sampler.method", {}),
+    "diffusion_steps": ("sampler.steps", {}),
+    "N": ("sampler.particles", {}),
+    "mode": ("sampler.label_choice", {"min": "argmin", "max": "argmax", "random": "sample"}),
 }
 
 
@@ -53,19 +66,43 @@ def import_checkpoint(
     count = len(weights["fc.weight"])
     if classes is not None and len(classes) != count:
         raise DiscretaError(f"{path} has {count} classes, and {len(classes)} names were given")
-    arguments = content.get("args")
-    trained_at = (getattr(arguments, "input_size", None) or [getattr(arguments, "img_size", 0)])[-1]
-    size = image_size or trained_at or 224
     model = {"backbone": f"didirn{depths[0]}", "width": len(weights["stem.0.weight"])}
-    config = Config(
-        model={**model, "conditioning": "all"}, data={"image_size": size, "crop": 0.875}
-    ).with_defaults(PAPER)
-    network = build_network(config.model, count, size)
+    try:
+        keys = _settings(content.get("args"), image_size)
+        config = Config(model={**model, "conditioning": "all"}).updated(PAPER | keys)
+    except DiscretaError as error:
+        raise DiscretaError(f"{path}: its stored arguments cannot be honoured: {error}") from None
+    network = build_network(config.model, count, keys["data.image_size"])
     try:
         network.load_state_dict(weights)
     except RuntimeError as error:
-        raise DiscretaError(f"{path}: {' '.join(str(error).split())[:300]}") from error
+        raise DiscretaError(f"{path}: {textwrap.shorten(str(error), 300)}") from error
     return network.eval(), classes or [str(i) for i in range(count)], config
+
+
+def _settings(stored: Any, image_size: int | None) -> dict[str, Any]:
+    """Return our keys for the arguments of the authors' `train.py`, with timm's defaults."""
+    stored = vars(stored) if isinstance(stored, argparse.Namespace) else stored or {}
+    theirs = {name: value for name, value in stored.items() if value not in (None, "")}
+    theirs |= theirs.get("diffusion_sampler_kwargs", {})
+    *_, height, width = theirs.get("input_size", [theirs.get("img_size", 224)] * 2)
+    if height != width and not image_size:
+        raise DiscretaError(f"its input is {width} x {height}; choose a square with --image-size")
+    if theirs.get("crop_mode", "center") != "center":
+        raise DiscretaError(f"crop_mode is '{theirs['crop_mode']}', and ours is 'center'")
+    keys = {"data.image_size": image_size or width, "data.crop": 0.875, "data.crop_rule": "timm"}
+    for name, (key, spellings) in _ARGUMENTS.items():
+        if name in theirs:
+            keys[key] = spellings.get(theirs[name], theirs[name])
+    for name in {"mean", "std"} & theirs.keys():  # one value stands for all channels
+        keys[f"data.{name}"] = list(theirs[name]) * (3 if len(theirs[name]) == 1 else 1)
+    if keys.get("diffusion.schedule") == "geometric":
+        keys["diffusion.sigma_max"] = 1
+    if keys.get("sampler.method") == "cl":
+        keys.setdefault("sampler.particles", 10)
+    if theirs.get("diffusion_eps", EULER_END) != EULER_END:
+        warn(f"its sampler ends at t = {theirs['diffusion_eps']:g}, and ours at {EULER_END:g}")
+    return keys
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -73,8 +110,9 @@ def _read(path: Path) -> dict[str, Any]:
         with torch.serialization.safe_globals([argparse.Namespace]):  # timm stores its arguments
             content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise nearly anything
+        sentence = first_line(error).partition(". ")[0]
         raise DiscretaError(
-            f"{path}: damaged, or more than weights and arguments: {first_line(error)[:80]}"
+            f"{path}: damaged, or more than weights and arguments: {sentence}"
         ) from error
     if not isinstance(content, dict):
         raise DiscretaError(f"{path}: not a DiDiRN checkpoint")

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from discreta.config import as_stored
 from discreta.devices import resolve_device
 from discreta.didicm.config import Config
 from discreta.didicm.data.preprocessing import Preprocessing
@@ -27,7 +28,7 @@ _SCORES = "calibration/true_probabilities"
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Classifier:
-    """Get one from `Classifier.load`. Images are paths, PIL images or arrays."""
+    """Get one from `Classifier.load`. Images are files, folders, bytes, PIL images or arrays."""
 
     network: nn.Module
     classes: list[str]
@@ -49,7 +50,8 @@ class Classifier:
         path, target = _find(existing(run)), resolve_device(device)
         weights, stored = CLASSIFIER.read(path)
         try:
-            config, classes = Config(**stored["run"]), [str(name) for name in stored["classes"]]
+            config = Config(**as_stored(Config, stored["run"]))
+            classes = [str(name) for name in stored["classes"]]
             calibration = Calibration(float(stored["temperature"]), weights.pop(_SCORES).numpy())
             step, fingerprint = stored["step"], stored["data_fingerprint"]
             model = config.model.model_copy(update={"pretrained": False})

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,13 +14,13 @@ from torch import Tensor, nn
 
 from discreta.console import progress
 from discreta.data.decoding import to_image
+from discreta.data.folders import expand
 from discreta.data.images import FileImages
 from discreta.data.labelled import Labelled
 from discreta.devices import autocast, autocast_dtype
 from discreta.didicm.config import Config
 from discreta.didicm.data.preprocessing import Preprocessing, to_pixels
 from discreta.didicm.diffusion.samplers import Posterior, sample_cl, sample_cp, sample_full
-from discreta.didicm.diffusion.schedule import SCHEDULES
 from discreta.didicm.networks.conditioning import ScoreNetwork
 from discreta.errors import DiscretaError
 from discreta.training.loading import default_workers, load_each
@@ -46,14 +47,16 @@ class Inference:
     probs: np.ndarray
     """[N, K], before any temperature."""
     nfe: float
+    skipped: dict[int, DiscretaError]
+    """The images that have no row in `probs`, by their place, with the reason."""
 
 
-def infer(model: Model, images: Any, batch_size: int | None = None) -> Inference:
-    """Classify `Labelled` data, or any images that `to_image` reads."""
-    if isinstance(images, str | os.PathLike | Image.Image):
-        images = [images]
+def infer(
+    model: Model, images: Any, batch_size: int | None = None, skip_unreadable: bool = False
+) -> Inference:
+    """Classify `Labelled` data, or any images that `to_image` reads, or folders of them."""
     if not isinstance(images, Labelled):
-        images = list(images)
+        images = _listed(images)
     if batch_size is not None and batch_size < 1:
         raise DiscretaError(f"the batch size must be positive, and is {batch_size}")
     device, preprocessing = _device(model), Preprocessing.of(model.config)
@@ -66,25 +69,49 @@ def infer(model: Model, images: Any, batch_size: int | None = None) -> Inference
         workers = 0
     generator = torch.Generator().manual_seed(model.config.seed)
     probs, queries = np.empty((len(images), len(model.classes)), np.float32), 0.0
+    skipped: dict[int, DiscretaError] = {}
     with closing(load_each(_Pixels(images, preprocessing, size), starts, workers)) as batches:
-        for start, pixels in zip(progress(starts, "classifying"), batches, strict=True):
-            result = posterior(model, encode(model, pixels), generator)
-            probs[start : start + size] = result.probs.cpu().numpy()
-            queries += result.nfe * len(pixels)
+        for start, (pixels, errors) in zip(progress(starts, "classifying"), batches, strict=True):
+            if errors and not skip_unreadable:
+                raise errors[min(errors)]
+            if pixels is not None:
+                result, row = (
+                    posterior(model, encode(model, pixels), generator),
+                    start - len(skipped),
+                )
+                probs[row : row + len(pixels)] = result.probs.cpu().numpy()
+                queries += result.nfe * len(pixels)
+            skipped |= errors
+    probs = probs[: len(images) - len(skipped)]
     if not np.isfinite(probs).all():
         raise DiscretaError("the model's output is not finite: its training has diverged")
-    return Inference(probs, queries / max(1, len(images)))
+    return Inference(probs, queries / max(1, len(probs)), skipped)
+
+
+def _listed(images: Any) -> list[Any]:
+    """Return one image or several as a list, with each folder replaced by the images under it."""
+    is_one = isinstance(images, str | os.PathLike | bytes | bytearray | memoryview | Image.Image)
+    listed: list[Any] = []
+    for image in [images] if is_one or hasattr(images, "read") else images:
+        is_folder = isinstance(image, str | os.PathLike) and Path(image).expanduser().is_dir()
+        listed += expand([image]) if is_folder else [image]
+    return listed
+
+
+def prediction_dtype(device: torch.device, precision: str) -> torch.dtype:
+    """Return the training's type on CUDA, and fp32 elsewhere, where 16 bits are seldom faster."""
+    return autocast_dtype(device, precision) if device.type == "cuda" else torch.float32
 
 
 @torch.no_grad()
 def encode(model: Model, pixels: Tensor) -> Tensor:
     """Run the part of the network that sees no label, on prepared pixels [B, S, S, 3].
 
-    Only this part runs in 16 bits, because the exact step subtracts nearly equal scores.
+    Only this part may run in 16 bits, because the exact step subtracts nearly equal scores.
     """
     network, device = model.network, _device(model)
     images = Preprocessing.of(model.config).normalize(pixels.to(device))
-    with autocast(device, autocast_dtype(device)):
+    with autocast(device, prediction_dtype(device, model.config.train.precision)):
         return (network.encode if isinstance(network, ScoreNetwork) else network)(images).float()
 
 
@@ -106,7 +133,7 @@ def posterior(
         lambda rows, label, total_noise: network.score(features[rows], label, total_noise),
         len(features),
         len(model.classes),
-        schedule=SCHEDULES[config.diffusion.schedule],
+        schedule=config.diffusion.noise,
         device=features.device,
         trajectory=trajectory,
         **{key: settings[key] for key in ("steps", "solver", "start", "spacing", "floor", *own)},
@@ -125,9 +152,18 @@ class _Pixels:
     preprocessing: Preprocessing
     size: int
 
-    def __getitem__(self, start: int) -> Tensor:
+    def __getitem__(self, start: int) -> tuple[Tensor | None, dict[int, DiscretaError]]:
+        """Return the pixels of the images that can be read, if any can, and the others' errors."""
+        pictures, errors = [], {}
+        for index in range(start, min(start + self.size, len(self.images))):
+            try:
+                pictures.append(self._prepared(index))
+            except DiscretaError as error:
+                errors[index] = DiscretaError(str(error))  # a traceback would hold its pixels
+        return to_pixels(pictures) if pictures else None, errors
+
+    def _prepared(self, index: int) -> Image.Image:
         images, prepare = self.images, self.preprocessing
-        indices = range(start, min(start + self.size, len(images)))
         if isinstance(images, Labelled):
-            return to_pixels([prepare(images.load(i), int(images.rows[i])) for i in indices])
-        return to_pixels([prepare(to_image(images[i], prepare.data.pixel_range)) for i in indices])
+            return prepare(images.load(index), int(images.rows[index]))
+        return prepare(to_image(images[index], prepare.data.pixel_range))

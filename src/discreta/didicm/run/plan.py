@@ -1,5 +1,6 @@
 """What a config comes to: its splits, and the value of every key that follows from them."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,8 @@ from discreta.didicm.config import CUSTOM, DEMO, HEAD_DROPOUT, PAPER, Config
 from discreta.didicm.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from discreta.didicm.data.splits import Splits, make_splits
 from discreta.didicm.networks.backbones import timm_settings
-from discreta.training.run_folder import range_to_train_in, with_paths
+from discreta.training.resuming import range_to_train_in, resumed
+from discreta.training.run_folder import with_paths
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,22 @@ class Plan:
                 "fingerprint": self.fingerprint,
                 **config.data.model_dump(include={"image_size", "pixel_range"}),
             },
-            "diffusion": {"schedule": config.diffusion.schedule},
+            "diffusion": config.diffusion.model_dump(include={"schedule", "sigma_max"}),
             **config.model_dump(include={"model", "degrade"}),
+        }
+
+    @property
+    def counts(self) -> dict[str, int]:
+        splits = self.splits
+        parts = {
+            "training": splits.train,
+            "validation": splits.validation,
+            "calibration": splits.calibration,
+        }
+        classes = Counter(part.classes[i] for part in parts.values() for i in part.labels)
+        return {
+            **{f"{name} images": len(part) for name, part in parts.items()},
+            **{f"images of {name!r}": count for name, count in sorted(classes.items())},
         }
 
 
@@ -40,8 +56,8 @@ def make_plan(
     """Return the plan of a run. Nothing is written."""
     if has_network:
         config = config.updated({"model.backbone": CUSTOM}).with_defaults({"diffusion.draws": 1})
+    config = resumed(with_paths(config, "didicm", config.data.path, bool(given)))
     stock = timm_settings(config.model.backbone)
-    config = with_paths(config, "didicm", config.data.path, bool(given))
     splits = make_splits(config, given, range_to_train_in(config, config.data.pixel_range))
     config = config.updated({"data.pixel_range": splits.train.images.pixel_range})
     config = _with_defaults(config, splits, stock, demo=not (given or config.data.path))

@@ -94,14 +94,13 @@ class Run:
 
     @classmethod
     def place(cls, config: Config) -> "Run":
-        """Find the run's folder. If its data or a default has changed, that is a new one."""
-        plan = make_plan(config)
+        """Find the run's folder. If its data has changed, that is a new one."""
         names = (
             f"{config.output_dir}-{n}" if n > 1 else config.output_dir for n in itertools.count(1)
         )
-        placed = (plan.config.updated({"output_dir": name}) for name in names)
-        free = next(c for c in placed if not holds_another_run(c, plan.identity))
-        return cls(config.updated({"output_dir": free.output_dir}), plan.splits.final.fingerprint())
+        plans = (make_plan(config.updated({"output_dir": name})) for name in names)
+        plan = next(p for p in plans if not holds_another_run(p.config, p.identity))
+        return cls(plan.config, plan.splits.final.fingerprint())
 
     @property
     def result_path(self) -> Path:

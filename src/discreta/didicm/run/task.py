@@ -14,7 +14,6 @@ from discreta.didicm.data.batches import LabelledBatches
 from discreta.didicm.data.preprocessing import Preprocessing
 from discreta.didicm.data.splits import Splits
 from discreta.didicm.diffusion.loss import estimate_loss
-from discreta.didicm.diffusion.schedule import SCHEDULES
 from discreta.didicm.evaluation.metrics import Outcomes
 from discreta.didicm.prediction.calibration import Calibration
 from discreta.didicm.prediction.classifier import Classifier
@@ -64,9 +63,10 @@ class ClassifierTask(Task):
             lambda label, total_noise: model(images, label, total_noise),
             p0,
             batch["uniform"],
-            SCHEDULES[config.diffusion.schedule],
+            config.diffusion.noise,
             self.label_mix,
             weight_by_rate=config.diffusion.weighting == "rate",
+            min_time=config.diffusion.min_time,
         ).mean()
 
     def evaluate(self, model: nn.Module, step: int, history: Sequence[Row]) -> Row:

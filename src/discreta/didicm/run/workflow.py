@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from discreta.config import as_config
 from discreta.console import is_main_process, note
 from discreta.data.labelled import Labelled
 from discreta.didicm.config import Config
@@ -17,6 +18,7 @@ from discreta.didicm.networks.backbones import build_network
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.run.plan import make_plan
 from discreta.didicm.run.task import ClassifierTask
+from discreta.files import PathLike
 from discreta.randomness import Stream, borrowed_generators, seed_globals
 from discreta.training.loop import Trainer
 from discreta.training.run_folder import open_run
@@ -25,7 +27,7 @@ from discreta.training.world import join_world
 
 @borrowed_generators()
 def train(
-    config: Config | None = None,
+    config: Config | PathLike | None = None,
     *,
     train_data: Any = None,
     validation_data: Any = None,
@@ -34,15 +36,17 @@ def train(
 ) -> Path:
     """Train or resume, evaluate, write the report, and return the run's folder.
 
-    The data sets, if given, take the place of `data.path`; their items are (image, label).
+    `config` may be a YAML file or the name of a recipe. The data sets, if given, take the place
+    of `data.path`; their items are (image, label).
     `network` is called as `network(images, label, total_noise)` for log scores [B, K], or with
     the cross-entropy objective as `network(images)` for logits.
     """
+    config = as_config(Config, config)
     datasets = {"train": train_data, "validation": validation_data, "test": test_data}
     given = {k: Labelled.from_dataset(data) for k, data in datasets.items() if data is not None}
-    run, splits = fit(config or Config(), given, network)
+    run, splits = fit(config, given, network)
     if is_main_process():
-        classifier = Classifier.load(run, (config or Config()).device, network)
+        classifier = Classifier.load(run, config.device, network)
         evaluate(classifier, splits.final_name, splits.final, report=run / "report")
     return run
 
@@ -58,6 +62,8 @@ def fit(
         size, classes = Preprocessing.of(config).size, splits.train.classes
         seed_globals(config.seed, Stream.WEIGHTS)
         model = build_network(config.model, len(classes), size, network)
+        if config.train.sync_batch_norm:
+            model = world.synchronised(model)
         note(f"{splits}; {config.model.backbone} at {size} px, {config.model.objective}")
         if not config.data.skip_damaged:
             for split in filter(None, vars(splits).values()):
@@ -65,7 +71,7 @@ def fit(
         untrained = Classifier(
             model, classes, config, data_fingerprint=None if given else plan.fingerprint
         )
-        with open_run(config, world, plan.identity) as run:
+        with open_run(config, world, plan.identity, plan.counts) as run:
             if config.optimizer.scale_by_ratio:
                 lr = config.optimizer.lr / math.sqrt(config.data.ratio)
                 config = config.updated({"optimizer.lr": lr})

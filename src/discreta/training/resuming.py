@@ -1,0 +1,47 @@
+"""The settings of a run that goes on: its own, except where the user now says otherwise."""
+
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+from discreta.config import as_stored, chosen_keys, flatten, keys_of, merge, nest
+from discreta.data.depth import PixelRange
+from discreta.data.ranging import Setting
+from discreta.training.checkpoints import Checkpoints
+from discreta.training.config import RunConfig
+from discreta.training.run_folder import RECORD, folder_of, read_record
+
+_PLACES = {"output_dir", "device", "data.path"}  # of this start, and not of the run
+
+C = TypeVar("C", bound=RunConfig)
+
+
+def resumed(config: C, anew: Collection[str] = ()) -> C:
+    """Return `config`, with the keys that the user did not set taken from its run's record.
+
+    Keys in `anew` are never taken. Nothing is, if the folder has no checkpoint, or if the config
+    asks for another model or kind of data, which `open_run` then refuses.
+    """
+    had, chosen = _recorded(config), chosen_keys(config)
+    if not had or bool(had.get("data.path")) != bool(chosen.get("data.path")):
+        return config
+    for key, _ in flatten(read_record(folder_of(config))["identity"]):
+        if chosen.get(key) not in (None, had.get(key)):
+            return config
+    kept = ({key for key, _ in keys_of(type(config))} & had.keys()) - _PLACES - set(anew)
+    return type(config)(**merge(nest({key: had[key] for key in kept}), nest(chosen)))
+
+
+def range_to_train_in(config: RunConfig, given: PixelRange | None) -> Setting:
+    """Return the pixel range that is given, or that the run began with. A new run finds its own."""
+    if given or not (had := _recorded(config)):
+        return given or "auto"
+    recorded = had.get("data.pixel_range")
+    return (recorded[0], recorded[1]) if recorded else None
+
+
+def _recorded(config: RunConfig) -> dict[str, Any]:
+    """Return the dotted keys of the run that `config` would resume, or none for a new run."""
+    run = folder_of(config)
+    if not (run / RECORD).exists() or not Checkpoints(run).steps():
+        return {}
+    return dict(flatten(as_stored(type(config), read_record(run)["config"])))
