@@ -84,7 +84,7 @@ LABELLED = {
     ),
     "Kaggle, with the same ids in train and test": (
         flat("train", TRAIN, "123"),
-        {"trainLabels.csv": "id,label\n1,cat\n2,dog\n3,cat"},
+        {"trainLabels.csv": "id,label\n1,cat\n2,dog\n3.0,cat"},
         {"test/1.png": "no table gives it a label", "sampleSubmission.csv": "come from"},
     ),
     "Kaggle, with a column named after the subject": (
@@ -146,7 +146,7 @@ LABELLED = {
         | {"valid/a.png": (VAL, "Hot Dog")},
         {
             "train/_classes.csv": "filename, Hot Dog, Label\na.png, 0, 1\nb.png, 1, 0\nc.png, 0, 0",
-            "valid/_classes.csv": "filename, Hot Dog\na.png, 1",
+            "valid/_classes.csv": "Hot Dog, filename, note\n1, a.png, blurred",
             "README.roboflow.txt": "Exported",
         },
         {"train/c.png": "its row has no label"},
@@ -313,7 +313,7 @@ def test_an_ambiguous_layout_is_refused_with_its_cause(cli, model, images, texts
         (
             "a/x/0 a/y/0 b/x/0 b/y/0",
             {},
-            "a, b are read as classes, but each holds the folders x, y",
+            "a, b are read as classes, but hold the same folders, x, y",
         ),
         (
             "a b",

@@ -11,7 +11,8 @@ from discreta.data.folders import IMAGE_SUFFIXES, Folder, stem
 from discreta.data.split_names import split_in
 from discreta.errors import DiscretaError, first_few
 
-_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # that Label Studio gives an uploaded file
+# What Label Studio puts before an uploaded file's name, and pandas after a whole number.
+_ADDED = re.compile(r"^[0-9a-f]{8}-|(?<=\d)\.0$")
 
 
 def locate(
@@ -85,7 +86,7 @@ class _Index:
         if name.startswith("/data/") or "://" in name:  # Label Studio's, or any other address
             name = unquote(re.sub(r"^.*\?d=|\?.*$", "", name))
         *folders, last = _key(name).split("/")
-        found = self._called(last) or self._called(_UPLOAD_PREFIX.sub("", last))
+        found = self._called(last) or self._called(_ADDED.sub("", last))
         hint = (_split_of(folders[::-1]) if folders else None) or hint or self._default
         if hint in self._strict:
             found = [path for path in found if self._split(path) == hint]

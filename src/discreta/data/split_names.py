@@ -16,7 +16,7 @@ _USUAL = {
 _WORDS = {**_USUAL, "eval": "validation", "evaluation": "validation", "holdout": "test"}
 _FILLER = (
     "(?:(?:data)?sets?|data|split|dir|folder|files?|images?|imgs?|photos?|pictures?|"
-    "labels?|class(?:es)?|annotations?|captions?|metadata|v)"
+    "labels?|class(?:es)?|annotations?|captions?|metadata)"
 )
 
 
@@ -31,7 +31,11 @@ def _parse(text: str) -> _Name | None:
     words = {word.lower() for word in re.findall(r"[A-Z]?[^\W\d_A-Z]+|[A-Z]+(?![a-z])", text)}
     words = {re.sub(f"{_FILLER}$", "", word) if word not in _WORDS else word for word in words}
     splits = {_WORDS[word] for word in words if word in _WORDS}
-    return _Name(text, min(splits), frozenset(words - {"", *_WORDS})) if len(splits) == 1 else None
+    return (
+        _Name(text, min(splits), frozenset(words - {"", "v", *_WORDS}))
+        if len(splits) == 1
+        else None
+    )
 
 
 def is_usual(name: str) -> bool:

@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -163,13 +162,14 @@ def _read_jsonl(path: str) -> Table:
 
 def _read_annotations(path: str) -> Table:
     """Read Tiny ImageNet's form: no header, and a file, a label and perhaps more on each line."""
-    lines = enumerate(read_text(path).split("\n"), 1)
-    cells = (
-        (line, re.split(r"\t" if "\t" in text else " +", text.strip())) for line, text in lines
-    )
-    return _of_records(
-        path, ((line, dict(zip(("file", "label"), c, strict=False))) for line, c in cells if any(c))
-    )
+    text = read_text(path)
+    delimiter = next((mark for mark in "\t;," if mark in text), " ")
+    rows = csv.reader(text.split("\n"), delimiter=delimiter, skipinitialspace=True)
+    records = (dict(zip(("file", "label"), row, strict=False)) for row in rows)
+    try:
+        return _of_records(path, ((n, r) for n, r in enumerate(records, 1) if any(r.values())))
+    except csv.Error as error:
+        raise DiscretaError(f"{path}, line {rows.line_num}: {error}") from error
 
 
 def _read_parquet(path: str) -> Table:

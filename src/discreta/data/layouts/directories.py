@@ -1,6 +1,7 @@
 """Layouts in which the names of folders say what the images are: splits and classes."""
 
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -41,9 +42,11 @@ def _leave_out(folder: Folder, split: str, survey: Survey) -> None:
     """Leave out a split that lacks what training has, unless that looks like an oversight."""
     noun, images = survey.target.noun, list(folder.all_images())
     if images and (folder.images() if survey.target is CAPTIONS else split == "validation"):
+        faults = [f"{t}: {survey.reasons[t]}" for t in candidates(folder) if t in survey.reasons]
+        advice = f"Give them {noun}s as the training images have, or move the folder away"
         raise DiscretaError(
             f"{folder.path}: {len(images):,} images have no {noun}: {first_few(images, 3)}. "
-            f"Give them {noun}s as the training images have, or move the folder away"
+            + next(iter(faults), advice)
         )
     survey.reasons[folder.path] = f"the {split} split has no {noun}s"
 
@@ -100,11 +103,12 @@ def _split_and_class(folders: list[Folder]) -> Iterator[tuple[str, str, Folder]]
 
 def _warn_if_doubtful(folder: Folder) -> None:
     names = [sub.name for sub in folder.image_folders]
-    first, *others = ({sub.name for sub in each.image_folders} for each in folder.image_folders)
+    inner = Counter(sub.name for each in folder.image_folders for sub in each.image_folders)
+    shared = [name for name, count in inner.items() if count > max(1, len(names) / 2)]
     read = f"{folder.path}: {first_few(names)} are read as classes"
-    if others and len(shared := first.intersection(*others)) > 1:
+    if len(shared) > 1:
         warn(
-            f"{read}, but each holds the folders {first_few(sorted(shared))}. If they are splits, "
+            f"{read}, but hold the same folders, {first_few(shared)}. If they are splits, "
             "name them train, val and test; if they are parts of one data set, merge them"
         )
     elif len(splits := splits_among(names)) > 1:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -65,13 +65,13 @@ def from_shards(
     first = (files.get("train") or min(files.values()))[0]
     layout, samples, fetcher = FORMATS[Path(first).suffix.lower()]
     try:
-        peeked = list(islice(samples(first, survey.target), 1000))
+        opening = list(samples(first, survey.target))
     except DiscretaError as error:
         if strict:
             raise
         survey.reasons[first] = str(error).removeprefix(f"{first}: ")
         return None
-    if not any(sample.place and sample.values for sample in peeked):
+    if not any(sample.place and sample.values for sample in opening):
         return None
     _refuse_several_subsets(files.get("train", []), home)
     names, sources = _class_names(home) if survey.target is LABELS else ({}, [])
@@ -79,7 +79,8 @@ def from_shards(
     dropped: list[Unused] = []
     for split, shards in files.items():
         values: list[Values] = []
-        entries = _entries(shards, samples, survey.target, names, values, dropped)
+        found = ((s, opening if s == first else samples(s, survey.target)) for s in shards)
+        entries = _entries(found, names, values, dropped)
         images = ShardImages(home.path, entries, fetcher())
         if any(values) or split == "train":
             splits[split] = survey.target.split(images, values, home.path)
@@ -91,16 +92,14 @@ def from_shards(
 
 
 def _entries(
-    shards: list[str],
-    samples: Samples,
-    target: Target,
+    shards: Iterable[tuple[str, Iterable[Sample]]],
     names: dict[Values, Values],
     values: list[Values],
     dropped: list[Unused],
 ) -> Iterator[tuple[str, str, tuple[int, int]]]:
     """Yield each image, and add to `values` and `dropped` on the way, so that no list is built."""
-    for shard in shards:
-        for sample in samples(shard, target):
+    for shard, samples in shards:
+        for sample in samples:
             if sample.place:
                 values.append(names.get(sample.values, sample.values))
                 yield shard, sample.name, sample.place

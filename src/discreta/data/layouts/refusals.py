@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
-from discreta.data.folders import CAPTION_SUFFIXES, Folder, is_note, stem
+from discreta.data.folders import CAPTION_SUFFIXES, UNREADABLE_SUFFIXES, Folder, is_note, stem
 from discreta.data.layouts.listings import candidates
 from discreta.data.layouts.reader import IN_OUTPUT, Survey, Unused
 from discreta.data.layouts.rows import row_values
@@ -44,27 +45,32 @@ def _faulty_file(
 ) -> DiscretaError | None:
     """Return the fault of the table or shard that was most likely meant, if there is one."""
     if root.is_file():
-        files = [str(root)]
-    elif folder.has_images:
-        files = candidates(folder) + [t for sub in folder.image_folders for t in candidates(sub)]
-    elif not (files := folder.all_files((".tar",)) or folder.all_files((".parquet",))):
-        archives = folder.all_files((".zip", ".tgz", ".gz", ".arrow"))
-        advice = f"; unpack {first_few(archives, 3)} first" if archives else ""
-        return DiscretaError(f"{root}: no images found{advice}")
-    for file in files:
-        if file.lower().endswith(".tar"):
-            return DiscretaError(
-                f"{file}: no image in it has a {target.noun}, such as x{target.suffixes[0]} beside "
-                "x.jpg. If it is an archive of folders, unpack it"
-            )
-        if file.lower().endswith(".parquet"):
-            return parquet.fault(file, target)
-        if file.lower().endswith(TABLE_SUFFIXES):
-            table = survey.table(file)
-            table.column(target.columns, target.noun)
-            return table.lacks(target.columns, target.noun)
+        return _fault(str(root), survey, target)
+    tables = (table for f in (folder, *folder.image_folders) for table in candidates(f))
+    shards = chain(folder.all_files((".tar",)), folder.all_files((".parquet",)))
+    if file := next(chain(tables, shards) if folder.has_images else shards, None):
+        return _fault(file, survey, target)
+    if folder.has_images:
+        return None
+    others = folder.all_files((".zip", ".tgz", ".gz", ".arrow", *UNREADABLE_SUFFIXES))
+    advice = f"; unpack or convert {first_few(others, 3)} first" if others else ""
+    return DiscretaError(f"{root}: no images found{advice}")
+
+
+def _fault(file: str, survey: Survey, target: Target) -> DiscretaError:
+    if file.lower().endswith(".tar"):
+        usual = (
+            f"no image in it has a {target.noun}, such as x{target.suffixes[0]} beside x.jpg. "
+            "If it is an archive of folders, unpack it"
+        )
+        return DiscretaError(f"{file}: {survey.reasons.get(file, usual)}")
+    if file.lower().endswith(".parquet"):
+        return parquet.fault(file, target)
+    if not file.lower().endswith(TABLE_SUFFIXES):
         return DiscretaError(f"{file}: expected a folder, a shard, or a table of {target.noun}s")
-    return None
+    table = survey.table(file)
+    row_values(table, target)  # which raises for a table that is ambiguous
+    return table.lacks(target.columns, target.noun)
 
 
 def refuse_unread_captions(folder: Folder, unused: Sequence[Unused], survey: Survey) -> None:

@@ -26,13 +26,12 @@ _FLAGS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 
 def _is_roboflow(table: Table) -> bool:
     """Its columns are the file and the classes, which may be called "image" or "label" too."""
-    return stem(table.path) == "_classes"
+    return table.path.endswith("/_classes.csv")
 
 
 def file_column(table: Table) -> str:
-    if _is_roboflow(table):
-        return next(iter(table.columns))
-    if column := table.column(FILE_COLUMNS, "file name"):
+    own = table.column([("filename",)], "file name") if _is_roboflow(table) else None
+    if column := own or table.column(FILE_COLUMNS, "file name"):
         return column
     raise table.lacks(FILE_COLUMNS, "file name")
 
@@ -40,7 +39,8 @@ def file_column(table: Table) -> str:
 def row_values(table: Table, target: Target) -> tuple[str, Iterable[Values]] | None:
     """Return the column that has the labels or captions, in words, and those of each row."""
     if _is_roboflow(table):
-        return _one_hot(table, list(table.columns)[1:]) if target is LABELS else None
+        classes = [name for name, cells in table.columns.items() if _FLAGS.keys() & set(cells)]
+        return _one_hot(table, classes) if target is LABELS else None
     if column := table.column(target.columns, target.noun):
         return f"column '{column}'", map(target.clean, table.columns[column])
     if target is CAPTIONS or table.column(CAPTIONS.columns, "caption"):
@@ -153,6 +153,6 @@ def read_rows(
 def _refuse_empty_labels(table: Table, column: str, is_empty: list[bool]) -> None:
     """Labelling tools export the images that nobody has labelled yet. Elsewhere it is a slip."""
     is_export = "annotation_id" in table.columns or _is_roboflow(table)
-    if any(is_empty) and not is_export and split_in(stem(table.path)) != "test":
+    if any(is_empty) and (all(is_empty) or not is_export) and split_in(stem(table.path)) != "test":
         line = table.lines[is_empty.index(True)]
         raise DiscretaError(f"{table.path}, line {line}: the label is empty in {column}")
