@@ -34,13 +34,13 @@ def overhead(model: str, device: str, folder: Path) -> list[str]:
     times: dict[str, list[float]] = {"trainer": [], "bare": []}
 
     def fit(trainer: Trainer, usual: Callable[[Trainer], None]) -> None:
-        task, device, write_row = trainer.task, trainer.world.device, trainer._write_row
+        task, device, write_row = trainer.task, trainer.world.device, trainer._write
         average = AveragedModel(task.model, multi_avg_fn=get_ema_multi_avg_fn(0.99))
         optimizer = torch.optim.AdamW(task.model.parameters(), 1e-4, fused=True)
         marks = [time.perf_counter()]
 
-        def row_then_bare_loop(evaluating: bool) -> dict:
-            row = write_row(evaluating)
+        def row_then_bare_loop(row: dict) -> None:
+            write_row(row)
             marks.append(time.perf_counter())
             for step in range(50):
                 batch = task.batches.load(step, task.batches.order.indices(step), slice(None))
@@ -55,9 +55,8 @@ def overhead(model: str, device: str, folder: Path) -> list[str]:
             marks.append(time.perf_counter())
             times["trainer"].append(marks[-2] - marks[-3])
             times["bare"].append(marks[-1] - marks[-2])
-            return row
 
-        trainer._write_row = row_then_bare_loop
+        trainer._write = row_then_bare_loop
         usual(trainer)
 
     keys = {"train.steps": TIMED_STEPS[model], "train.eval_every": NEVER, "device": device}
