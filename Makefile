@@ -26,7 +26,8 @@ examples: .venv/installed  ## the notebooks and the README's Python, at reduced 
 
 test-cuda: .venv/installed  ## on a machine with a GPU: its tests, then its benchmarks
 	$(BIN)/pytest -q -m cuda
-	$(BIN)/python benchmarks/aquarius_inference.py --device cuda
+	$(BIN)/python benchmarks/aquarius_inference.py speed --device cuda
+	$(BIN)/python benchmarks/aquarius_inference.py memory --device cuda
 	$(BIN)/python benchmarks/aquarius_image.py --device cuda
 
 test-install: .venv/installed  ## both demos from a wheel and from a git URL, outside the checkout

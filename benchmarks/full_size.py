@@ -1,10 +1,38 @@
-"""Stand-ins for the COCO recipe's encoders: their classes and sizes, with random weights."""
+"""Stand-ins for the COCO recipe's models: their classes and sizes, with random weights."""
 
+import tempfile
 from pathlib import Path
 
+import torch
 import transformers
 from diffusers import AutoencoderKL
 from tokenizers.pre_tokenizers import ByteLevel
+from torch import Tensor
+
+from discreta import aquarius
+
+
+def random_model_file() -> Path:
+    """Return the 558M UNet's packed file, which is written once and then found again."""
+    path = Path(tempfile.gettempdir(), "discreta-558m-random.safetensors")
+    if not path.exists():
+        torch.manual_seed(0)
+        aquarius.save_packed(aquarius.build_unet(), path)
+    return path
+
+
+def step_inputs(
+    side: int, batch: int = 1, device: torch.device | str = "cpu", timestep: int = 473
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the latents, the timestep and the text of one step, for pictures of `side` pixels."""
+    generator = torch.Generator().manual_seed(side + timestep)
+    x = torch.randn(batch, 4, side // 8, side // 8, generator=generator)
+    context = torch.randn(batch, 32, 1024, generator=generator).to(device)
+    return (
+        x.to(device, memory_format=torch.channels_last),
+        torch.tensor([timestep], device=device),
+        context,
+    )
 
 
 def write_vae(folder: Path) -> Path:

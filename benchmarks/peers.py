@@ -3,14 +3,19 @@
 import copy
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from full_size import step_inputs
+from harness import interleaved
 from torch import Tensor
 
+from discreta.aquarius import build_unet
 from discreta.aquarius.diffusion.unet import UNET
 from discreta.aquarius.storage.model_file import ModelFile
+from discreta.devices import PRECISIONS
 
 Inputs = tuple[Tensor, Tensor, Tensor]  # the sample, the timestep and the text
 
@@ -29,7 +34,25 @@ def plain_unet(path: Path, device: torch.device, dtype: torch.dtype) -> Any:
     return torch.nn.Module.to(unet, memory_format=torch.channels_last).eval().requires_grad_(False)
 
 
-def torchao_unet(plain: Any) -> Any:
+def fastest_plain_type(device: torch.device) -> torch.dtype:
+    """Time a slice of the UNet in each type; the whole would take minutes in an emulated one."""
+    unet = build_unet("float", block_out_channels=(256, 512), layers_per_block=1).eval()
+    x, t, context = step_inputs(512 if device.type == "cuda" else 64, device=device)
+    steps = {}
+    for name, dtype in PRECISIONS.items():
+        model = torch.nn.Module.to(
+            copy.deepcopy(unet), device, dtype, memory_format=torch.channels_last
+        )
+        steps[name] = partial(model, x.to(dtype), t, context.to(dtype))
+    times = interleaved(steps, 20 if device.type == "cuda" else 1)
+    print(
+        "a two-level UNet in each type:", {name: f"{t * 1e3:.1f} ms" for name, t in times.items()}
+    )
+    return PRECISIONS[min(times, key=times.__getitem__)]
+
+
+def torchao_unet(unet: Any) -> Any:
+    """Give the linear layers of a plain UNet int8 weights and activations, in place."""
     from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
 
     def is_wanted(layer: torch.nn.Module, name: str) -> bool:
@@ -37,7 +60,6 @@ def torchao_unet(plain: Any) -> Any:
             name.split(".")
         )
 
-    unet = copy.deepcopy(plain)
     quantize_(unet, Int8DynamicActivationInt8WeightConfig(), is_wanted)
     return unet
 

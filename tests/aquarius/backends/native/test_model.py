@@ -36,7 +36,10 @@ def inputs():
 )
 def test_a_unet_is_within_4_percent_of_dense_whichever_blocks_fuse(kernel, keywords, fused):
     (native, dense), (arguments, mask) = both(**keywords), inputs()
-    assert len({type(m) for m in native.modules() if isinstance(m, blocks.StandIn)}) == fused
+    assert (
+        len({type(m) for m in native.modules()} & {blocks.FusedResnet, blocks.FusedTransformer})
+        == fused
+    )
     found, expected = (
         unet(*arguments, encoder_attention_mask=mask).sample for unet in (native, dense)
     )

@@ -32,5 +32,5 @@ def build(layer: Layer, weight: Quantized, dtype: torch.dtype) -> PackedLayer:
 
 
 def fuse(model: nn.Module) -> None:
-    blocks.swap_blocks(model, blocks.FusedResnet, blocks.FusedTransformer)
+    blocks.swap_blocks(model, blocks.FusedResnet, blocks.FusedTransformer, blocks.HalfLinear)
     blocks.swap_blocks(model, decoder.WinogradResnet, decoder.WinogradUpsample)

@@ -6,6 +6,7 @@ stays as it is, and so does a call with arguments that they do not.
 
 from typing import Any
 
+import torch
 from diffusers.models.activations import GEGLU
 from diffusers.models.attention_processor import AttnProcessor2_0
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
@@ -13,8 +14,13 @@ from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.transformers.transformer_2d import Transformer2DModel
 from torch import Tensor, nn
 
+from discreta.aquarius.backends.base import HalfLayer
+from discreta.aquarius.backends.native import library, structs
 from discreta.aquarius.backends.native.attention import attend
 from discreta.aquarius.backends.native.layer import NativeLayer
+from discreta.aquarius.backends.native.structs import pointer
+
+_FEW_ROWS = 32
 
 
 class StandIn:
@@ -43,6 +49,31 @@ def is_plain_resnet(block: Any) -> bool:
         and (block.upsample, block.downsample, block.output_scale_factor) == (None, None, 1)
         and (block.time_embedding_norm == "default" or block.time_emb_proj is None)
     )
+
+
+class HalfLinear(StandIn, HalfLayer):
+    """An unquantized Linear, which for a few rows reads its 16-bit weights as they are."""
+
+    stock = HalfLayer
+
+    @staticmethod
+    def covers(block: Any) -> bool:
+        return not block.is_conv and block.shape[1] % 32 == 0
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.ndim != 2 or len(x) > _FEW_ROWS:
+            return super().forward(x)
+        x, (outputs, inputs) = x.contiguous(), self.shape
+        out = x.new_empty(len(x), outputs)
+        weights, bias = (
+            pointer(self.weight, outputs, inputs, dtype=torch.float16),
+            pointer(self.bias, outputs),
+        )
+        job = structs.HalfProduct(
+            pointer(x, len(x), inputs), weights, bias, out.data_ptr(), len(x), inputs, outputs
+        )
+        library.load().call("half_product", job)
+        return out
 
 
 class FusedResnet(StandIn, ResnetBlock2D):
@@ -124,12 +155,19 @@ def _attention(
     """Return `x` plus its attention to `context`, or without one to itself."""
     rounded, out = layer.to_q.round(x, norm), layer.to_out[0]
     keys, values = (
-        to.multiply(rounded) if context is None else to(context).mT.contiguous()
+        to.multiply(rounded) if context is None else _projected(to, context)
         for to in (layer.to_k, layer.to_v)
     )
     queries = layer.to_q.multiply(rounded)
     mixed = attend(out.library, queries, keys, values, layer.heads, layer.scale, bias)
     return out.multiply(out.round(mixed), residual=x)
+
+
+def _projected(layer: nn.Module, context: Tensor) -> Tensor:
+    """Return a layer's output for `context` [B, T, C], with the channels before the tokens."""
+    if isinstance(layer, NativeLayer):
+        return layer.multiply(layer.round(context.mT[:, :, None]))
+    return layer(context).mT.contiguous()  # such as one that was computed ahead
 
 
 def _is_plain(block: Any) -> bool:

@@ -17,7 +17,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 SOURCES = HERE / "csrc"
-_AVX2 = ["-mavx2", "-mfma"]
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _X86 = {
     "avx512_vnni": [*_AVX2, "-mavx512vnni", "-mavx512bw", "-mavx512vl", "-mavx512dq"],
     "avx_vnni": [*_AVX2, "-mavxvnni"],

@@ -1,5 +1,6 @@
 """A Linear or Conv2d whose weights stay at two bits, and are multiplied as integers."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from discreta.aquarius.backends.base import PackedLayer
 from discreta.aquarius.backends.native import structs
 from discreta.aquarius.backends.native.library import Library
 from discreta.aquarius.backends.native.rounding import Rounded
-from discreta.aquarius.backends.native.structs import pointer
+from discreta.aquarius.backends.native.structs import CPU, pointer
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized, as_groups
 
@@ -27,11 +28,13 @@ class NativeLayer(PackedLayer):
     def __init__(self, layer: Layer, weight: Quantized, library: Library) -> None:
         super().__init__(layer)
         self.library, self.group_size = library, weight.group_size
-        self.kernel = tuple(self.shape[2:]) or (1, 1)
+        kernel = tuple(self.shape[2:]) or (1, 1)
         if not self.is_conv:
             self.stride, self.padding, self.dilation = [1, 1], [0, 0], [1, 1]
-        self.is_pointwise = (*self.kernel, *self.stride, *self.padding) == (1, 1, 1, 1, 0, 0)
-        # The sum carries between a word's bytes never, because each digit is below 4.
+        self.is_pointwise = (*kernel, *self.stride, *self.padding) == (1, 1, 1, 1, 0, 0)
+        self._axes = tuple(zip(kernel, self.stride, self.padding, self.dilation, strict=True))
+        self._blocks, self._groups = (-(-self.shape.numel() // n) for n in (128, self.group_size))
+        # Eight bytes at a time: each digit is below 4, so nothing carries from one to the next.
         digits = as_groups(weight.codes, 128).add(1).view(torch.int64).view(-1, 4, 4)
         packed = (
             digits[:, 0]
@@ -55,8 +58,7 @@ class NativeLayer(PackedLayer):
         self, x: Tensor, norm: nn.GroupNorm | nn.LayerNorm | None = None, silu: bool = False
     ) -> Rounded:
         by_column = self.is_pointwise and not silu and not isinstance(norm, nn.GroupNorm)
-        overhang = (self.padding[0], self.padding[1])
-        return Rounded(self.library, x.contiguous(), by_column, norm, silu, overhang)
+        return Rounded(self.library, x.contiguous(), by_column, norm, silu, self.padding)
 
     def multiply(
         self,
@@ -69,49 +71,43 @@ class NativeLayer(PackedLayer):
 
         If `gated`, it is the first half of the channels times the GELU of the second (GEGLU).
         """
-        (images, channels, *sides), (rows, wanted) = x.shape, self.shape[:2]
-        down, across = (self._axis(index, side) for index, side in enumerate(sides))
-        fits = (self.is_pointwise or not x.by_column) and list(x.overhang) == self.padding
-        if (
-            channels != wanted
-            or min(down.output, across.output) < 1
-            or not fits
-            or (gated and rows % 2)
-        ):
+        images, channels, height, width = x.shape
+        rows, held = self.shape[0], self._buffers  # a step is short enough for getattr to show
+        down, across = _axis(height, *self._axes[0]), _axis(width, *self._axes[1])
+        shape = (images, rows // 2 if gated else rows, down.output, across.output)
+        fits = (self.is_pointwise or not x.by_column) and x.overhang == self.padding
+        if channels != self.shape[1] or min(shape) < 1 or not fits or (gated and rows % 2):
             raise ValueError(
                 f"a layer of {self.extra_repr()} cannot take the input {list(x.shape)}"
             )
-        shape = (images, rows // 2 if gated else rows, down.output, across.output)
-        out, bias = torch.empty(shape, dtype=torch.float32, device="cpu"), self.bias
+        out, bias = torch.empty(shape, dtype=torch.float32, device=CPU), self.bias
         if shift is not None:
             bias = (shift if bias is None else shift + bias).expand(images, rows).contiguous()
         residual = None if residual is None else residual.contiguous()
-        count = self.shape.numel()
-        groups = -(-count // self.group_size)
         job = structs.Product(
-            levels=x.levels,
-            codes=pointer(self.codes, -(-count // 128), 32, dtype=torch.uint8),
-            scales=pointer(self.scales, groups, dtype=torch.float16),
-            row_sums=pointer(self.row_sums, rows),
-            bias=pointer(bias, rows) if shift is None else pointer(bias, images, rows),
-            residual=pointer(residual, *shape),
-            out=out.data_ptr(),
-            y=down,
-            x=across,
-            rows=rows,
-            group_size=self.group_size,
-            last_group=groups - 1,
-            bias_stride=0 if shift is None else rows,
-            gated=gated,
+            x.levels,
+            pointer(held["codes"], self._blocks, 32, dtype=torch.uint8),
+            pointer(held["scales"], self._groups, dtype=torch.float16),
+            pointer(held["row_sums"], rows),
+            pointer(bias, rows) if shift is None else pointer(bias, images, rows),
+            pointer(residual, *shape),
+            out.data_ptr(),
+            down,
+            across,
+            rows,
+            self.group_size,
+            self._groups - 1,
+            0 if shift is None else rows,
+            gated,
         )
         self.library.call("product", job)
         return out
 
-    def _axis(self, index: int, side: int) -> Any:
-        kernel, stride = self.kernel[index], self.stride[index]
-        padding, dilation = self.padding[index], self.dilation[index]
-        output = (side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
-        return structs.Axis(side, output, kernel, stride, padding, dilation)
+
+@lru_cache(1024)
+def _axis(side: int, kernel: int, stride: int, padding: int, dilation: int) -> Any:
+    output = (side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+    return structs.Axis(side, output, kernel, stride, padding, dilation)
 
 
 def _row_sums(weight: Quantized) -> Tensor:

@@ -30,11 +30,9 @@ class Library:
 
     def call(self, name: str, job: ctypes.Structure) -> None:
         """Run a kernel, without the GIL. The caller has checked every pointer and size in `job`."""
-        function, pool = (
-            getattr(self._functions, name),
-            _Pool(self._parallel_for, torch.get_num_threads()),
-        )
+        function = getattr(self._functions, name)
         function.restype = ctypes.c_bool
+        pool = _Pool(self._parallel_for, torch.get_num_threads())
         if not function(ctypes.byref(pool), ctypes.byref(job)):
             raise MemoryError(f"the native kernel '{name}' ran out of memory")
 

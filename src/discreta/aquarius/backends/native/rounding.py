@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from discreta.aquarius.backends.native import structs
 from discreta.aquarius.backends.native.library import Library
-from discreta.aquarius.backends.native.structs import pointer
+from discreta.aquarius.backends.native.structs import CPU, pointer
 
 _READ_AHEAD = 64  # the kernel reads whole vectors of columns
 _MOMENTS = 6
@@ -25,9 +25,9 @@ class Rounded:
         library: Library,
         x: Tensor,
         by_column: bool,
-        norm: nn.GroupNorm | nn.LayerNorm | None = None,
-        silu: bool = False,
-        overhang: tuple[int, int] = (0, 0),
+        norm: nn.GroupNorm | nn.LayerNorm | None,
+        silu: bool,
+        overhang: list[int],
     ) -> None:
         images, channels, height, width = self.shape = x.shape
         groups = norm.num_groups if isinstance(norm, nn.GroupNorm) else 1
@@ -41,22 +41,25 @@ class Rounded:
         ):
             raise ValueError(f"the native kernel cannot round {list(x.shape)} after {norm}")
         self.by_column, self.overhang, columns = by_column, overhang, images * height * width
-        margin, stride = (
-            overhang[0] * width + overhang[1] + _READ_AHEAD,
-            columns | 64,
-        )  # off a power of two
-        self._bytes = torch.empty(channels * stride + 2 * margin, dtype=torch.uint8, device="cpu")
-        self._floats = torch.empty(
-            2 * columns + images * channels * _MOMENTS, dtype=torch.float32, device="cpu"
+        margin = (overhang[0] * width + overhang[1]) // 64 * 64 + 2 * _READ_AHEAD
+        stride = -(-columns // 64) * 64 | 64  # whole cache lines, and off a power of two
+        size = channels * stride + 2 * margin
+        floats = 2 * columns + images * channels * _MOMENTS
+        self._memory = torch.empty(size + 4 * floats, dtype=torch.uint8, device=CPU)
+        start = self._memory.data_ptr()
+        scales, zeros, moments = (
+            start + size,
+            start + size + 4 * columns,
+            start + size + 8 * columns,
         )
-        scales, zeros, moments = (self._floats.data_ptr() + 4 * columns * i for i in range(3))
         self.levels: Any = structs.Levels(
-            self._bytes.data_ptr() + margin, scales, zeros, images, channels, height * width, stride
+            start + margin, scales, zeros, images, channels, height * width, stride
         )
         job = structs.Rounding(pointer(x, *x.shape), None, None, moments, self.levels, groups, silu)
         if norm is not None:
-            if norm.weight is None or norm.bias is None:
+            gain, shift = norm.weight, norm.bias
+            if gain is None or shift is None:
                 raise ValueError("the native kernel needs a norm with a weight and a bias")
-            job.gain, job.shift = pointer(norm.weight, channels), pointer(norm.bias, channels)
+            job.gain, job.shift = pointer(gain, channels), pointer(shift, channels)
             job.epsilon = norm.eps
         library.call("round_columns" if by_column else "round_images", job)

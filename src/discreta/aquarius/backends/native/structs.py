@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+CPU = torch.device("cpu")
+
 
 def pointer(tensor: Tensor | None, *shape: int, dtype: torch.dtype = torch.float32) -> int | None:
     """Return the address of a dense CPU tensor of exactly this shape and type, or raise."""
@@ -51,3 +53,4 @@ Winograd = _struct(
     (c_int64, "images height width inputs outputs upsample"),
 )
 ChannelSums = _struct((c_void_p, "x out"), (c_int64, "images pixels channels chunk"))
+HalfProduct = _struct((c_void_p, "x weights bias out"), (c_int64, "count inputs outputs"))

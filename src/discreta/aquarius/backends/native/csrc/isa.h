@@ -36,9 +36,9 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 //
 // The additions are assembly because compilers reorder plain ones, and then spill the sums.
 inline Ints dot_bytes(Ints sums, Ints levels, Ints codes) {
-  asm volatile("vpaddw %1, %0, %0"
-               : "+x"(sums)
-               : "x"(_mm256_maddubs_epi16(__m256i(levels), __m256i(codes))));
+  asm("vpaddw %1, %0, %0"
+      : "+x"(sums)
+      : "x"(_mm256_maddubs_epi16(__m256i(levels), __m256i(codes))));
   return sums;
 }
 inline Ints widen(Ints sums) {
@@ -46,7 +46,7 @@ inline Ints widen(Ints sums) {
   return sums;
 }
 inline Ints dot_shorts(Ints sums, Ints a, Ints b) {
-  asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(__m256i(a), __m256i(b))));
   return sums;
 }
 

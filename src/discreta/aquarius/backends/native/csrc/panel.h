@@ -20,17 +20,17 @@ struct Spans {
     const Index group = job.group_size, common = std::gcd(std::gcd(job.depth(), group), Index{128});
     length = common;
     if (common < 16)
-      for (length = 128; length > 4 && length > group;) length /= 2;
+      for (length = 128; length > 16 && length > group;) length /= 2;
     passes = length <= common ? 1 : ceil_div(length - 1, group) + 1;
   }
 };
 
 class Panel {
  public:
-  static constexpr Index kRowBytes = kDepthBlock + 128 + 64, kMostSpans = kDepthBlock / 4;
+  static constexpr Index kRowBytes = kDepthBlock + 128 + 64, kMostSpans = kDepthBlock / 16;
 
   const int8_t* codes() const { return codes_ + 128; }
-  float scale(Index span, int row) const { return scales_[span][row]; }
+  const float* scales(Index span) const { return scales_[span]; }
 
   // Expands row `slot` of the panel from `count` spans of the flattened weight, at `start`.
   void expand(const Product& job, Spans spans, int slot, Index start, Index count, Index pass) {

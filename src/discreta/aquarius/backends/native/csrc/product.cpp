@@ -21,19 +21,16 @@ Index row_of(const Product& job, Index tile, Index slot) {
                       : rows + row_of(job, tile, slot - width);
 }
 
-// Adds the panel's product with one strip of columns to `sums`.
-__attribute__((noinline)) void multiply(const Panel& panel, const uint8_t* strip, Index spans,
-                                        Index length, float* sums) {
-  for (Index span = 0; span < spans; ++span) {
-    Tile<Ints> tile;
-    tile.multiply<dot_bytes>(strip + span * length * kColumns, panel.codes() + span * length,
-                             Panel::kRowBytes, length / 4);
-    tile.each([&](int row, int column, Ints sum) {
-      float* to = sums + row * kSumsStride + column;
-      store(to, load(to) + to_floats(widen(sum)) * panel.scale(span, row));
-    });
-    asm volatile("" ::: "memory");  // or the compiler tries to keep `sums` in registers as well
-  }
+// Adds one span's product with one strip of columns to `sums`. Inside a loop over the spans, the
+// compiler would run out of registers.
+__attribute__((noinline)) void multiply(const uint8_t* levels, const int8_t* codes,
+                                        const float* scales, Index length, float* sums) {
+  Tile<Ints> tile;
+  tile.multiply<dot_bytes, true>(levels, codes, Panel::kRowBytes, length / 4);
+  tile.each([&](int row, int column, Ints sum) {
+    float* to = sums + row * kSumsStride + column;
+    store(to, load(to) + to_floats(widen(sum)) * load<float>(scales + row));
+  });
 }
 
 // Turns a tile's sums over levels into outputs.
@@ -66,8 +63,18 @@ void finish(const Product& job, const Patches& patches, Index tile, const float*
   }
 }
 
+// Asks for the memory of one strip of a tile's outputs, which lies in a distant line for each row.
+void prefetch_outputs(const Product& job, Index at, Index rows) {
+  for (Index row = 0, pixels = job.pixels(); row < rows; ++row, at += pixels) {
+    for (Index j = 0; j < kColumns; j += 16) {
+      __builtin_prefetch(job.out + at + j, 1, 2);
+      if (job.residual) __builtin_prefetch(job.residual + at + j, 0, 2);
+    }
+  }
+}
+
 // Asks for a tile's weights while the one before it is multiplied.
-void prefetch(const Product& job, Index tile, Index depth) {
+void prefetch_weights(const Product& job, Index tile, Index depth) {
   for (Index slot = 0; slot < kRows; ++slot) {
     const Index row = row_of(job, tile, slot), start = row * job.depth() + depth;
     const Index bytes = std::min(kDepthBlock, job.depth() - depth) / 4;
@@ -87,24 +94,32 @@ void run_task(const Product& job, Index first_column, Index columns, Index first
   const Index tile_stride = job.depth() > kDepthBlock ? kRows * kSumsStride : 0;
   float* all_sums = scratch.take<float>((tiles - 1) * tile_stride + kRows * kSumsStride);
   uint8_t* strips = scratch.take<uint8_t>(strip_count * kStripBytes);
+  const Index pixel = first_column % job.pixels(),
+              corner = (first_column - pixel) * output_rows(job) + pixel;
   Panel& panel = *scratch.take<Panel>(1);
   for (Index depth = 0; depth < job.depth(); depth += kDepthBlock) {
     const Index count = ceil_div(std::min(kDepthBlock, job.depth() - depth), spans.length);
     const bool is_last = depth + kDepthBlock >= job.depth();
     patches.pack(depth, count * spans.length / 4, strips, kStripBytes);
     for (Index tile = first_tile; tile < first_tile + tiles; ++tile) {
+      const Index row = tile * outputs_in_tile(job),
+                  rows = std::min(outputs_in_tile(job), output_rows(job) - row);
       float* sums = all_sums + (tile - first_tile) * tile_stride;
-      for (int row = 0; depth == 0 && row < kRows; ++row)
-        std::fill_n(sums + row * kSumsStride, patches.padded, 0.0f);
+      for (int slot = 0; depth == 0 && slot < kRows; ++slot)
+        std::fill_n(sums + slot * kSumsStride, patches.padded, 0.0f);
       for (Index pass = 0; pass < spans.passes; ++pass) {
         for (int slot = 0; slot < kRows; ++slot) {
           panel.expand(job, spans, slot, row_of(job, tile, slot) * job.depth() + depth, count,
                        pass);
         }
-        prefetch(job, tile + 1, depth);
+        prefetch_weights(job, tile + 1, depth);
         for (Index strip = 0; strip < strip_count; ++strip) {
-          multiply(panel, strips + strip * kStripBytes, count, spans.length,
-                   sums + strip * kColumns);
+          if (is_last && pixel + (strip + 1) * kColumns <= job.pixels())
+            prefetch_outputs(job, corner + row * job.pixels() + strip * kColumns, rows);
+          for (Index span = 0, at = 0; span < count; ++span, at += spans.length) {
+            multiply(strips + strip * kStripBytes + at * kColumns, panel.codes() + at,
+                     panel.scales(span), spans.length, sums + strip * kColumns);
+          }
         }
       }
       if (is_last) finish(job, patches, tile, sums);

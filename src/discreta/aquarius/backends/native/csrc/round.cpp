@@ -23,6 +23,8 @@ using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 struct Grid {
   Floats scale, inverse, zero;
 
+  Grid() = default;
+
   // `poison` is 0, or NaN if a value was not finite.
   Grid(Floats low, Floats high, Floats poison) {
     low = min(low, Floats{});
@@ -102,60 +104,75 @@ Grid plan_image(const Rounding& job, Moments* moments) {
 }
 
 constexpr Index kValuesInTask = 1 << 14;
-constexpr Index kStrip = 32, kStripVectors = kStrip / kLanes;
+// A strip of columns fills whole cache lines of levels, so that no two threads write to one.
+constexpr Index kStrip = 64, kStripVectors = kStrip / kLanes;
 
-// Applies LayerNorm to a strip [channels, kStrip] in place.
-void layer_norm(const Rounding& job, Floats* strip) {
-  const Index channels = job.out.channels;
-  Floats mean[kStripVectors] = {}, spread[kStripVectors] = {};
-  auto each = [&](auto visit) {
-    for (Index c = 0; c < channels; ++c) {
-      for (Index v = 0; v < kStripVectors; ++v) visit(strip[c * kStripVectors + v], c, v);
-    }
-  };
-  each([&](Floats x, Index, Index v) { mean[v] += x; });
-  for (Floats& sum : mean) sum /= float(channels);
-  each([&](Floats x, Index, Index v) { spread[v] += (x - mean[v]) * (x - mean[v]); });
-  for (Floats& squares : spread) {
-    for (int lane = 0; lane < kLanes; ++lane) {
-      squares[lane] = 1 / std::sqrt(squares[lane] / channels + float(job.epsilon));
+// Columns of one image, copied side by side, because their channels lie far apart.
+struct Strip {
+  Floats* values;  // [channels, kStripVectors]
+  Index channels, vectors;
+
+  // Calls visit(values, channel, vector).
+  template <class Visit>
+  void each(Visit visit) const {
+    const Index count = channels;
+    for (Index c = 0; c < count; ++c) {
+      if (vectors == kStripVectors) {
+#pragma GCC unroll 16
+        for (Index v = 0; v < kStripVectors; ++v) visit(values[c * kStripVectors + v], c, v);
+      } else {
+        for (Index v = 0; v < vectors; ++v) visit(values[c * kStripVectors + v], c, v);
+      }
     }
   }
-  each([&](Floats& x, Index c, Index v) {
-    x = (x - mean[v]) * spread[v] * job.gain[c] + job.shift[c];
-  });
-}
+};
 
-void round_strip(const Rounding& job, Index image, Index first) {
+void round_strip(const Rounding job, Index image, Index first) {
   const Levels out = job.out;
   const Index count = std::min(kStrip, out.pixels - first), column = image * out.pixels + first;
-  Floats* strip = Scratch().take<Floats>(out.channels * kStripVectors);
-  for (Index c = 0; c < out.channels; ++c) {
-    const float* x = job.x + (image * out.channels + c) * out.pixels + first;
-    if (c + 8 < out.channels) {  // the channels lie too far apart for the CPU to foresee
-      __builtin_prefetch(x + 8 * out.pixels);
-      __builtin_prefetch(x + 8 * out.pixels + count - 1);
+  const Strip strip{Scratch().take<Floats>(out.channels * kStripVectors), out.channels,
+                    ceil_div(count, kLanes)};
+  const float* x = job.x + image * out.channels * out.pixels + first;
+  const bool is_whole = count % kLanes == 0;
+  auto fetch = [=](Index c, Index v) {
+    const float* from = x + c * out.pixels + v * kLanes;
+    if (v * kLanes % 16 == 0 && c + 6 < out.channels) __builtin_prefetch(from + 6 * out.pixels);
+    return is_whole ? load(from) : load_some(from, count - v * kLanes);
+  };
+  Floats low[kStripVectors] = {}, high[kStripVectors] = {}, poison[kStripVectors] = {};
+  auto include = [&](Floats value, Index v) {
+    low[v] = min(low[v], value), high[v] = max(high[v], value), poison[v] += value * 0;
+  };
+  if (job.gain) {
+    // Sums around a value of the column do not cancel.
+    Floats origin[kStripVectors], mean[kStripVectors] = {}, spread[kStripVectors] = {};
+    for (Index v = 0; v < strip.vectors; ++v) origin[v] = fetch(0, v);
+    strip.each([&](Floats& value, Index c, Index v) {
+      const Floats centred = value = fetch(c, v) - origin[v];
+      mean[v] += centred, spread[v] += centred * centred;
+    });
+    for (Index v = 0; v < strip.vectors; ++v) {
+      mean[v] /= float(out.channels);
+      const Floats variance = max(Floats{}, spread[v] / float(out.channels) - mean[v] * mean[v]);
+      for (int i = 0; i < kLanes; ++i)
+        spread[v][i] = 1 / std::sqrt(variance[i] + float(job.epsilon));
     }
-    for (Index i = 0; i < kStrip; i += kLanes) {
-      strip[c * kStripVectors + i / kLanes] = i < count ? load_some(x + i, count - i) : Floats{};
-    }
+    strip.each([&](Floats& value, Index c, Index v) {
+      include(value = (value - mean[v]) * spread[v] * job.gain[c] + job.shift[c], v);
+    });
+  } else {
+    strip.each([&](Floats& value, Index c, Index v) { include(value = fetch(c, v), v); });
   }
-  if (job.gain) layer_norm(job, strip);
-  for (Index i = 0; i < count; i += kLanes) {
-    const Floats* values = strip + i / kLanes;
-    Floats low{}, high{}, poison{};
-    for (Index c = 0; c < out.channels; ++c) {
-      const Floats x = values[c * kStripVectors];
-      low = min(low, x), high = max(high, x), poison = Floats(Ints(poison) | Ints(x * 0));
-    }
-    const Grid grid(low, high, poison);
-    store_some(out.scales + column + i, grid.scale, count - i);
-    store_some(out.zeros + column + i, grid.zero - float(kLevelShift), count - i);
-    for (Index c = 0; c < out.channels; ++c) {
-      store_some(out.bytes + c * out.stride + column + i, grid.round(values[c * kStripVectors]),
-                 count - i);
-    }
+  Grid grids[kStripVectors];
+  for (Index v = 0, i = 0; v < strip.vectors; ++v, i += kLanes) {
+    grids[v] = Grid(low[v], high[v], poison[v]);
+    store_some(out.scales + column + i, grids[v].scale, count - i);
+    store_some(out.zeros + column + i, grids[v].zero - float(kLevelShift), count - i);
   }
+  strip.each([&](Floats value, Index c, Index v) {
+    uint8_t* to = out.bytes + c * out.stride + column + v * kLanes;
+    store_some(to, grids[v].round(value), is_whole ? kLanes : count - v * kLanes);
+  });
 }
 
 }  // namespace

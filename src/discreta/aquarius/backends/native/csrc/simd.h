@@ -97,3 +97,15 @@ inline float from_half(uint16_t bits) {
   const uint32_t moved = uint32_t(bits & 0x8000) << 16 | uint32_t(bits & 0x7FFF) << 13;
   return load<float>(&moved) * 0x1p112f;
 }
+
+inline Floats load_halves(const uint16_t* from) {
+#if defined(PATH_AVX512_VNNI)
+  return _mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(from));
+#elif defined(PATH_AVX2) || defined(PATH_AVX_VNNI)
+  return _mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(PATH_SDOT)
+  return vcvt_f32_f16(load<float16x4_t>(from));
+#else
+  return Floats{from_half(from[0]), from_half(from[1]), from_half(from[2]), from_half(from[3])};
+#endif
+}

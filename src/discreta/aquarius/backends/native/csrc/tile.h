@@ -11,16 +11,19 @@ struct Tile {
   Vector sums[Rows][kVectors] = {};
 
   // Takes `steps` steps. In each, `columns` gives one 32-bit word for each column, each row gives
-  // one word, and `dot` adds the product of every such pair to its sum.
-  template <Vector dot(Vector, Vector, Vector)>
+  // one word, and `dot` adds the product of every such pair to its sum. A caller that knows
+  // `steps` to be a multiple of four says so, and gets a tighter loop.
+  template <Vector dot(Vector, Vector, Vector), bool InFours = false>
   __attribute__((always_inline)) void multiply(const void* columns, const void* rows,
                                                Index row_bytes, Index steps) {
     auto column = static_cast<const char*>(columns), row = static_cast<const char*>(rows);
-    for (; steps >= 4; steps -= 4, column += 4 * kStepBytes, row += 4 * 4) {
+    if (InFours && steps < 4) __builtin_unreachable();
+    for (const char* end = row + steps / 4 * 16; row != end; column += 4 * kStepBytes, row += 16) {
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) step<dot>(column + i * kStepBytes, row + i * 4, row_bytes);
     }
-    for (; steps > 0; --steps, column += kStepBytes, row += 4) step<dot>(column, row, row_bytes);
+    for (steps %= 4; !InFours && steps > 0; --steps, column += kStepBytes, row += 4)
+      step<dot>(column, row, row_bytes);
   }
 
   // Calls visit(row, first column, sums) for each vector.
