@@ -126,3 +126,13 @@ def test_aquarius_finds_the_range_and_its_cache_notices_another(tmp_path):
 def test_a_range_must_rise():
     with pytest.raises(DiscretaError, match=r"data\.pixel_range.*below the second"):
         didicm_config("run", None, {"data.pixel_range": [5, 5]})
+
+
+def test_16_bit_colour_in_lzw_is_read_in_its_range():
+    Image.new("RGB", (4, 2), (0, 8, 8)).save("a.tif", compression="tiff_lzw")
+    with tifffile.TiffFile("a.tif", mode="r+") as tiff:  # the same bytes, as 16-bit samples
+        tiff.pages.first.tags["BitsPerSample"].overwrite((16, 16, 16))
+        tiff.pages.first.tags["ImageWidth"].overwrite(2)
+    assert (
+        np.abs(np.array(read_image("a.tif", (0, 4095)).getpixel((0, 0))) - (128, 0, 128)).max() < 2
+    )

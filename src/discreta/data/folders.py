@@ -58,7 +58,9 @@ class Folder:
     def _listing(self) -> _Listing:
         if (real := os.path.realpath(self.path)) in self._above:
             return _Listing("", "", [])
-        images, others, folders = [], [], []
+        images: list[str] = []
+        others: list[str] = []
+        folders = []
         try:
             with os.scandir(self.path) as entries:
                 for entry in entries:
