@@ -110,7 +110,7 @@ LABELLED = {
     ),
     "a table whose files lie in split folders": (
         flat("train", TRAIN, "ab") | flat("test", TEST, "a"),
-        {"labels.csv": "file,label\ntrain/a.png,cat\ntrain/b.png,dog\ntest/a.png,cat"},
+        {"train.csv": "file,label\ntrain/a.png,cat\ntrain/b.png,dog\ntest/a.png,cat"},
         {"test/b.png": "no table gives"},
     ),
     "a table of bare names from split folders": (

@@ -178,3 +178,15 @@ def test_an_archive_beside_its_unpacked_folders_is_no_shard(classes, tmp_path):
         (tmp_path / folder.name).symlink_to(folder)
     Path("download.tar").write_bytes(b"cut short")
     assert read_labelled(tmp_path).layout == "class folders"
+
+
+def test_a_split_column_in_a_shard_keeps_test_images_out_of_training():
+    rows = {
+        "img": [png(0), png(1), png(2)],
+        "label": list("aba"),
+        "split": ["train", "test", "train"],
+    }
+    pq.write_table(pa.table(rows), "all.parquet")
+    splits = read_labelled("all.parquet").splits
+    assert {name: len(split) for name, split in splits.items()} == {"train": 2, "test": 1}
+    assert np.array_equal(splits["test"].load(0), picture(1))

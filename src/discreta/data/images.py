@@ -45,12 +45,15 @@ class Images(Protocol):
 class FileImages(Images):
     """Files under `root`. Their names share one buffer, which forked workers never copy."""
 
-    def __init__(self, root: PathLike, paths: Iterable[str]) -> None:
-        self._root = prefix = f"{root}".removesuffix(os.sep) + os.sep
+    def __init__(self, root: PathLike, paths: Iterable[str] = ()) -> None:
+        self._root = f"{root}".removesuffix(os.sep) + os.sep
         self._names, self._ends = bytearray(), array("q", [0])
         for path in paths:
-            self._names += path.removeprefix(prefix).encode(*_FILE_NAMES)
-            self._ends.append(len(self._names))
+            self.append(path)
+
+    def append(self, path: str) -> None:
+        self._names += path.removeprefix(self._root).encode(*_FILE_NAMES)
+        self._ends.append(len(self._names))
 
     def __len__(self) -> int:
         return len(self._ends) - 1

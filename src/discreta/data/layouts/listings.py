@@ -67,11 +67,11 @@ def _by_split(tables: list[str], folder: Folder, survey: Survey) -> Reading | No
     named = {split: paths[name] for split, name in by_split(paths, folder.path).items()}
     if "train" not in named or not has_values(named["train"], survey):
         return None
-    parts = [
-        (split, from_table(table, folder, survey, is_one_split=True))
-        for split, table in named.items()
-        if split != "test" or row_values(survey.table(table), survey.target)
-    ]
+    if "test" in named and not row_values(survey.table(named["test"]), survey.target):
+        del named["test"]
+    if len(named) == 1:
+        return from_table(named["train"], folder, survey)
+    parts = [(k, from_table(v, folder, survey, is_one_split=True)) for k, v in named.items()]
     return joined(f"a table for each split, such as {parts[0][1].layout}", parts, folder.path)
 
 

@@ -2,10 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from discreta.data.folders import Folder
 from discreta.data.idx import read_idx_splits
@@ -75,36 +74,26 @@ def from_shards(
         return None
     _refuse_several_subsets(files.get("train", []), home)
     names, sources = _class_names(home) if survey.target is LABELS else ({}, [])
-    splits: dict[str, Any] = {}
-    dropped: list[Unused] = []
-    for split, shards in files.items():
-        values: list[Values] = []
-        found = ((s, opening if s == first else samples(s, survey.target)) for s in shards)
-        entries = _entries(found, names, values, dropped)
-        images = ShardImages(home.path, entries, fetcher())
-        if any(values) or split == "train":
-            splits[split] = survey.target.split(images, values, home.path)
-            sources += shards
-        else:
-            reason = f"its images have no {survey.target.noun}s"
-            survey.reasons.update(dict.fromkeys(shards, reason))
-    return Reading(layout, splits, sources, dropped)
-
-
-def _entries(
-    shards: Iterable[tuple[str, Iterable[Sample]]],
-    names: dict[Values, Values],
-    values: list[Values],
-    dropped: list[Unused],
-) -> Iterator[tuple[str, str, tuple[int, int]]]:
-    """Yield each image, and add to `values` and `dropped` on the way, so that no list is built."""
-    for shard, samples in shards:
-        for sample in samples:
-            if sample.place:
-                values.append(names.get(sample.values, sample.values))
-                yield shard, sample.name, sample.place
+    images: dict[str, ShardImages] = defaultdict(lambda: ShardImages(home.path, fetcher()))
+    values: dict[str, list[Values]] = defaultdict(list)
+    dropped = []
+    for named, shard in ((split, shard) for split in files for shard in files[split]):
+        found = opening if shard == first else list(samples(shard, survey.target))
+        if named != "train" and not any(sample.values for sample in found):
+            survey.reasons[shard] = f"its images have no {survey.target.noun}s"
+            continue
+        sources.append(shard)
+        for sample in found:
+            # A split that was cut from the training shards may still say "train" in its rows.
+            split = (sample.split or named) if named == "train" else named
+            if sample.place and (sample.values or split != "test"):
+                images[split].add(shard, sample.name, sample.place)
+                values[split].append(names.get(sample.values, sample.values))
             else:
-                dropped.append(Unused(f"{shard}/{sample.name}", "the sample has no image"))
+                lack = survey.target.noun if sample.place else "image"
+                dropped.append(Unused(f"{shard}/{sample.name}", f"the sample has no {lack}"))
+    splits = {name: survey.target.split(images[name], values[name], home.path) for name in images}
+    return Reading(layout, splits, sources, dropped)
 
 
 def _class_names(home: Folder) -> tuple[dict[Values, Values], list[str]]:

@@ -1,7 +1,7 @@
 """What the formats of shards share."""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from discreta.data.decoding import Held
@@ -14,6 +14,8 @@ class Sample(NamedTuple):
     """Two numbers that the format finds the image by, or None if the sample has no image."""
     values: tuple[str, ...]
     """Its label or captions."""
+    split: str | None = None
+    """If the sample itself says which it is in."""
 
 
 Fetch = Callable[[str, int, int], bytes]
@@ -23,19 +25,16 @@ Fetch = Callable[[str, int, int], bytes]
 class ShardImages(FileImages):
     """Images whose paths are `shard/name`. Only their names and places stay in memory."""
 
-    def __init__(
-        self, root: str, entries: Iterable[tuple[str, str, tuple[int, int]]], fetch: Fetch
-    ) -> None:
+    def __init__(self, root: str, fetch: Fetch) -> None:
+        super().__init__(root)
         self._fetch, self._places = fetch, array("q")
-        numbers: dict[str, int] = {}
+        self._shards: list[str] = []
 
-        def paths() -> Iterator[str]:
-            for shard, name, place in entries:
-                self._places.extend((numbers.setdefault(shard, len(numbers)), *place))
-                yield f"{shard}/{name}"
-
-        super().__init__(root, paths())
-        self._shards = list(numbers)
+    def add(self, shard: str, name: str, place: tuple[int, int]) -> None:
+        if shard not in self._shards[-1:]:
+            self._shards.append(shard)
+        self._places.extend((len(self._shards) - 1, *place))
+        self.append(f"{shard}/{name}")
 
     def file(self, index: int) -> str:
         return self._shards[self._places[3 * index]]

@@ -9,6 +9,7 @@ from typing import Any
 from discreta.console import warn
 from discreta.data.parquet_files import open_parquet, reading
 from discreta.data.shards.images import Sample
+from discreta.data.split_names import split_in
 from discreta.data.tables import no_column
 from discreta.data.targets import Target
 from discreta.errors import DiscretaError, first_few
@@ -36,7 +37,10 @@ def samples(shard: str, target: Target) -> Iterator[Sample]:
         if (image := _image_column(file, shard)) is None:
             return
         column, leaves = target.column_among(file.schema_arrow.names, shard), _leaves(file)
-        named = [c for c in (image.removesuffix("bytes") + "path", "key") if c in leaves][:1]
+        naming = next(
+            (c for c in (image.removesuffix("bytes") + "path", "key") if c in leaves), None
+        )
+        splitting = next((c for c in leaves if c.lower() == "split"), None)
         classes, number = _class_names(file, column), 0
         for group in range(file.num_row_groups):
             facts = file.metadata.row_group(group)
@@ -45,14 +49,14 @@ def samples(shard: str, target: Target) -> Iterator[Sample]:
                     "the parquet shards have row groups of more than 64 MB, and each image is "
                     "reached from the start of its group; rewrite them with row_group_size=100"
                 )
-            values = _cells(file, group, column) if column else [None] * facts.num_rows
-            names = _cells(file, group, named[0]) if named else [None] * facts.num_rows
-            present = _present(file, group, image)
-            for row, (name, value) in enumerate(zip(names, values, strict=True)):
+            cells = (_cells(file, group, name) for name in (naming, column, splitting))
+            rows = zip(_present(file, group, image), *cells, strict=True)
+            for row, (has_image, name, value, split) in enumerate(rows):
                 if classes and isinstance(value, int):
                     value = classes[value] if 0 <= value < len(classes) else None
                 name = str(name or number + row).rpartition("/")[2]
-                yield Sample(name, (group, row) if present[row] else None, target.clean(value))
+                place = (group, row) if has_image else None
+                yield Sample(name, place, target.clean(value), split_in(str(split)))
             number += facts.num_rows
 
 
@@ -91,7 +95,9 @@ def _batches(file: Any, group: int, column: str) -> Iterator[Any]:
         yield array if batch.schema.names == [column] else array.flatten()[0]
 
 
-def _cells(file: Any, group: int, column: str) -> list[Any]:
+def _cells(file: Any, group: int, column: str | None) -> list[Any]:
+    if column is None:
+        return [None] * file.metadata.row_group(group).num_rows
     return [cell for array in _batches(file, group, column) for cell in array.to_pylist()]
 
 
