@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNEL := $(wildcard src/discreta/aquarius/backends/native/csrc/*)
 
-.PHONY: demo test test-release lint examples test-cuda test-install test-oldest
+.PHONY: demo test test-release lint examples test-cuda test-sanitizers test-other-cpus test-install test-oldest
 
 demo: .venv/installed  ## train both models on the embedded digits
 	$(BIN)/discreta didicm train
@@ -17,7 +17,8 @@ test-release: .venv/installed  ## what each release stored still opens, resumes 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(KERNEL)
+	$(BIN)/clang-format --dry-run --Werror $(KERNEL) $(shell git ls-files 'tests/*.h' 'tests/*.cpp' 'benchmarks/*.cpp')
+	$(BIN)/python .ci/kernel.py warnings
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
@@ -29,6 +30,13 @@ test-cuda: .venv/installed  ## on a machine with a GPU: its tests, then its benc
 	$(BIN)/python benchmarks/aquarius_inference.py speed --device cuda
 	$(BIN)/python benchmarks/aquarius_inference.py memory --device cuda
 	$(BIN)/python benchmarks/aquarius_image.py --device cuda
+
+test-sanitizers: .venv/installed  ## the native kernel's tests, under AddressSanitizer and UBSan
+	$(BIN)/python .ci/kernel.py sanitizers
+
+test-other-cpus: .venv/installed  ## its VNNI and ARM paths on x86; needs g++-aarch64-linux-gnu and qemu-user
+	$(BIN)/python .ci/kernel.py emulated
+	$(BIN)/python .ci/kernel.py arm
 
 test-install: .venv/installed  ## both demos from a wheel and from a git URL, outside the checkout
 	$(BIN)/python .ci/installs.py fresh

@@ -8,6 +8,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+DEMO = "runs/aquarius-digits"
 
 
 def run(*command: object, cwd: Path) -> None:
@@ -22,6 +23,11 @@ def fresh(home: Path, tools: Path, overrides: list[str]) -> None:
         run(tools / "pip", "install", "--quiet", source, cwd=work)
         run(tools / "discreta", "didicm", "train", *overrides, cwd=work)
         run(tools / "discreta", "aquarius", "train", *overrides, cwd=work)
+        kernel = f"from discreta.aquarius import *; print(load_packed({DEMO!r}).backend)"
+        if (
+            used := subprocess.check_output([tools / "python", "-c", kernel], cwd=work)
+        ) != b"native\n":
+            raise SystemExit(f"from the {name}, auto takes {used!r} and not the native kernel")
         recipe = "from discreta import didicm; print(didicm.Config.load('finetune').model)"
         run(tools / "python", "-c", recipe, cwd=work)
         run(tools / "pip", "uninstall", "--quiet", "--yes", "discreta", cwd=work)

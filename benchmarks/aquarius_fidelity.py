@@ -1,4 +1,4 @@
-"""A trained model's images on the int8 backend and from the compact file, against dense ones."""
+"""A trained model's images on the 8-bit backends and from the compact file, against dense ones."""
 
 import argparse
 import tempfile
@@ -27,20 +27,35 @@ def main() -> None:
     print(hardware(cpu))
     with tempfile.TemporaryDirectory() as scratch:
         stored.parts.write_file(stored.file.compacted(), compact := Path(scratch, "compact"))
-        cases = {"dense": (options.run, "dense"), "int8": (options.run, "int8")}
+        cases = {
+            "dense": (options.run, "dense", 0),
+            "dense, other seeds": (options.run, "dense", options.count),
+            "native": (options.run, "native", 0),
+            "int8": (options.run, "int8", 0),
+            "compact file, dense": (compact, "dense", 0),
+        }
         rows, reference = [], None
-        for name, (path, backend) in {**cases, "compact file, dense": (compact, "dense")}.items():
+        for name, (path, backend, seed) in cases.items():
             dtype = torch.float32 if backend == "dense" else None
             pipeline = AquariusPipeline.from_pretrained(path, backend, dtype=dtype)
-            metrics, images = prompt_agreement(pipeline, judge, held_out, config, options.count)
+            metrics, images = prompt_agreement(
+                pipeline, judge, held_out, config.data, options.count, seed=seed
+            )
             pixels, psnr = np.stack(images).astype(float), ""
             if reference is None:
                 reference = pixels
-            else:
+            elif not seed:
                 error = np.median(np.square(pixels - reference).mean((1, 2, 3)))
                 psnr = f"{10 * np.log10(255**2 / error):.1f}"
-            rows.append([name, psnr, f"{metrics['prompt_agreement']:.1%}"])
-    print_table(["", "median PSNR, dB", "prompt agreement"], rows)
+            rows.append(
+                [
+                    name,
+                    psnr,
+                    f"{metrics['prompt_agreement']:.1%}",
+                    f"{metrics['frechet_distance']:.1f}",
+                ]
+            )
+    print_table(["", "median PSNR, dB", "prompt agreement", "Fréchet distance"], rows)
 
 
 if __name__ == "__main__":

@@ -1,62 +1,109 @@
-"""A whole 512 px image of 20 steps from the 558M model: its time, and its peak of memory."""
+"""A whole 512 px picture from the 558M model, text and decoder included, against diffusers.
+
+The VAE is the real one. The UNet and the text encoder have random weights.
+"""
 
 import argparse
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import peers
 import torch
-from aquarius_inference import random_model_file
-from full_size import write_qwen, write_vae
+from diffusers import AutoencoderKL, DDIMScheduler
+from full_size import random_model_file, write_qwen
 from harness import added_peak_mb, hardware, interleaved, print_table
+from PIL import Image
+from sklearn.datasets import load_sample_images
 
 from discreta.aquarius import AquariusPipeline
 from discreta.aquarius.config import Settings
+from discreta.aquarius.encoders.codec import to_images, to_tensor
 from discreta.aquarius.encoders.sources import Source
 from discreta.aquarius.storage.components import Components
 from discreta.aquarius.storage.model_file import ModelFile
 from discreta.aquarius.storage.original import SETTINGS
 from discreta.devices import resolve_device
 
-PROMPT = "a red bus on a bridge"
+PROMPT, VAE = "a red bus on a bridge", "stabilityai/sd-vae-ft-mse"
 
 
-def measure(folder: Path, backend: str, tiles: bool, device: torch.device) -> list[str]:
-    pipeline = AquariusPipeline.from_pretrained(folder, backend, device=device)
-    if tiles:
-        pipeline.enable_vae_tiling()
-    rounds = 5 if device.type == "cuda" else 1
-    text = interleaved({"text": lambda: pipeline.encode_prompt(PROMPT)}, rounds)["text"]
-    prompt = pipeline.encode_prompt(PROMPT)
-    pipeline.release_text_encoder()
-    held = torch.cuda.memory_allocated() / 1e6 if device.type == "cuda" else 0
-    # The first image includes the capture of the graph, whose memory stays reserved.
-    peak = held + added_peak_mb(lambda: pipeline(prompt), device)
-    image = interleaved({"image": lambda: pipeline(prompt)}, rounds, warm_up=0)["image"]
-    row = [backend, "tiles" if tiles else "whole", f"{text:.3f}", f"{image:.3f}", f"{peak:.0f}"]
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        pipeline(prompt)
-        row.append(f"{torch.cuda.max_memory_reserved() / 1e6:.0f}")
-    return row
+def plain_picture(text_encoder: Any, unet: Any, vae: Any, steps: int) -> list[Image.Image]:
+    """The loop of a diffusers pipeline, on its own UNet, scheduler and VAE."""
+    scheduler = DDIMScheduler(
+        beta_schedule="squaredcos_cap_v2", prediction_type="sample", clip_sample=False
+    )
+    scheduler.set_timesteps(steps)
+    context = text_encoder([PROMPT])[0].to(unet.dtype)
+    x = torch.randn(1, 4, 64, 64).to(unet.device, unet.dtype, memory_format=torch.channels_last)
+    for t in scheduler.timesteps:
+        x = scheduler.step(unet(x, t, context).sample, t, x).prev_sample
+    return to_images(
+        (vae.decode(x / vae.config.scaling_factor).sample.float() / 2 + 0.5).clamp(0, 1)
+    )
 
 
+def lowest_psnr(ours: Any, reference: Any) -> float:
+    """Decode the latents of scikit-learn's two photos with both; compare with the fp32 one."""
+    photos = to_tensor(
+        [Image.fromarray(photo) for photo in load_sample_images().images], (256, 256)
+    )
+    latents = reference.encode(photos).latent_dist.mean
+    found, expected = (
+        vae.decode(latents.to(vae.device, vae.dtype)).sample.float().cpu()
+        for vae in (ours, reference)
+    )
+    return float(10 * torch.log10(4 / (found - expected).square().mean((1, 2, 3)).max()))
+
+
+def decoding(vae: Any) -> Callable[[], object]:
+    latents = torch.randn(1, 4, 64, 64).to(vae.device, vae.dtype, memory_format=torch.channels_last)
+    return partial(vae.decode, latents)
+
+
+@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
-    device = resolve_device(parser.parse_args().device)
+    parser.add_argument("--backend", default="auto")
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    device = resolve_device(options.device)
     print(hardware(device))
+    dtype = peers.fastest_plain_type(device)
     with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch)
-        sources = {
-            "text_encoder": Source.find("text encoder", str(write_qwen(root / "qwen"))),
-            "vae": Source.find("VAE", str(write_vae(root / "vae"))),
+        text = Source.find("text encoder", str(write_qwen(Path(scratch, "qwen"))))
+        parts = Components(
+            Settings.model_validate(SETTINGS),
+            {"text_encoder": text, "vae": Source.find("VAE", VAE)},
+        )
+        parts.write_folder(ModelFile.read(random_model_file()), folder := Path(scratch, "model"))
+        ours = AquariusPipeline.from_pretrained(folder, options.backend, device=device)
+        vae = AutoencoderKL.from_pretrained(VAE, low_cpu_mem_usage=False)
+        print(f"our decoder's lowest PSNR against fp32: {lowest_psnr(ours.vae, vae):.1f} dB")
+        torch.nn.Module.to(vae, device, dtype, memory_format=torch.channels_last)
+        unet = peers.plain_unet(random_model_file(), device, dtype)
+        pictures = {
+            "diffusers": partial(plain_picture, ours.text_encoder, unet, vae, options.steps),
+            ours.unet.backend: partial(ours, PROMPT, num_inference_steps=options.steps),
         }
-        parts = Components(Settings.model_validate(SETTINGS), sources)
-        parts.write_folder(ModelFile.read(random_model_file()), root / "model")
-        cases = [("unpack", True), ("unpack", False), ("dense", False)]
-        header = ["backend", "VAE", "text, s", "image, s", "peak, MB", "reserved, MB"]
-        print_table(header, (measure(root / "model", *case, device) for case in cases))
+        peaks = [added_peak_mb(picture, device) for picture in pictures.values()]  # and warms up
+        whole = interleaved(pictures, options.rounds, warm_up=0)
+    decoders = interleaved(
+        dict(zip(whole, map(decoding, (vae, ours.vae)), strict=True)), options.rounds, warm_up=0
+    )
+    rows = [
+        [
+            name,
+            *(f"{t[name]:.3g} ({t['diffusers'] / t[name]:.2f}x)" for t in (whole, decoders)),
+            f"{peak:.0f}",
+        ]
+        for name, peak in zip(whole, peaks, strict=True)
+    ]
+    print_table(["", "the picture, s", "its decoder, s", "a picture adds, MB"], rows)
 
 
 if __name__ == "__main__":

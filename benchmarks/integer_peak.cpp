@@ -20,7 +20,8 @@ constexpr double kProducts = 16;
 int main() {
   constexpr long kRounds = 200'000'000;
   const auto start = std::chrono::steady_clock::now();
-  for (long i = 0; i < kRounds; ++i) asm volatile(FOUR(0, 1, 2, 3) FOUR(4, 5, 6, 7) FOUR(8, 9, 10, 11) :::);
+  for (long i = 0; i < kRounds; ++i)
+    asm volatile(FOUR(0, 1, 2, 3) FOUR(4, 5, 6, 7) FOUR(8, 9, 10, 11):::);
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
   std::printf("%g\n", kRounds * 12 * kProducts / took.count());
 }

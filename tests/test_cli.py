@@ -52,3 +52,12 @@ def test_a_mistake_exits_2_with_its_cause_and_writes_nothing(cli, model, argumen
     assert (status, out) == (2, "")
     assert message in error
     assert not list(Path().iterdir())
+
+
+def test_sample_imports_no_package_that_only_training_and_evaluation_need(aquarius_run):
+    code = (
+        "import sys, discreta.cli as c; c.main(); print(*(k for k, v in sys.modules.items() if v))"
+    )
+    loaded = python("-c", code, "aquarius", "sample", aquarius_run, "a").stdout.split()
+    assert Path("samples/000-a.png").exists()
+    assert not {"matplotlib", "scipy", "sklearn", "timm", "torchvision"} & set(loaded)

@@ -10,6 +10,7 @@ from typing import Any
 
 from discreta import __version__
 from discreta.errors import DiscretaError, StoppedError
+from discreta.startup import import_quickly
 from discreta.streams import lasting_streams
 
 Parser = argparse.ArgumentParser
@@ -36,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.environ.setdefault(variable, value)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
+        if argv is None:  # the process is the command's own
+            import_quickly(arguments.module, getattr(arguments, "unneeded", ()))
         commands = importlib.import_module(arguments.module)
         getattr(commands, arguments.function)(arguments)
         print(end="", flush=True)  # results that cannot be written are an error too
@@ -112,13 +115,16 @@ def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
     _config_arguments(add("train", "train or resume, pack and sample; alone, the demo"))
 
     sample = _run_arguments(add("sample", "one PNG for each prompt; RUN may be a packed file"))
+    sample.set_defaults(unneeded=("scipy", "sklearn", "torchvision"))
     sample.add_argument("prompts", nargs="+", metavar="PROMPT")
     sample.add_argument("--out", type=_path, default="samples", metavar="DIR", help="(samples)")
     sample.add_argument("--negative-prompt", metavar="TEXT", help="what guidance steers away from")
     sample.add_argument("--height", type=_count, metavar="N", help="in pixels")
     sample.add_argument("--width", type=_count, metavar="N", help="in pixels")
     sample.add_argument("--batch-size", type=_count, default=4, metavar="N", help="at a time (4)")
-    sample.add_argument("--low-memory", action="store_true", help="decode in tiles, and unpack")
+    sample.add_argument(
+        "--low-memory", action="store_true", help="decode in tiles, on a two-bit backend"
+    )
 
     evaluate = _run_arguments(add("eval", "prompt agreement on labelled data, or else clip_ratio"))
     evaluate.add_argument("--data", metavar="PATH", help="in place of the run's own")

@@ -10,14 +10,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import jinja2
-import matplotlib
-from matplotlib.figure import Figure
-from matplotlib.font_manager import get_font_names
 
 from discreta.console import warn
 from discreta.files import head, refuse_to_replace, replacing, writable_folder, write_text
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>{{ title }}</title>
@@ -84,7 +85,9 @@ def write_report(path: Path, title: str, parts: Sequence[Part]) -> None:
 @contextmanager
 def plotting() -> Iterator[None]:
     """Set the look of our plots, in which a `$` in a user's text is no formula."""
-    installed = get_font_names()
+    import matplotlib.font_manager  # takes half a second, and sampling does without it
+
+    installed = matplotlib.font_manager.get_font_names()
     with matplotlib.rc_context(
         {
             "text.parse_math": False,
@@ -100,7 +103,13 @@ def plotting() -> Iterator[None]:
         yield
 
 
-def to_png(figure: Figure) -> bytes:
+def new_figure(width: float, height: float) -> "Figure":
+    from matplotlib.figure import Figure
+
+    return Figure((width, height))
+
+
+def to_png(figure: "Figure") -> bytes:
     out = io.BytesIO()
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "Glyph")

@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from discreta.aquarius import backends
 from discreta.aquarius.config import Config
 from discreta.aquarius.evaluation.duration import seconds_a_step
 from discreta.aquarius.evaluation.report import write_results
@@ -18,6 +19,7 @@ from discreta.aquarius.storage.model_file import PACKED
 from discreta.aquarius.storage.original import import_original
 from discreta.aquarius.storage.stored import StoredModel
 from discreta.console import duration, is_main_process, note
+from discreta.devices import resolve_device
 from discreta.errors import DiscretaError
 from discreta.files import existing, read_json, replacing, unused_folder, writable_folder
 from discreta.training.evaluating import print_results, report_folder
@@ -41,9 +43,10 @@ def train(arguments: Namespace) -> None:
 
 def sample(arguments: Namespace) -> None:
     writable_folder(arguments.out)
-    backend = (
-        "unpack" if arguments.low_memory and arguments.backend == "auto" else arguments.backend
-    )
+    backend = arguments.backend
+    if arguments.low_memory and backend == "auto":
+        usual = backends.choose(backend, "ternary", resolve_device(arguments.device), None).name
+        backend = backend if usual == "native" else "unpack"
     pipeline = AquariusPipeline.from_pretrained(
         arguments.run,
         backend,

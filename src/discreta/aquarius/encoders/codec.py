@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Self
 
+import diffusers
 import numpy as np
 import torch
 import torch.nn.functional as F
-from diffusers import AutoencoderKL
 from PIL import Image, ImageOps
 from torch import Tensor
 
@@ -38,7 +38,7 @@ class VaeCodec:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.vae = source.load_weights(AutoencoderKL, low_cpu_mem_usage=False)
+        self.vae = source.load_weights(diffusers.AutoencoderKL, low_cpu_mem_usage=False)
         config = self.vae.config
         self.factor, self.channels = (
             2 ** (len(config.block_out_channels) - 1),

@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
 from PIL import Image
 
 from discreta.files import write_json
-from discreta.report import Part, plotting, to_png, write_png, write_report
+from discreta.report import Part, new_figure, plotting, to_png, write_png, write_report
 from discreta.training.task import Row
 
 _CURVES = {
@@ -32,7 +31,7 @@ def write_grid(path: Path, images: Sequence[Image.Image], prompts: Sequence[str]
     )
     rows = -(-len(images) // columns)
     with plotting():
-        figure = Figure((side * columns, (side + 0.35) * rows))
+        figure = new_figure(side * columns, (side + 0.35) * rows)
         for index, (image, prompt) in enumerate(zip(images, prompts, strict=True), 1):
             axes = figure.add_subplot(rows, columns, index)
             axes.imshow(image, interpolation="nearest" if small else None)
@@ -66,7 +65,7 @@ def write_run_report(
         )
     if history:
         with plotting():
-            parts.append(Part("Curves", _saturation(history), png=to_png(_curves(history))))
+            parts.append(Part("Curves", _saturation(history), png=_curves(history)))
     grids = sorted(folder.glob(f"samples/step-{'[0-9]' * 8}.png"), reverse=True)
     for grid in grids[:: max(1, -(-len(grids) // _MOST_GRIDS))]:
         heading = f"Step {int(grid.stem.removeprefix('step-')):,}"
@@ -85,10 +84,10 @@ def _saturation(history: Sequence[Row]) -> str:
     )
 
 
-def _curves(history: Sequence[Row]) -> Figure:
+def _curves(history: Sequence[Row]) -> bytes:
     series = {key: rows for key in _CURVES if (rows := [row for row in history if key in row])}
     height = -(-len(series) // 3)
-    figure = Figure((9.5, 2.3 * height))
+    figure = new_figure(9.5, 2.3 * height)
     for index, (key, rows) in enumerate(series.items(), 1):
         axes, steps = figure.add_subplot(height, 3, index), [row["step"] for row in rows]
         axes.plot(steps, [row[key] for row in rows], ".-" if len(rows) < 30 else "-")
@@ -96,4 +95,4 @@ def _curves(history: Sequence[Row]) -> Figure:
             low, high = ([row[f"{key}_{end}"] for row in rows] for end in ("low", "high"))
             axes.fill_between(steps, low, high, alpha=0.2)
         axes.set(title=_CURVES[key], xlabel="step")
-    return figure
+    return to_png(figure)

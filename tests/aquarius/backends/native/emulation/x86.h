@@ -1,0 +1,40 @@
+// The VNNI and AVX-512 instructions that the kernel uses, in plain C++, for a CPU with AVX2 alone.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+
+// Adds to each 32-bit lane the products of its elements of type A in `a` and of type B in `b`.
+template <class A, class B, class Vector>
+Vector emulated_dot(Vector sums, Vector a, Vector b) {
+  constexpr size_t kCount = sizeof(Vector) / sizeof(A);
+  A x[kCount];
+  B y[kCount];
+  uint32_t lanes[sizeof(Vector) / 4];
+  std::memcpy(x, &a, sizeof a), std::memcpy(y, &b, sizeof b),
+      std::memcpy(lanes, &sums, sizeof sums);
+  for (size_t i = 0; i < kCount; ++i) lanes[i * sizeof(A) / 4] += x[i] * y[i];
+  std::memcpy(&sums, lanes, sizeof sums);
+  return sums;
+}
+
+template <class Floats, class Halves>
+Floats emulated_from_halves(Halves halves) {
+  uint16_t bits[sizeof halves / 2];
+  std::memcpy(bits, &halves, sizeof halves);
+  Floats floats{};
+  for (size_t i = 0; i < sizeof halves / 2; ++i) floats[i] = _cvtsh_ss(bits[i]);
+  return floats;
+}
+
+#undef _mm256_dpbusd_avx_epi32
+#undef _mm256_dpwssd_avx_epi32
+#define _mm256_dpbusd_avx_epi32 emulated_dot<uint8_t, int8_t>
+#define _mm256_dpwssd_avx_epi32 emulated_dot<int16_t, int16_t>
+#define _mm512_dpbusd_epi32 emulated_dot<uint8_t, int8_t>
+#define _mm512_dpwssd_epi32 emulated_dot<int16_t, int16_t>
+#define _mm512_maskz_min_ps(all, a, b) (a < b ? a : b)
+#define _mm512_maskz_max_ps(all, a, b) (a > b ? a : b)
+#define _mm512_maskz_cvtph_ps(all, halves) emulated_from_halves<__m512>(halves)
