@@ -49,5 +49,7 @@ def caption_for(class_name: str, template: str) -> str:
 
 def clean_captions(value: Any) -> tuple[str, ...]:
     """Return the captions in a text or a list of texts, with white space evened out."""
-    texts = value if isinstance(value, (list, tuple)) else [value]
-    return tuple([" ".join(words) for t in texts if isinstance(t, str) and (words := t.split())])
+    if isinstance(value, str):
+        return (" ".join(words),) if (words := value.split()) else ()
+    texts = value if isinstance(value, list | tuple) else ()
+    return tuple(found for text in texts if isinstance(text, str) for found in clean_captions(text))

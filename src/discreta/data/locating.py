@@ -7,10 +7,11 @@ from itertools import filterfalse, takewhile
 from unicodedata import normalize
 from urllib.parse import unquote
 
-from discreta.data.folders import IMAGE_SUFFIXES, Folder, stem
+from discreta.data.folders import IMAGE_SUFFIXES, Folder
 from discreta.data.split_names import split_in
 from discreta.errors import DiscretaError, first_few
 
+_FEW = 1000  # for more names, a listing is quicker than asking after each file
 # What Label Studio puts before an uploaded file's name, and pandas after a whole number.
 _ADDED = re.compile(r"^[0-9a-f]{8}-|(?<=\d)\.0$")
 
@@ -29,7 +30,11 @@ def locate(
     """
     names = [name.strip().replace("\\", "/") for name in names]
     place = next((p for p in places if any(_at(p, name) for name in names[:100])), None)
-    found = [_at(place, name) for name in names] if place else [None] * len(names)
+    found: list[str | None] = [None] * len(names)
+    if place:
+        listed = set(home.all_images()) if len(names) > _FEW else set()
+        paths = ((f"{place.removesuffix('/')}/{name}", name) for name in names)
+        found = [path if path in listed else _at(place, name) for path, name in paths]
     if not all(found):
         index = _Index(home, set(filter(None, found)), source)
         rows = zip(found, names, hints, strict=True)
@@ -66,7 +71,7 @@ class _Index:
         for folder in home.tree():
             self._splits[folder.path] = _split_of(folder.path[len(home.path) :].split("/"))
             for path in filterfalse(taken.__contains__, folder.images_and_masks()):
-                key = _key(stem(path))
+                key = _key(path[len(folder.prefix) : path.rindex(".")])
                 self._named[key] = (*self._named.get(key, ()), path)
         # Where train/ and test/ both number their files from 1, a table means the training ones.
         repeated = (paths for paths in self._named.values() if len(paths) > 1)
@@ -77,9 +82,9 @@ class _Index:
         return self._splits.get(path.rpartition("/")[0])
 
     def _called(self, key: str) -> Sequence[str]:
-        start, _, suffix = key.rpartition(".")
-        if f".{suffix}" not in IMAGE_SUFFIXES:
+        if not key.endswith(IMAGE_SUFFIXES):
             return self._named.get(key, ())
+        start, _, suffix = key.rpartition(".")
         return [path for path in self._named.get(start, ()) if path.lower().endswith(f".{suffix}")]
 
     def find(self, name: str, hint: str | None) -> str | None:

@@ -5,7 +5,7 @@ import io
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,6 @@ class Table:
         return no_column(list(self.columns), names, role, self.path)
 
 
-@lru_cache(maxsize=1024)  # JSON lines repeat the names in every row
 def normal(column: str) -> str:
     """Return a column's name in lower case, with `_` for spaces."""
     return "_".join(column.lower().replace("-", " ").split())
@@ -118,13 +117,13 @@ def _read_csv(path: str) -> Table:
         width = max(i for i, name in enumerate(header) if name) + 1
         lowered = [name.lower() for name in header[:width]]
         for record in reader:
-            cells, line = [cell.strip() for cell in record], skipped + reader.line_num
+            cells, line = list(map(str.strip, record)), skipped + reader.line_num
             if any(cells[width:]):
                 raise DiscretaError(
                     f"{path}, line {line}: more cells than the header has; "
                     f"put quotes around text that contains {delimiter!r}"
                 )
-            if any(cells) and [cell.lower() for cell in cells[:width]] != lowered:
+            if any(cells) and list(map(str.lower, cells[:width])) != lowered:
                 rows.append(cells + [""] * (width - len(cells)))
                 lines.append(line)
     except csv.Error as error:
@@ -142,7 +141,7 @@ def _read_csv(path: str) -> Table:
 
 def _of_records(path: str, records: Iterable[tuple[int, Mapping[str, Any]]]) -> Table:
     rows = dict(records)
-    names = dict.fromkeys(name for row in rows.values() for name in row)
+    names = dict.fromkeys(chain.from_iterable(rows.values()))
     return Table(path, {n: [row.get(n) for row in rows.values()] for n in names}, list(rows))
 
 
@@ -154,7 +153,7 @@ def _read_jsonl(path: str) -> Table:
             raise DiscretaError(f"{path}, line {line}: not valid JSON: {error}") from error
         if not isinstance(row, dict):
             raise DiscretaError(f"{path}, line {line}: expected one JSON object on each line")
-        return line, {normal(key): value for key, value in row.items()}
+        return line, row
 
     lines = enumerate(read_text(path).split("\n"), 1)
     return _of_records(path, (record(line, text) for line, text in lines if text.strip()))

@@ -11,11 +11,11 @@ from discreta.errors import DiscretaError
 
 def splits_by_folder(values: Mapping[str, Values], root: str, target: Target) -> dict[str, str]:
     """Return each file's split, as the folders between `root` and the file name it."""
-    folders = {file: file.removeprefix(root).rpartition("/")[0] for file in values}
-    inside = {folder for file, folder in folders.items() if file.startswith(root)}
+    folders = [file.removeprefix(root).rpartition("/")[0] for file in values]
+    inside = {folder for folder in set(folders) if not folder.startswith("/")}
     classes = {name for found in values.values() for name in found} if target is LABELS else ()
     named = splits_of_folders(inside, classes)
-    return {file: named.get(folder, "train") for file, folder in folders.items()}
+    return {file: named.get(folder, "train") for file, folder in zip(values, folders, strict=True)}
 
 
 def gather(
