@@ -45,7 +45,7 @@ def compile_path(path: str, out: Path, flags: Sequence[str]) -> str | None:
     """Compile the source for one path to `out`; return the compiler's complaint if that fails."""
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     sources = sorted(map(str, SOURCES.glob("*.cpp")))
-    command = [*compiler, *_FLAGS.split(), f"-DPATH_{path.upper()}", *flags, *sources, "-o", out]
+    command = [*compiler, *_FLAGS.split(), f"-DPATH_{path.upper()}", *flags, *sources, f"-o{out}"]
     try:
         result = subprocess.run(command, capture_output=True, text=True, check=False)
     except OSError:
