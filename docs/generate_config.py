@@ -21,8 +21,8 @@ values in effect.
 
 A value is read by the type of its key, so `5e-4` is a number for `optimizer.lr` and `007` is text
 for `output_dir`. Write lists as `[64, 128]`, and no value as `null`. An unknown key, or one given
-twice in a file, is an error. Setting `train.steps` clears a recipe's `train.epochs`, and the
-reverse.
+twice in a file, is an error. Setting one of `train.steps`, `train.epochs` and `train.minutes`
+clears the others from a recipe.
 """
 
 

@@ -26,8 +26,8 @@ MAX_BYTES = 256_000
 MAX_DEPTH = 16
 MAX_VALUES = 50_000  # after aliases are expanded
 
-# Keys that say one thing in two ways. Setting one clears the other in the layers below.
-_ALTERNATIVES = [("steps", "epochs"), ("warmup_steps", "warmup_epochs")]
+# Keys that say one thing in several ways. Setting one clears the others in the layers below.
+_ALTERNATIVES = [("steps", "epochs", "minutes"), ("warmup_steps", "warmup_epochs")]
 
 
 def _in_order(pair: tuple[float, float]) -> tuple[float, float]:
@@ -260,9 +260,9 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def merge(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(below)
-    for pair in _ALTERNATIVES:
-        if any(above.get(key) is not None for key in pair):
-            merged = {key: value for key, value in merged.items() if key not in pair}
+    for keys in _ALTERNATIVES:
+        if any(above.get(key) is not None for key in keys):
+            merged = {key: value for key, value in merged.items() if key not in keys}
     for key, value in above.items():
         both_nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
         merged[key] = merge(merged[key], value) if both_nested else value

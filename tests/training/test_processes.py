@@ -171,6 +171,13 @@ def test_a_dead_rank_restarts_the_job_and_another_number_of_ranks_resumes_it(cla
     assert [row["val_count"] for row in rows[-2:]] == [9, 9]
 
 
+def test_two_ranks_agree_on_the_steps_of_a_time_budget(classes):
+    config = didicm_config("run", classes, {"train.minutes": 0.005})
+    assert finish(torchrun("didicm", config, *STANDALONE, "--nproc-per-node", 2)) == [0]
+    steps = type(config).load("run/config.yaml").train.steps
+    assert read_rows(Path("run"))[-1]["step"] == last_checkpoint(Path("run")).step == steps
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize(
     ("model", "config"), [("didicm", didicm_config), ("aquarius", aquarius_config)]

@@ -173,7 +173,11 @@ class Config(common.RunConfig):
     """Everything about an Aquarius run. Sections may be given as dicts: `train={"steps": 100}`."""
 
     recipes: ClassVar[str] = "aquarius"
-    absent: ClassVar[Mapping[str, Any]] = {"data.pixel_range": None, "sampling.solver": "ddim"}
+    absent: ClassVar[Mapping[str, Any]] = {
+        "data.pixel_range": None,
+        "sampling.solver": "ddim",
+        "train.minutes": None,
+    }
     revised: ClassVar[Mapping[str, Collection[str]]] = {"coco": ["train.accumulation"]}
 
     train: TrainSection = TrainSection()

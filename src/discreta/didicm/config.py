@@ -191,6 +191,7 @@ class Config(common.RunConfig):
         "data.pixel_range": None,
         "diffusion.min_time": 1e-3,
         "diffusion.sigma_max": 7.0,
+        "train.minutes": None,
         "train.sync_batch_norm": True,
     }
     revised: ClassVar[Mapping[str, Collection[str]]] = {

@@ -12,9 +12,11 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 class TrainSection(Section):
     steps: int | None = Field(None, ge=1)
-    """Optimizer steps. With neither this nor `epochs`, the length follows from the data's size."""
+    """Optimizer steps. Without this, `epochs` or `minutes`, the length follows from the data."""
     epochs: float | None = Field(None, gt=0)
     """Passes over the training data, in place of `steps`."""
+    minutes: float | None = Field(None, gt=0, le=10**6)
+    """A [time budget](training.md#a-time-budget) for the steps, from which `steps` is derived."""
     batch_size: int = Field(64, ge=1, le=2**20)
     """Samples in a step, over all ranks and accumulations."""
     accumulation: int = Field(1, ge=1, le=2**16)
@@ -38,10 +40,15 @@ class TrainSection(Section):
     tensorboard: bool = False
     """Also log to `tensorboard/` in the run folder. Needs the `tensorboard` extra."""
 
+    @property
+    def lengths(self) -> list[str]:
+        """The keys that say how long the run is."""
+        return [f"train.{key}" for key in ("steps", "epochs", "minutes") if getattr(self, key)]
+
     @model_validator(mode="after")
     def _one_length(self) -> Self:
-        if self.steps is not None and self.epochs is not None:
-            raise ValueError("set train.steps or train.epochs, not both")
+        if len(self.lengths) > 1:
+            raise ValueError(f"set {self.lengths[0]} or {self.lengths[1]}, not both")
         return self
 
 

@@ -3,7 +3,7 @@
 import math
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -48,6 +48,7 @@ class Progress:
 class Trainer:
     def __init__(self, task: Task, config: RunConfig, world: World, run: Path) -> None:
         self.task, self.config, self.world, self.run = task, config, world, run
+        assert not config.train.minutes, "budget.fitted_to_budget turns minutes into steps"
         per_epoch = task.batches.order.steps_per_epoch
         self.steps = config.train.steps or math.ceil((config.train.epochs or 1) * per_epoch)
         self.learning_rate = WarmupCosine.of(config.optimizer, self.steps, per_epoch)
@@ -56,6 +57,8 @@ class Trainer:
         self.average = Average(self.model, config.train.ema_decay)
         self.optimizer = build_optimizer(self.model, config.optimizer)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
+        usual = default_workers(task.batches.reads_files, world.device)
+        self.workers = usual if config.train.workers is None else config.train.workers
         self.checkpoints = Checkpoints(run)
         self.progress = Progress()
         self.history: list[Row] = []
@@ -79,33 +82,17 @@ class Trainer:
     def _train(self) -> None:
         train, world, start = self.config.train, self.world, self.progress.step
         world.on_first(lambda: check_room(self.run, self.model, train, bool(self.task.best_by)))
-        parallel = world.parallel(self.model)
-        forward: Any = torch.compile(parallel) if train.compile else parallel
-        parts = StepParts(
-            self.task.batches, self.config.seed, world.rank, world.size, train.accumulation
-        )
-        workers = train.workers
-        if workers is None:
-            workers = default_workers(self.task.batches.reads_files, world.device)
         parameters = sum(parameter.numel() for parameter in self.model.parameters())
         note(
             f"training {parameters:,} parameters for {self.steps:,} steps on {world.size} x "
             f"{world.device.type} in {str(self.dtype).removeprefix('torch.')}, in {self.run}"
         )
-        self.model.train()
-        with ExitStack() as stack:
-            stack.enter_context(borrowed_generators())
-            if world.device.type == "cuda":
-                stack.enter_context(torch.random.fork_rng([world.device]))
-            signals = stack.enter_context(_deferred_signals())
-            bar = progress(None, "training", total=self.steps, initial=start, delay=0)
-            stack.enter_context(bar)
-            loader = load_each(
-                parts, range(start, self.steps), workers, world.device.type == "cuda"
-            )
-            for loaded in stack.enter_context(closing(loader)):
-                self._optimize(parallel, forward, loaded)
-                step = self.progress.step
+        with (
+            _deferred_signals() as signals,
+            progress(None, "training", total=self.steps, initial=start, delay=0) as bar,
+            closing(self.take_steps()) as steps,
+        ):
+            for step in steps:
                 if evaluating := step == self.steps or step % train.eval_every == 0:
                     self.progress.unevaluated = self._row()
                     self._save()
@@ -121,6 +108,24 @@ class Trainer:
                     message = f"stopped and saved at step {step}; the same command resumes"
                     raise StoppedError(message, stop)
                 bar.update()
+
+    def take_steps(self) -> Generator[int, None, None]:
+        """Optimize up to the last step, and yield the count after each. Nothing is written."""
+        train, world, is_cuda = self.config.train, self.world, self.world.device.type == "cuda"
+        parallel = world.parallel(self.model)
+        forward: Any = torch.compile(parallel) if train.compile else parallel
+        parts = StepParts(
+            self.task.batches, self.config.seed, world.rank, world.size, train.accumulation
+        )
+        loader = load_each(parts, range(self.progress.step, self.steps), self.workers, is_cuda)
+        self.model.train()
+        with ExitStack() as stack:
+            stack.enter_context(borrowed_generators())
+            if is_cuda:
+                stack.enter_context(torch.random.fork_rng([world.device]))
+            for loaded in stack.enter_context(closing(loader)):
+                self._optimize(parallel, forward, loaded)
+                yield self.progress.step
 
     def _optimize(self, parallel: Any, forward: Any, loaded: list[tuple[float, Batch]]) -> None:
         step, device = self.progress.step, self.world.device

@@ -1,14 +1,16 @@
 """The settings of a run that goes on: its own, except where the user now says otherwise."""
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any, TypeVar
 
 from discreta.config import as_stored, chosen_keys, flatten, keys_of, merge, nest
 from discreta.data.depth import PixelRange
 from discreta.data.ranging import Setting
+from discreta.errors import DiscretaError
 from discreta.training.checkpoints import Checkpoints
 from discreta.training.config import RunConfig
-from discreta.training.run_folder import RECORD, folder_of, read_record
+from discreta.training.run_folder import RECORD, folder_of, read_record, recorded_budget
 
 _PLACES = {"output_dir", "device", "data.path"}  # of this start, and not of the run
 
@@ -28,7 +30,20 @@ def resumed(config: C, anew: Collection[str] = ()) -> C:
         if chosen.get(key) not in (None, had.get(key)):
             return config
     kept = ({key for key, _ in keys_of(type(config))} & had.keys()) - _PLACES - set(anew)
-    return type(config)(**merge(nest({key: had[key] for key in kept}), nest(chosen)))
+    config = type(config)(**merge(nest({key: had[key] for key in kept}), nest(chosen)))
+    if minutes := config.train.minutes:
+        return config.updated({"train.steps": _steps_at_first_pace(folder_of(config), minutes)})
+    return config
+
+
+def _steps_at_first_pace(run: Path, minutes: float) -> int:
+    """A resume is never timed: another count would change the learning rate of every step."""
+    if not (budget := recorded_budget(run)):
+        raise DiscretaError(
+            f"{run}: train.minutes is {minutes:g}, but this run began without a time budget. "
+            "Nothing was changed; set train.steps to make it longer, or choose another output_dir"
+        )
+    return max(1, round(minutes / budget["minutes"] * budget["steps"]))
 
 
 def range_to_train_in(config: RunConfig, given: PixelRange | None) -> Setting:

@@ -86,11 +86,27 @@ def open_run(
             versions = {"python": platform.python_version(), "discreta": discreta.__version__}
             versions |= {name: metadata.version(name) for name in sorted(_LIBRARIES)}
             record = {"version": VERSION, "identity": identity, "libraries": versions, **details}
-            write_json(run / RECORD, {**record, "config": config.model_dump(mode="json")})
-            write_text(run / "config.yaml", config.to_yaml())
+            if budget := recorded_budget(run):
+                record["budget"] = budget
+            _write_record(run, config, record)
 
         world.on_first(claim)
         yield run
+
+
+def amend_record(run: Path, config: RunConfig, **details: Any) -> None:
+    """Record what has become known only since `open_run`."""
+    _write_record(run, config, read_record(run) | details)
+
+
+def _write_record(run: Path, config: RunConfig, record: Mapping[str, Any]) -> None:
+    write_json(run / RECORD, {**record, "config": config.model_dump(mode="json")})
+    write_text(run / "config.yaml", config.to_yaml())
+
+
+def recorded_budget(run: Path) -> dict[str, float] | None:
+    """Return the `minutes` that a run in progress began with, and the `steps` that they came to."""
+    return read_record(run).get("budget") if Checkpoints(run).steps() else None
 
 
 def holds_another_run(config: RunConfig, identity: Mapping[str, Any]) -> bool:

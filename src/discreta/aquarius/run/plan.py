@@ -156,7 +156,7 @@ def _with_defaults(config: Config, splits: Splits, codec: Codec) -> Config:
         side = min(256 if codec.source else 64, max(16, typical_side(train.images, train.rows)))
         side = max(side, config.data.min_side or codec.factor)
         values["data.image_size"] = side // codec.factor * codec.factor
-    if config.train.steps is None and config.train.epochs is None:
+    if not config.train.lengths:
         values["train.steps"] = min(2000, max(500, 100 * len(train) // config.train.batch_size))
     if not config.diffusion.caption_dropout:
         config = config.with_defaults({"sampling.guidance_scale": 1})

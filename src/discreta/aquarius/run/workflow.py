@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +26,11 @@ from discreta.console import is_main_process, note
 from discreta.data.captioned import Captioned
 from discreta.files import PathLike
 from discreta.randomness import Stream, borrowed_generators, seed_globals
+from discreta.training.budget import fitted_to_budget
 from discreta.training.disk import check_room
 from discreta.training.logs import read_rows
 from discreta.training.loop import Trainer
-from discreta.training.run_folder import open_run
+from discreta.training.run_folder import amend_record, open_run
 from discreta.training.world import World, join_world
 
 _FROM_THE_LOG = ("step", "val_loss", "clip_ratio", "clip_ratio_low", "clip_ratio_high")
@@ -79,6 +81,11 @@ def fit(
                 previews,
                 plan.training,
             )
+            if config.train.minutes:
+                config = fitted_to_budget(task, config, world, run)
+                plan = replace(plan, config=config)
+                task.training = plan.training
+                world.on_first(lambda: amend_record(run, config, aquarius=plan.header))
             Trainer(task, config, world, run).fit()
     return run, config, plan.splits
 

@@ -82,6 +82,6 @@ def _with_defaults(config: Config, splits: Splits, stock: Any, demo: bool) -> Co
         # Pretrained weights expect a few positions to be left after their stride of 32.
         least, most = (64, stock.input_size[-1]) if stock and model.pretrained else (16, 64)
         values["data.image_size"] = min(most, max(least, typical_side(train.images, train.rows)))
-    if config.train.steps is None and config.train.epochs is None:
+    if not config.train.lengths:
         values["train.steps"] = min(3000, max(200, 60 * len(train) // config.train.batch_size))
     return config.updated(values)

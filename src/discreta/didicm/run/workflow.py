@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from discreta.didicm.run.plan import make_plan
 from discreta.didicm.run.task import ClassifierTask
 from discreta.files import PathLike
 from discreta.randomness import Stream, borrowed_generators, seed_globals
+from discreta.training.budget import fitted_to_budget
 from discreta.training.loop import Trainer
 from discreta.training.run_folder import open_run
 from discreta.training.world import join_world
@@ -72,6 +74,10 @@ def fit(
             model, classes, config, data_fingerprint=None if given else plan.fingerprint
         )
         with open_run(config, world, plan.identity, plan.counts) as run:
+            if config.train.minutes:
+                task = ClassifierTask(untrained, splits, world)
+                config = fitted_to_budget(task, config, world, run)
+                untrained = replace(untrained, config=config)
             if config.optimizer.scale_by_ratio:
                 lr = config.optimizer.lr / math.sqrt(config.data.ratio)
                 config = config.updated({"optimizer.lr": lr})
