@@ -136,8 +136,15 @@ def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
     for parser in (sample, evaluate):
         parser.add_argument("--seed", type=_seed, default=0, metavar="N", help="(0)")
         parser.add_argument("--steps", type=_count, metavar="N", help="denoising steps")
-        parser.add_argument("--solver", metavar="NAME", help="the sampler, such as ddim")
+        parser.add_argument("--solver", metavar="NAME", help="dpmpp_2m, dpmpp_2m_sde or ddim")
         parser.add_argument("--guidance-scale", type=float, metavar="X", help="1 is no guidance")
+        parser.add_argument(
+            "--guidance-interval",
+            type=int,
+            nargs=2,
+            metavar=("LOW", "HIGH"),
+            help="guide these timesteps alone, from 0 (clean) to 999 (noise)",
+        )
         parser.add_argument(
             "--backend", default="auto", help="auto, native, dense, int8, unpack or int4"
         )

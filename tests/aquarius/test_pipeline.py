@@ -13,7 +13,7 @@ from support import DEVICES, flip_bit, seeded
 
 from discreta import DiscretaError
 from discreta.aquarius import AquariusPipeline, Config
-from discreta.aquarius.diffusion.samplers import SAMPLERS
+from discreta.aquarius.diffusion.samplers import SAMPLERS, Sampler
 from discreta.aquarius.storage.model_file import ModelFile
 
 PROMPT, OTHER = "a photo of a 01", "a photo of a =A1"
@@ -63,7 +63,7 @@ def test_two_threads_each_get_the_picture_that_they_would_get_alone(aquarius_run
 def test_a_sampler_that_is_named_in_one_line_is_at_the_user_s_disposal(
     aquarius_run, cli, monkeypatch
 ):
-    monkeypatch.setitem(SAMPLERS, "white", lambda denoise, x, levels, after_step: 0 * x + 1)
+    monkeypatch.setitem(SAMPLERS, "white", Sampler(lambda denoise, x, *_: 0 * x + 1))
     assert cli("aquarius", "sample", aquarius_run, "a", "--solver", "white")[0] == 0
     assert (np.asarray(Image.open("samples/000-a.png")) == 255).all()
     assert Config(sampling={"solver": "white"}).sampling.solver == "white"
@@ -81,15 +81,63 @@ def test_guidance_extrapolates_from_the_negative_prompt(pipeline):
         torch.testing.assert_close(found, unwanted + 4 * (wanted - unwanted), rtol=0, atol=1e-4)
 
 
-def test_the_callback_sees_each_step_and_may_replace_the_latents(pipeline):
+def test_outside_its_interval_guidance_is_off_and_the_network_sees_each_image_once(aquarius_run):
+    pipeline, batches, states = load(aquarius_run), [], []
+    pipeline.unet.conv_in.register_forward_hook(lambda _, __, out: batches.append(len(out)))
+
+    def latents(**options):
+        batches.clear()
+        states.clear()
+        options["callback_on_step_end"] = lambda *seen: states.append(seen[-1]["latents"])
+        pixels(pipeline, [PROMPT] * 3, solver="dpmpp_2m", num_inference_steps=4, **options)
+        return list(states)
+
+    unguided, guided = latents(guidance_scale=1), latents(guidance_interval=(0, 999))
+    middle = latents(guidance_interval=(499, 749))  # of the timesteps 999, 749, 499 and 249
+    assert batches == [3, 6, 6, 3]
+    assert [torch.equal(*pair) for pair in zip(middle, unguided, strict=True)] == [1, 0, 0, 0]
+    early = latents(guidance_interval=(700, 999))
+    assert [torch.equal(*pair) for pair in zip(early, guided, strict=True)] == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"guidance_interval": (1, 2)}, "no step is guided"),
+        ({"guidance_interval": (0, 500), "guidance_scale": 1}, "interval has no effect"),
+    ],
+)
+def test_an_interval_that_guides_nothing_is_not_taken_in_silence(pipeline, options, message):
+    with pytest.warns(UserWarning, match=message):
+        found = pixels(pipeline, **options)
+    assert np.array_equal(found, pixels(pipeline, guidance_scale=1))
+
+
+def test_a_stochastic_image_depends_on_its_own_generator_alone(pipeline):
+    options = {"solver": "dpmpp_2m_sde", "num_inference_steps": 3, "output_type": "latent"}
+    start, before = torch.randn(1, 12, 4, 4), torch.get_rng_state()
+
+    def drawn(*seeds):
+        generators, latents = [seeded(seed) for seed in seeds], start.repeat(len(seeds), 1, 1, 1)
+        return pipeline([PROMPT] * len(seeds), generator=generators, latents=latents, **options)
+
+    other, own = drawn(1, 0).images
+    torch.testing.assert_close(own, drawn(0).images[0], rtol=0, atol=1e-4)
+    assert not torch.allclose(own, other, atol=1e-3)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("solver", list(SAMPLERS))
+def test_the_callback_sees_each_step_and_may_replace_the_latents(pipeline, solver):
     seen = []
 
     def callback(_, step, timestep, values):
         seen.append((step, timestep))
         return {"latents": 0 * values["latents"]}
 
-    assert (pixels(pipeline, num_inference_steps=3, callback_on_step_end=callback) == 0.5).all()
-    assert seen == [(0, 999), (1, 500), (2, 0)]
+    options = {"solver": solver, "num_inference_steps": 3, "callback_on_step_end": callback}
+    assert (pixels(pipeline, **options) == 0.5).all()
+    assert seen == list(enumerate([999, 500, 0] if solver == "ddim" else [999, 666, 332]))
 
 
 def test_a_released_text_encoder_is_not_needed_and_comes_back(pipeline):
@@ -101,7 +149,13 @@ def test_a_released_text_encoder_is_not_needed_and_comes_back(pipeline):
 
 
 @pytest.mark.parametrize(
-    "options", [{"height": 7}, {"num_inference_steps": 0}, {"guidance_scale": -1}]
+    "options",
+    [
+        {"height": 7},
+        {"num_inference_steps": 0},
+        {"guidance_scale": -1},
+        *({"guidance_interval": bad} for bad in [(9, 1), (0, 1000), (0.2, 0.8), 5, (1, 2, 3)]),
+    ],
 )
 def test_impossible_requests_are_refused(pipeline, options):
     with pytest.raises(DiscretaError, match="must be"):
@@ -197,6 +251,8 @@ def test_cuda_graphs_give_the_eager_images_and_nearly_the_cpu_s(aquarius_run, pi
         (OTHER, {"seed": 1}),
         (OTHER, {"height": 16}),
         ([PROMPT] * 3, {}),
+        (OTHER, {"num_inference_steps": 4, "guidance_interval": (400, 800)}),
+        (PROMPT, {"solver": "dpmpp_2m_sde", "num_inference_steps": 4}),
         (PROMPT, {}),
     ]:
         found = pixels(graphed, prompt, **options)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors import safe_open
 from support import aquarius_config, didicm_config, last_checkpoint
 
 from discreta import DiscretaError, aquarius, didicm
@@ -40,8 +41,13 @@ def clock(monkeypatch):
 
 
 def contents(run):
-    files = [*run.glob("*.*"), *run.glob("model/*.safetensors"), *run.glob("checkpoints/*")]
-    return {path.relative_to(run): path.read_bytes() for path in files}
+    """Return the run's files. safetensors writes its metadata in any order, so that is parsed."""
+    found = {path.relative_to(run): path.read_bytes() for path in run.glob("*.*")}
+    for path in run.glob("*/*.safetensors"):
+        with safe_open(path, "np") as file:
+            tensors = {key: file.get_tensor(key).tobytes() for key in file.keys()}  # noqa: SIM118
+            found[path.relative_to(run)] = file.metadata(), tensors
+    return found
 
 
 def recorded_steps(run):

@@ -112,6 +112,7 @@ def _sampling_options(arguments: Namespace) -> dict[str, Any]:
         "num_inference_steps": arguments.steps,
         "solver": arguments.solver,
         "guidance_scale": arguments.guidance_scale,
+        "guidance_interval": arguments.guidance_interval,
     }
 
 

@@ -5,7 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from discreta.aquarius.diffusion.process import Process
+from discreta.aquarius.diffusion.guidance import EVERY_TIMESTEP
+from discreta.aquarius.diffusion.process import TRAIN_STEPS, Process
 from discreta.aquarius.diffusion.samplers import SAMPLERS
 from discreta.config import Interval, Section
 from discreta.data.captioned import CAPTION_TEMPLATE
@@ -15,6 +16,7 @@ from discreta.training import config as common
 SEEDED = "seeded"
 MAX_SIDE = 4096
 Channels = Annotated[int, Field(ge=1)]
+Timestep = Annotated[int, Field(ge=0, lt=TRAIN_STEPS)]
 
 DEMO: dict[str, Any] = {
     "data.image_size": 16,
@@ -128,9 +130,11 @@ class SamplingSection(Section):
     steps: int = Field(20, ge=1, le=1000)
     """The pipeline's default number of denoising steps."""
     solver: str = "ddim"
-    """The pipeline's default sampler."""
+    """The pipeline's default sampler: `ddim`, `dpmpp_2m` or `dpmpp_2m_sde`."""
     guidance_scale: float = Field(3.0, ge=0)
     """The pipeline's default guidance. 1 is none, and is the default without caption dropout."""
+    guidance_interval: tuple[Timestep, Timestep] = EVERY_TIMESTEP
+    """The lowest and highest timestep that is guided. A step outside them costs half as much."""
 
     @field_validator("solver")
     @classmethod
@@ -138,6 +142,13 @@ class SamplingSection(Section):
         if solver not in SAMPLERS:
             raise ValueError(f"choose {', '.join(SAMPLERS)}")
         return solver
+
+    @field_validator("guidance_interval")
+    @classmethod
+    def _lower_first(cls, interval: tuple[int, int]) -> tuple[int, int]:
+        if interval[0] > interval[1]:
+            raise ValueError("give the lower timestep first")
+        return interval
 
 
 class EvaluationSection(Section):
@@ -175,6 +186,7 @@ class Config(common.RunConfig):
     recipes: ClassVar[str] = "aquarius"
     absent: ClassVar[Mapping[str, Any]] = {
         "data.pixel_range": None,
+        "sampling.guidance_interval": EVERY_TIMESTEP,
         "sampling.solver": "ddim",
         "train.minutes": None,
     }

@@ -1,9 +1,9 @@
 """From prompts to images."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,10 +13,15 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from discreta.aquarius.config import MAX_SIDE, Settings
-from discreta.aquarius.diffusion.denoiser import Denoiser
 from discreta.aquarius.diffusion.graphs import GraphKeeper
+from discreta.aquarius.diffusion.guidance import (
+    EVERY_TIMESTEP,
+    Guidance,
+    checked_interval,
+    guided_network,
+)
 from discreta.aquarius.diffusion.process import CLEAN
-from discreta.aquarius.diffusion.samplers import Denoise, find_sampler
+from discreta.aquarius.diffusion.samplers import find_sampler
 from discreta.aquarius.encoders.codec import Codec, VaeCodec, load_codec, to_images
 from discreta.aquarius.encoders.text import TextEncoder
 from discreta.aquarius.storage.components import Components
@@ -67,7 +72,7 @@ class AquariusPipeline(DiffusionPipeline):
         self.unet, self.text_encoder, self.codec, self.parts = unet, text_encoder, codec, parts
         self.cuda_graphs = isinstance(unet, PackedUNet)
         self._accelerate_decoder()
-        self._graphs = GraphKeeper()
+        self._graphs = {1: GraphKeeper(), 2: GraphKeeper()}
         self._progress_bar_config: dict[str, Any] = {}
 
     @classmethod
@@ -124,7 +129,7 @@ class AquariusPipeline(DiffusionPipeline):
         """Move to a device, compute in another type, or both."""
         if isinstance(device, torch.dtype):
             device, dtype = None, device
-        self._graphs = GraphKeeper()
+        self._graphs = {passes: GraphKeeper() for passes in self._graphs}
         torch.nn.Module.to(self.unet, resolve_device(device or self.device), dtype)
         self.codec.to(self.device)
         self._accelerate_decoder()
@@ -170,6 +175,7 @@ class AquariusPipeline(DiffusionPipeline):
         *,
         solver: str | None = None,
         guidance_scale: float | None = None,
+        guidance_interval: Sequence[int] | None = None,
         negative_prompt: Text | None = None,
         num_images_per_prompt: int = 1,
         generator: torch.Generator | list[torch.Generator] | None = None,
@@ -180,14 +186,15 @@ class AquariusPipeline(DiffusionPipeline):
     ) -> Any:
         """Return images as `.images`: "pil", "np" [B, H, W, 3], "pt" [B, 3, H, W] or "latent".
 
-        Sizes, steps, solver and guidance default to the model's own. After each step,
+        Sizes, steps, solver and guidance default to the model's own. `guidance_interval` is the
+        lowest and the highest timestep to guide, from 0 to 999. After each step,
         `callback_on_step_end(pipeline, step, timestep, {"latents": x})` may return new latents.
         """
         settings = self.settings
         steps = settings.sampling.steps if num_inference_steps is None else num_inference_steps
-        process = settings.diffusion.process
-        timesteps = process.timesteps(steps)
         sampler = find_sampler(settings.sampling.solver if solver is None else solver)
+        process = settings.diffusion.process
+        timesteps = process.timesteps(steps, sampler.trailing)
         if output_type not in ("pil", "np", "pt", "latent") or num_images_per_prompt < 1:
             raise DiscretaError("output_type is pil, np, pt or latent, for one image or more")
         if not isinstance(prompt, EncodedPrompts):
@@ -195,9 +202,12 @@ class AquariusPipeline(DiffusionPipeline):
         elif negative_prompt:
             raise DiscretaError("for encoded prompts, give the negative one to encode_prompt")
         prompt = prompt[[i for i in range(len(prompt)) for _ in range(num_images_per_prompt)]]
-        scale = self._guidance(guidance_scale, prompt.has_negative)
+        guidance = self._guidance(guidance_scale, guidance_interval, timesteps, prompt.has_negative)
         x = self._first_latents(len(prompt), height, width, generator, latents)
-
+        context = prompt.embeddings.to(self.device)
+        mask = prompt.mask.to(self.device) if settings.text.mask else None
+        graphs = self._graphs if self.cuda_graphs and x.is_cuda else None
+        levels = [*map(process.level, timesteps), CLEAN]
         bar = progress(None, "sampling", total=steps, **self._progress_bar_config)
 
         def after_step(x: Tensor, step: int) -> Tensor:
@@ -207,8 +217,16 @@ class AquariusPipeline(DiffusionPipeline):
             answer = callback_on_step_end(self, step, timesteps[step], {"latents": x})
             return (answer or {}).get("latents", x)
 
-        with bar, self._denoising(prompt, x, timesteps, scale) as denoise:
-            x = sampler(denoise, x, [*map(process.level, timesteps), CLEAN], after_step)
+        with (
+            bar,
+            guided_network(self.unet, guidance, timesteps, x, context, mask, graphs) as network,
+        ):
+
+            def denoise(x: Tensor, step: int) -> Tensor:
+                return process.to_clean(x, network(x, step), levels[step])
+
+            draw = partial(randn_tensor, x.shape, generator, self.device, torch.float32)
+            x = sampler.run(denoise, x, levels, after_step, draw)
         images = self._decode(x, output_type)
         return ImagePipelineOutput(images=images) if return_dict else (images,)
 
@@ -216,19 +234,27 @@ class AquariusPipeline(DiffusionPipeline):
         if self.vae is not None and isinstance(self.unet, PackedUNet):
             self.unet.accelerate(self.vae.decoder)
 
-    def _guidance(self, asked: float | None, has_negative: bool) -> float:
-        settings = self.settings
-        scale = settings.sampling.guidance_scale if asked is None else asked
+    def _guidance(
+        self, scale: float | None, interval: Any, timesteps: list[int], has_negative: bool
+    ) -> Guidance:
+        own, dropout = self.settings.sampling, self.settings.diffusion.caption_dropout
+        scale = own.guidance_scale if scale is None else scale
         if not 0 <= scale < math.inf:
             raise DiscretaError(f"the guidance scale must be 0 or more, and is {scale}")
         if scale < 1:
             warn(f"a guidance scale of {scale:g} acts as 1, which is no guidance, as in diffusers")
             scale = 1
-        if scale > 1 and not settings.diffusion.caption_dropout and not has_negative:
+        span = own.guidance_interval if interval is None else checked_interval(interval)
+        guidance = Guidance(scale, span)
+        if scale > 1 and not dropout and not has_negative:
             warn("this model never trained on the empty caption, which guidance compares against")
+        if scale > 1 and max(map(guidance.passes, timesteps)) == 1:
+            warn(f"no step is guided: the guidance interval {span} holds none of {timesteps}")
         if scale == 1 and has_negative:
             warn("the negative prompt has no effect without a guidance scale above 1")
-        return scale
+        if scale == 1 and interval is not None and span != EVERY_TIMESTEP:
+            warn("the guidance interval has no effect without a guidance scale above 1")
+        return guidance
 
     def _first_latents(
         self,
@@ -246,28 +272,6 @@ class AquariusPipeline(DiffusionPipeline):
             raise DiscretaError(f"{count} images, but {len(generator)} generators")
         noise = randn_tensor(shape, generator, self.device) if given is None else given
         return noise.to(self.device, torch.float32, memory_format=torch.channels_last)
-
-    @contextmanager
-    def _denoising(
-        self, prompts: EncodedPrompts, first: Tensor, timesteps: list[int], scale: float
-    ) -> Iterator[Denoise]:
-        """Yield the function from latents and a step to the guided estimate of x0."""
-        copies, process = 1 if scale == 1 else 2, self.settings.diffusion.process
-        context, mask = (
-            t[:copies].flatten(0, 1).to(self.device) for t in (prompts.embeddings, prompts.mask)
-        )
-        eager = Denoiser(self.unet, timesteps, context, mask if self.settings.text.mask else None)
-        graphed, batch = self.cuda_graphs and first.is_cuda, torch.cat([first] * copies)
-        with self._graphs.lend(eager, batch) if graphed else nullcontext(eager) as network:
-
-            def denoise(x: Tensor, step: int) -> Tensor:
-                output = network(torch.cat([x] * copies), step)
-                if copies == 2:
-                    wanted, unwanted = output.chunk(2)
-                    output = torch.lerp(unwanted, wanted, scale)
-                return process.to_clean(x, output, process.level(timesteps[step]))
-
-            yield denoise
 
     def _decode(self, latents: Tensor, output_type: str) -> Any:
         if output_type == "latent":

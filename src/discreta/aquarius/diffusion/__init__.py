@@ -1,4 +1,4 @@
-"""The method: the noising process, the samplers, the UNet, and the UNet as samplers call it.
+"""The method: the noising process, the samplers, guidance, the UNet, and how samplers call it.
 
 It imports `lowbit` alone, and knows nothing of configs, runs or the terminal.
 """

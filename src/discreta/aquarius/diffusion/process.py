@@ -20,6 +20,11 @@ class Level(NamedTuple):
     signal: float
     spread: float
 
+    @property
+    def log_ratio(self) -> float:
+        """λ = log(signal / spread), which the multistep solvers take as their time."""
+        return math.log(self.signal / self.spread) if self.spread else math.inf
+
 
 CLEAN = Level(1.0, 0.0)
 
@@ -50,13 +55,17 @@ class Process:
         alpha_bar = float(self.alpha_bars()[timestep])
         return Level(math.sqrt(alpha_bar), math.sqrt(1 - alpha_bar))
 
-    def timesteps(self, steps: int) -> list[int]:
-        """Return round(linspace(0, 999, steps)), reversed. A single step starts from pure noise."""
+    def timesteps(self, steps: int, trailing: bool = False) -> list[int]:
+        """Return evenly spaced timesteps from 999, which is pure noise, down to 0.
+
+        A step at 0 has almost no noise left to remove. With `trailing` they end one stride sooner.
+        """
         if not 1 <= steps <= TRAIN_STEPS:
             raise DiscretaError(
                 f"the number of steps must be from 1 to {TRAIN_STEPS}, and is {steps}"
             )
-        spaced = torch.linspace(TRAIN_STEPS - 1, 0, steps, dtype=torch.float64)
+        last = TRAIN_STEPS / steps - 1 if trailing else 0
+        spaced = torch.linspace(TRAIN_STEPS - 1, last, steps, dtype=torch.float64)
         return [int(t) for t in spaced.round()]
 
     def to_clean(self, x: Tensor, output: Tensor, level: Level) -> Tensor:

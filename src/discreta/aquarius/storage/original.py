@@ -27,7 +27,7 @@ SETTINGS = {
     "text": {"encoder": "Qwen/Qwen3.5-0.8B", "max_tokens": 32, "normalize": False, "mask": False},
     "latents": {"vae": "stable-diffusion-v1-5/stable-diffusion-v1-5/vae"},
     "diffusion": {"prediction": "x0", "caption_dropout": 0},
-    "sampling": {"steps": 20, "guidance_scale": 1},
+    "sampling": {"steps": 20, "solver": "ddim", "guidance_scale": 1},
     "height": 512,
     "width": 512,
 }

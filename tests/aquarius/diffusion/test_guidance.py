@@ -1,0 +1,36 @@
+from contextlib import contextmanager
+
+import torch
+from support import TINY_UNET
+
+from discreta import aquarius
+from discreta.aquarius.diffusion.guidance import Guidance, guided_network
+
+
+class FixedBatch:
+    """Stands in for a keeper of CUDA graphs, which take the batch that they were lent for alone."""
+
+    def __init__(self):
+        self.replayed = []
+
+    @contextmanager
+    def lend(self, denoiser, sample):
+        def replay(x, step):
+            assert x.shape == sample.shape
+            self.replayed.append((step, len(x)))
+            return denoiser(x, step)
+
+        yield replay
+
+
+@torch.no_grad()
+def test_guided_and_unguided_steps_each_replay_a_graph_of_their_own_batch():
+    unet, graphs = aquarius.build_unet(**TINY_UNET).eval(), {1: FixedBatch(), 2: FixedBatch()}
+    x, context, timesteps = torch.randn(3, 4, 4, 4), torch.randn(2, 3, 5, 32), [900, 500, 100]
+    guidance = Guidance(4, (400, 600))
+    with guided_network(unet, guidance, timesteps, x, context, None, graphs) as network:
+        for step, (t, scale) in enumerate(zip(timesteps, [1, 4, 1], strict=True)):
+            wanted, unwanted = (unet(x, t, text).sample for text in context)
+            expected = unwanted + scale * (wanted - unwanted)
+            torch.testing.assert_close(network(x, step), expected, rtol=0, atol=1e-4)
+    assert [graphs[1].replayed, graphs[2].replayed] == [[(0, 3), (2, 3)], [(1, 6)]]
