@@ -126,9 +126,10 @@ def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
         "--low-memory", action="store_true", help="decode in tiles, on a two-bit backend"
     )
 
-    evaluate = _run_arguments(add("eval", "prompt agreement on labelled data, or else clip_ratio"))
+    evaluate = _run_arguments(add("eval", "score a model's samples, and write an HTML report"))
     evaluate.add_argument("--data", metavar="PATH", help="in place of the run's own")
     evaluate.add_argument("--count", type=_count, metavar="N", help="images to generate")
+    evaluate.add_argument("--feature-model", metavar="NAME", help="a hub name or a folder")
     evaluate.add_argument("--clip-model", metavar="NAME", help="a hub name or a folder")
     evaluate.add_argument("--out", type=_path, metavar="DIR", help="the folder for the report")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")

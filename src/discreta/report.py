@@ -29,6 +29,8 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; max-width: 62rem; m
 h2 { margin: 2rem 0 .25rem; border-bottom: 1px solid #d8dee4 }
 p { color: #57606a; margin: .25rem 0 .75rem }
 img { max-width: 100% }
+figure { display: inline-block; vertical-align: top; margin: 0 1rem .75rem 0; font-size: 13px }
+figcaption { width: 0; min-width: 100%; overflow-wrap: anywhere; white-space: pre-line }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .9rem; text-align: right; border-bottom: 1px solid #eaeef2 }
 th:first-child, td:first-child { text-align: left; white-space: pre-wrap }
@@ -39,7 +41,9 @@ th:first-child, td:first-child { text-align: left; white-space: pre-wrap }
 {% for row in part.table[1:] %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}</table>{% endif %}
 {% if part.png %}<img alt="{{ part.heading }}" src="data:image/png;base64,{{ encode(part.png) }}">
-{% endif %}{% endfor %}</body></html>
+{% endif %}{% for caption, png in part.figures %}<figure>
+<img alt="" src="data:image/png;base64,{{ encode(png) }}"><figcaption>{{ caption }}</figcaption>
+</figure>{% endfor %}{% endfor %}</body></html>
 """
 _SIGNATURE = b"color: #1f2328; max-width: 62rem"  # in every page that any release has written
 _MOST_BYTES = 2**28
@@ -57,6 +61,8 @@ class Part:
     table: Sequence[Sequence[object]] = ()
     """Rows, of which the first is the header."""
     png: bytes = b""
+    figures: Sequence[tuple[str, bytes]] = ()
+    """Small PNGs after their captions, which stand side by side."""
 
 
 def check_report_folder(folder: Path, pictures: Sequence[str]) -> None:

@@ -236,7 +236,7 @@ def test_eval_prints_one_json_object(aquarius_run, cli, device):
     metrics = json.loads(cli("aquarius", "eval", *arguments)[1])
     assert (metrics["count"], metrics["judge_accuracy"], metrics["split"]) == (9, 1, "validation")
     assert 0 <= metrics["prompt_agreement"] <= 1
-    assert Path("report/report.html").read_text().count('src="data:image/png') == 2
+    assert Path("report/report.html").read_text().count('src="data:image/png') == 2 + 3
 
 
 @pytest.mark.cuda

@@ -11,8 +11,9 @@ from typing import Any
 from discreta.aquarius import backends
 from discreta.aquarius.config import Config
 from discreta.aquarius.evaluation.duration import seconds_a_step
+from discreta.aquarius.evaluation.finished import evaluate
 from discreta.aquarius.evaluation.report import write_results
-from discreta.aquarius.evaluation.scoring import evaluate, generate_each
+from discreta.aquarius.evaluation.scoring import generate_each
 from discreta.aquarius.pipeline import AquariusPipeline, EncodedPrompts, picture_size
 from discreta.aquarius.run import workflow
 from discreta.aquarius.storage.model_file import PACKED
@@ -73,15 +74,17 @@ def eval_(arguments: Namespace) -> None:
     pipeline = AquariusPipeline.from_pretrained(
         arguments.run, arguments.backend, device=arguments.device
     )
-    metrics, images, prompts = evaluate(
+    found = evaluate(
         pipeline,
         arguments.data,
         arguments.count,
         arguments.clip_model,
+        arguments.feature_model,
         **_sampling_options(arguments),
     )
-    run = enclosing_run(arguments.run)
-    write_results(report, images, prompts, read_rows(run) if run else [], metrics)
+    run, metrics = enclosing_run(arguments.run), found.metrics
+    history = read_rows(run) if run else []
+    write_results(report, found.images, found.prompts, history, metrics, found.neighbours)
     print_results(metrics, "\n".join(_summary(metrics)), report, arguments.json)
 
 
@@ -151,6 +154,12 @@ def _summary(metrics: Mapping[str, Any]) -> Iterator[str]:
             yield f"on classes kept out of training: {share:.1%} of {size}"
         accuracy = metrics["judge_accuracy"]
         yield f"the judge is right on {accuracy:.1%} of real {metrics['split']} images"
+    if "kernel_distance" in metrics:
+        value, low, high, size, split = (
+            metrics[f"kernel_distance{end}"] for end in ("", "_low", "_high", "_count", "_split")
+        )
+        real = f"{size:,} real images" + ("" if split == "all" else f" of the {split} split")
+        yield f"kernel_distance {value:.3g} (95% interval {low:.3g} to {high:.3g}), to {real}"
     if "clip_ratio" in metrics:
         ratio, low, high = (metrics[f"clip_ratio{end}"] for end in ("", "_low", "_high"))
         split = metrics.get("split", "validation")

@@ -15,6 +15,7 @@ from discreta.training import config as common
 
 SEEDED = "seeded"
 MAX_SIDE = 4096
+_FEATURE_MODEL = "facebook/dinov2-small"
 Channels = Annotated[int, Field(ge=1)]
 Timestep = Annotated[int, Field(ge=0, lt=TRAIN_STEPS)]
 
@@ -155,9 +156,11 @@ class EvaluationSection(Section):
     prompts: list[str] = Field(default_factory=list)
     """For the sample grids. By default the classes, or some validation captions."""
     count: int = Field(200, ge=1)
-    """Images generated for prompt agreement."""
+    """Images generated for prompt agreement, or at most for kernel_distance."""
     backend: Literal["auto", "dense", "int4", "int8", "native", "unpack"] = "auto"
     """The backend for the samples at the end of training."""
+    feature_model: str = _FEATURE_MODEL
+    """For kernel_distance: an image model of transformers, by hub name or folder."""
     clip_model: str = "openai/clip-vit-base-patch32"
     """For clip_ratio, by hub name or folder."""
     clip_captions: int = Field(100, ge=2)
@@ -186,6 +189,7 @@ class Config(common.RunConfig):
     recipes: ClassVar[str] = "aquarius"
     absent: ClassVar[Mapping[str, Any]] = {
         "data.pixel_range": None,
+        "evaluation.feature_model": _FEATURE_MODEL,
         "sampling.guidance_interval": EVERY_TIMESTEP,
         "sampling.solver": "ddim",
         "train.minutes": None,

@@ -57,6 +57,7 @@ def test_the_latent_path_trains_tracks_clip_moves_and_decodes_in_tiles(captioned
         "train.steps": 3,
     }
     keys |= {"evaluation.track_clip": True, "evaluation.clip_model": "clip"}
+    keys |= {"evaluation.feature_model": "./absent"}
     run = aquarius.train(aquarius_config("run", captioned, keys))
     last = read_rows(run)[-1]
     assert last["clip_ratio_low"] <= last["clip_ratio"] <= last["clip_ratio_high"]

@@ -1,4 +1,4 @@
-"""Judges of generated images: a classifier fitted on real ones, and CLIP."""
+"""Judges of generated images: a classifier fitted on real ones, a backbone, and CLIP."""
 
 from collections.abc import Sequence
 
@@ -14,6 +14,7 @@ from discreta.aquarius.encoders.sources import Source
 from discreta.aquarius.evaluation.metrics import clip_ratio
 from discreta.console import progress
 from discreta.data.labelled import Labelled
+from discreta.errors import DiscretaError, first_line
 
 _MOST_IMAGES, _MOST_SIDE, _BATCH, _EPOCHS = 20_000, 32, 64, 4
 
@@ -66,6 +67,36 @@ def _stage(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
         nn.BatchNorm2d(outputs),
         nn.ReLU(),
     ]
+
+
+class FeatureJudge:
+    """The pooled features of a pretrained image model, such as DINOv2."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        source, blank = Source.find("feature model", name), Image.new("RGB", (32, 32))
+        self.processor = source.load(transformers.AutoImageProcessor)
+        self.model = source.load_weights(transformers.AutoModel, dtype=torch.float32).to(device)
+        try:
+            self.size = np.shape(self.processor(images=[blank])["pixel_values"][0])[:0:-1]
+            self([blank])
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise DiscretaError(
+                f"the feature model '{name}' gives no pooled features of an image "
+                f"({first_line(error)}); name one such as facebook/dinov2-small"
+            ) from error
+
+    @torch.no_grad()
+    def __call__(self, images: Sequence[Image.Image]) -> np.ndarray:
+        """Return features [N, D] of the whole images. The processor would cut their borders off."""
+        features, options = [], {"do_resize": False, "do_center_crop": False}
+        for start in progress(range(0, len(images), 8), "computing features"):
+            batch = [
+                i.resize(self.size, Image.Resampling.BICUBIC) for i in images[start : start + 8]
+            ]
+            pixels = self.processor(images=batch, return_tensors="pt", **options)["pixel_values"]
+            output = self.model(pixel_values=pixels.to(self.model.device))
+            features.append(output.pooler_output.flatten(1).cpu())
+        return torch.cat(features).numpy().astype(float)
 
 
 class ClipJudge:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 SATURATION_WINDOW = 8
+FEWEST_PAIRS = 3
 
 
 def clip_ratio(generated: np.ndarray, real: np.ndarray, resamples: int = 1000) -> dict[str, float]:
@@ -47,3 +48,29 @@ def frechet_distance(first: np.ndarray, second: np.ndarray) -> float:
     root_trace = np.sqrt(np.linalg.eigvals(a @ b).real.clip(0)).sum()
     shift = np.square(first.mean(0) - second.mean(0)).sum()
     return float(shift + a.trace() + b.trace() - 2 * root_trace)
+
+
+def kernel_distance(generated: np.ndarray, real: np.ndarray) -> dict[str, float]:
+    """Return KID (Bińkowski et al., 2018), with a 95% jackknife interval, from features [N, D].
+
+    It is the squared maximum mean discrepancy under the kernel (x·y / D + 1)³. Row i of both sets
+    may come from one caption, so a row is never compared with its partner: that would be a bias.
+    """
+    from scipy.special import stdtrit  # `sample` does without scipy
+
+    count, width = real.shape
+
+    def kernel(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return (x @ y.T / width + 1) ** 3
+
+    across = kernel(generated, real)
+    terms = kernel(generated, generated) + kernel(real, real) - across - across.T
+    rows = terms.sum(1) - terms.diagonal()
+    distance = rows.sum() / (count * (count - 1))
+    without_each = (rows.sum() - 2 * rows) / ((count - 1) * (count - 2))
+    margin = stdtrit(count - 1, 0.975) * np.sqrt((count - 1) * without_each.var())
+    return {
+        "kernel_distance": float(distance),
+        "kernel_distance_low": float(distance - margin),
+        "kernel_distance_high": float(distance + margin),
+    }

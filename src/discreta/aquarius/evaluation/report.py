@@ -1,5 +1,6 @@
 """Aquarius's sample grids and HTML report."""
 
+import io
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from PIL import Image
 
+from discreta.aquarius.evaluation.copying import Neighbours
 from discreta.files import write_json
 from discreta.report import Part, new_figure, plotting, to_png, write_png, write_report
 from discreta.training.task import Row
@@ -22,6 +24,7 @@ _CURVES = {
     "lr": "learning rate",
 }
 _MOST_GRIDS = 8
+_SHOWN_SIDE, _MOST_SHOWN_SIDE, _GAP = 96, 224, 4
 
 
 def write_grid(path: Path, images: Sequence[Image.Image], prompts: Sequence[str]) -> None:
@@ -46,14 +49,19 @@ def write_results(
     prompts: Sequence[str],
     history: Sequence[Row],
     metrics: Mapping[str, Any],
+    neighbours: Neighbours | None,
 ) -> None:
     write_grid(folder / "samples.png", images, prompts)
     write_json(folder / "metrics.json", metrics)
-    write_run_report(folder, history, metrics)
+    copying = [_nearest_images(images, prompts, neighbours)] if neighbours else []
+    write_run_report(folder, history, metrics, copying)
 
 
 def write_run_report(
-    folder: Path, history: Sequence[Row], metrics: Mapping[str, Any] | None = None
+    folder: Path,
+    history: Sequence[Row],
+    metrics: Mapping[str, Any] | None = None,
+    further: Sequence[Part] = (),
 ) -> None:
     """Write `report.html` from the log, the metrics if any, and the grids that are in `folder`."""
     parts = []
@@ -63,6 +71,7 @@ def write_run_report(
         parts.append(
             Part("Samples", "From the packed model.", png=(folder / "samples.png").read_bytes())
         )
+    parts += further
     if history:
         with plotting():
             parts.append(Part("Curves", _saturation(history), png=_curves(history)))
@@ -71,6 +80,40 @@ def write_run_report(
         heading = f"Step {int(grid.stem.removeprefix('step-')):,}"
         parts.append(Part(heading, "The averaged weights, on fixed seeds.", png=grid.read_bytes()))
     write_report(folder / "report.html", "Aquarius", parts)
+
+
+def _nearest_images(
+    images: Sequence[Image.Image], prompts: Sequence[str], found: Neighbours
+) -> Part:
+    among = f"{found.searched:,}" + (f" of the {found.total:,}" * (found.searched < found.total))
+    text = (
+        f"Each sample is on the left, and the nearest of {among} training images on its right. "
+        "The distance is the root mean square difference of their pixels, out of 255. For real "
+        f"images that were held out, its median is {found.usual_distance:.1f}; "
+        "a sample that is much nearer than that may be a copy."
+    )
+    figures = [
+        (
+            f"{textwrap.shorten(prompt, 120, placeholder='…')}\ndistance {far:.1f}",
+            _pair(ours, theirs),
+        )
+        for prompt, ours, theirs, far in zip(
+            prompts, images, found.images, found.distances, strict=True
+        )
+    ]
+    return Part("Nearest training images", text, figures=figures)
+
+
+def _pair(left: Image.Image, right: Image.Image) -> bytes:
+    side = max(left.size)
+    zoom = max(_SHOWN_SIDE // side, min(1, _MOST_SHOWN_SIDE / side))
+    width, height = (max(1, round(zoom * length)) for length in left.size)
+    method = Image.Resampling.NEAREST if zoom >= 1 else Image.Resampling.LANCZOS
+    pair, out = Image.new("RGB", (2 * width + _GAP, height), "white"), io.BytesIO()
+    pair.paste(left.resize((width, height), method))
+    pair.paste(right.resize((width, height), method), (width + _GAP, 0))
+    pair.save(out, "png")
+    return out.getvalue()
 
 
 def _saturation(history: Sequence[Row]) -> str:

@@ -7,19 +7,18 @@ import numpy as np
 import torch
 from PIL import Image
 
-from discreta.aquarius.config import Config, DataSection, EvaluationSection
-from discreta.aquarius.data.splits import Splits, make_splits
-from discreta.aquarius.evaluation.judges import ClipJudge, LabelJudge, some_of
-from discreta.aquarius.evaluation.metrics import frechet_distance
+from discreta.aquarius.config import DataSection, EvaluationSection
+from discreta.aquarius.data.splits import Splits
+from discreta.aquarius.evaluation.copying import fit
+from discreta.aquarius.evaluation.judges import ClipJudge, FeatureJudge, LabelJudge, some_of
+from discreta.aquarius.evaluation.metrics import FEWEST_PAIRS, frechet_distance, kernel_distance
 from discreta.aquarius.pipeline import AquariusPipeline, EncodedPrompts
-from discreta.config import as_stored
 from discreta.console import progress
 from discreta.data.captioned import Captioned, caption_for
 from discreta.data.labelled import Labelled
 from discreta.errors import DiscretaError
-from discreta.training.evaluating import splits_as_trained
 
-_GRID_MOST, _GRID_CAPTIONS = 30, 8
+GRID_MOST, _GRID_CAPTIONS = 30, 8
 
 
 def generate(*arguments: Any, **options: Any) -> list[Image.Image]:
@@ -44,7 +43,7 @@ def generate_each(
         yield from pipeline(prompts[batch], generator=seeds, **options).images
 
 
-def _class_prompts(classes: Sequence[str], data: DataSection) -> list[str]:
+def class_prompts(classes: Sequence[str], data: DataSection) -> list[str]:
     return [caption_for(name, data.caption_template) for name in classes]
 
 
@@ -52,7 +51,7 @@ def grid_prompts(settings: EvaluationSection, data: DataSection, splits: Splits)
     if settings.prompts:
         return settings.prompts
     if splits.labelled:
-        return _class_prompts(splits.labelled[0].classes[:_GRID_MOST], data)
+        return class_prompts(splits.labelled[0].classes[:GRID_MOST], data)
     return [captions[0] for captions in splits.validation.captions[:_GRID_CAPTIONS]]
 
 
@@ -67,7 +66,7 @@ def prompt_agreement(
     """Generate `count` images, of each class in turn; return how they fare, and the images."""
     classes = held_out.classes
     wanted = np.arange(count) % len(classes)
-    prompts = _class_prompts(classes[:count], data)
+    prompts = class_prompts(classes[:count], data)
     images = generate(pipeline, pipeline.encode_prompt(prompts), wanted.tolist(), **options)
     held_out = some_of(held_out, 10_000)
     judged, features = judge(images)
@@ -86,38 +85,25 @@ def prompt_agreement(
     return metrics, images
 
 
-def evaluate(
-    pipeline: AquariusPipeline,
-    data: str | None = None,
-    count: int | None = None,
-    clip_model: str | None = None,
-    **options: Any,
-) -> tuple[dict[str, Any], list[Image.Image], list[str]]:
-    """Return a packed model's metrics on `data` or its own, and some images with their prompts."""
-    training = pipeline.unet.file.training
-    config = Config(**as_stored(Config, training.get("config", {})))
-    if data:
-        config = config.updated({"data.path": data, "data.unseen_classes": []})
-        splits = make_splits(config).whole()
-    else:
-        fingerprint = training.get("data_fingerprint")
-        splits = splits_as_trained(lambda: make_splits(config), fingerprint, config.data.path)
-    settings = config.evaluation
-    if splits.labelled and not clip_model:
-        real, held_out = splits.labelled
-        judge = LabelJudge(real, pipeline.settings.height, pipeline.device)
-        count = count or settings.count
-        measured, images = prompt_agreement(
-            pipeline, judge, held_out, config.data, count, **options
-        )
-        prompts = _class_prompts(real.classes, config.data)
-    else:
-        count = count or settings.clip_captions
-        test = ClipTest(pipeline, splits.final, clip_model or settings.clip_model, count)
-        (measured, images), prompts = test(pipeline, **options), test.captions
-    metrics = {"backend": pipeline.unet.backend, "split": splits.final_name, "count": len(images)}
-    shown = min(_GRID_MOST, len(images), len(prompts))
-    return metrics | measured, images[:shown], prompts[:shown]
+class KernelTest:
+    """kernel_distance between a fixed choice of images and the samples of their first captions."""
+
+    def __init__(self, pipeline: AquariusPipeline, data: Captioned, model: str, count: int) -> None:
+        chosen = _shuffled(data)[:count]
+        if len(chosen) < FEWEST_PAIRS:
+            raise DiscretaError(
+                f"kernel_distance needs {FEWEST_PAIRS} or more images, and has {len(chosen)}"
+            )
+        self.judge = FeatureJudge(model, pipeline.device)
+        self.captions = [data.captions[i][0] for i in chosen]
+        # Detail that is finer than the model's pixels would count against it.
+        size = pipeline.settings.width, pipeline.settings.height
+        self.real = [fit(data.images.load(int(data.rows[i])), size) for i in chosen]
+        self.prompts = pipeline.encode_prompt(self.captions)
+
+    def score(self, images: Sequence[Image.Image]) -> dict[str, float]:
+        distance = kernel_distance(self.judge(images), self.judge(self.real))
+        return distance | {"kernel_distance_count": len(images)}
 
 
 class ClipTest:
@@ -125,16 +111,22 @@ class ClipTest:
 
     def __init__(self, pipeline: AquariusPipeline, data: Captioned, model: str, count: int) -> None:
         self.judge = ClipJudge(model, pipeline.device)
-        shuffled = np.random.default_rng(0).permutation(len(data))
-        chosen = list({data.captions[i][0]: data.rows[i] for i in shuffled}.items())[:count]
+        chosen = list({data.captions[i][0]: data.rows[i] for i in _shuffled(data)}.items())[:count]
         if len(chosen) < 2:
             raise DiscretaError("clip_ratio needs two or more different captions to compare")
         self.captions = [caption for caption, _ in chosen]
         self.real = [data.images.load(int(row)) for _, row in chosen]
         self.prompts = pipeline.encode_prompt(self.captions)
 
+    def score(self, images: Sequence[Image.Image]) -> dict[str, float]:
+        return self.judge(images, self.real, self.captions)
+
     def __call__(
         self, pipeline: AquariusPipeline, **options: Any
     ) -> tuple[dict[str, Any], list[Image.Image]]:
         images = generate(pipeline, self.prompts, **options)
-        return self.judge(images, self.real, self.captions), images
+        return self.score(images), images
+
+
+def _shuffled(data: Captioned) -> np.ndarray:
+    return np.random.default_rng(0).permutation(len(data))

@@ -13,6 +13,7 @@ from discreta.aquarius.config import Config
 from discreta.aquarius.data.batches import CachedBatches
 from discreta.aquarius.data.encoded import encode
 from discreta.aquarius.data.splits import Splits
+from discreta.aquarius.evaluation.copying import find_neighbours
 from discreta.aquarius.evaluation.judges import LabelJudge
 from discreta.aquarius.evaluation.report import write_results
 from discreta.aquarius.evaluation.scoring import generate, grid_prompts, prompt_agreement
@@ -148,4 +149,5 @@ def _sample_and_report(run: Path, config: Config, splits: Splits) -> None:
             pipeline, judge, held_out, config.data, config.evaluation.count
         )
         metrics |= {"split": splits.final_name, **measured}
-    write_results(run / "report", images, prompts, history, metrics)
+    neighbours = find_neighbours(images, splits.train, splits.final)
+    write_results(run / "report", images, prompts, history, metrics, neighbours)
