@@ -20,6 +20,13 @@ from discreta.training.checkpoints import Checkpoint, Checkpoints
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 TINY_UNET = {"block_out_channels": (32, 64), "cross_attention_dim": 32, "layers_per_block": 1}
+TINY_DDPM = {
+    "sample_size": 8,
+    "block_out_channels": (32, 64),
+    "down_block_types": ("DownBlock2D", "AttnDownBlock2D"),
+    "up_block_types": ("AttnUpBlock2D", "UpBlock2D"),
+    "layers_per_block": 1,
+}
 CAPTIONS = {f"p{i}.png": [f"picture {i}, café", f"a {i % 3} thing"] for i in range(6)}
 
 

@@ -4,9 +4,10 @@ from discreta.aquarius.config import Config
 from discreta.aquarius.diffusion.unet import build_unet
 from discreta.aquarius.lowbit.packing import pack_base3, unpack_base3
 from discreta.aquarius.lowbit.quantizer import fake_quantize, quantize
+from discreta.aquarius.lowbit.selection import make_lowbit
 from discreta.aquarius.pipeline import AquariusPipeline
 from discreta.aquarius.run.workflow import train
-from discreta.aquarius.storage.packed_unet import load_packed, save_packed
+from discreta.aquarius.storage.packed_model import load_packed, save_packed
 
 __all__ = [
     "AquariusPipeline",
@@ -14,6 +15,7 @@ __all__ = [
     "build_unet",
     "fake_quantize",
     "load_packed",
+    "make_lowbit",
     "pack_base3",
     "quantize",
     "save_packed",

@@ -26,7 +26,7 @@ from discreta.aquarius.encoders.codec import Codec, VaeCodec, load_codec, to_ima
 from discreta.aquarius.encoders.text import TextEncoder
 from discreta.aquarius.storage.components import Components
 from discreta.aquarius.storage.model_file import ModelFile, find_model_file
-from discreta.aquarius.storage.packed_unet import PackedUNet, as_model_file
+from discreta.aquarius.storage.packed_model import PackedModel, as_model_file
 from discreta.console import progress, warn
 from discreta.devices import resolve_device
 from discreta.errors import DiscretaError
@@ -70,7 +70,7 @@ class AquariusPipeline(DiffusionPipeline):
                 f"encoders give {text_encoder.width} and {codec.channels}"
             )
         self.unet, self.text_encoder, self.codec, self.parts = unet, text_encoder, codec, parts
-        self.cuda_graphs = isinstance(unet, PackedUNet)
+        self.cuda_graphs = isinstance(unet, PackedModel)
         self._accelerate_decoder()
         self._graphs = {1: GraphKeeper(), 2: GraphKeeper()}
         self._progress_bar_config: dict[str, Any] = {}
@@ -94,7 +94,7 @@ class AquariusPipeline(DiffusionPipeline):
         target, location = resolve_device(device), find_model_file(path)
         file = ModelFile.read(location)
         parts = Components.find(file, location, text_encoder=text_encoder, vae=vae)
-        unet = PackedUNet.build(file, backend, target, dtype or torch_dtype)
+        unet = PackedModel.build(file, backend, target, dtype or torch_dtype)
         text = TextEncoder(parts.sources["text_encoder"], parts.settings.text, target)
         codec = load_codec(parts.sources.get("vae"), parts.settings.latents.patch, target)
         return cls(unet, text, codec, parts)
@@ -231,7 +231,7 @@ class AquariusPipeline(DiffusionPipeline):
         return ImagePipelineOutput(images=images) if return_dict else (images,)
 
     def _accelerate_decoder(self) -> None:
-        if self.vae is not None and isinstance(self.unet, PackedUNet):
+        if self.vae is not None and isinstance(self.unet, PackedModel):
             self.unet.accelerate(self.vae.decoder)
 
     def _guidance(

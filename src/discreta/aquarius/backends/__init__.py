@@ -27,6 +27,8 @@ class Backend:
     """The type that it is fastest in, if that is not the device's."""
     fuse: Callable[[nn.Module], None] | None = None
     """Replaces whole blocks of a model whose layers are built, or of the VAE that goes with it."""
+    unfuse: Callable[[nn.Module], None] | None = None
+    """Puts the stock blocks back."""
 
 
 BACKENDS = {
@@ -34,7 +36,7 @@ BACKENDS = {
     # On the CPU as well, the int4 kernel is vectorised for bfloat16 alone.
     "int4": Backend(int4.obstacle, int4.build, torch.bfloat16),
     "int8": Backend(int8.obstacle, int8.build),
-    "native": Backend(native.obstacle, native.build, torch.float32, native.fuse),
+    "native": Backend(native.obstacle, native.build, torch.float32, native.fuse, native.unfuse),
     "unpack": Backend(unpack.obstacle, unpack.build),
 }
 _PREFERRED = ("native", "int8", "unpack", "dense")
@@ -48,15 +50,24 @@ class Choice:
     """Why "auto" did not take the backend that this device would run best."""
 
 
-def choose(name: str, mode: str, device: torch.device, dtype: torch.dtype | None) -> Choice:
-    """Return the backend to use and the type to compute in, or raise if it cannot run."""
+def choose(
+    name: str,
+    mode: str,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    usual: torch.dtype | None = None,
+) -> Choice:
+    """Return the backend to use and the type to compute in, or raise if it cannot run.
+
+    Without `dtype`, that is the backend's own type, or else `usual`, or else the device's fastest.
+    """
     if name != "auto" and name not in BACKENDS:
         raise DiscretaError(f"unknown backend '{name}'; choose auto, {', '.join(BACKENDS)}")
     if dtype and dtype not in PRECISIONS.values():
         raise DiscretaError(f"a packed model computes in float32, bfloat16 or float16, not {dtype}")
 
     def type_of(key: str) -> torch.dtype:
-        return dtype or BACKENDS[key].dtype or fastest_dtype(device)
+        return dtype or BACKENDS[key].dtype or usual or fastest_dtype(device)
 
     def obstacle(key: str) -> str | None:
         if mode == "float" and key != "dense":

@@ -21,7 +21,11 @@ class PackedLayer(nn.Module):
         self.is_conv = isinstance(layer, nn.Conv2d)
         if isinstance(layer, nn.Conv2d):
             self.stride, self.dilation = list(layer.stride), list(layer.dilation)
-            self.padding = [int(side) for side in layer.padding]
+            self.padding = list(layer._reversed_padding_repeated_twice[::-2])  # of "same" too
+            self.in_channels, self.out_channels = layer.in_channels, layer.out_channels
+            self.kernel_size = layer.kernel_size
+        else:
+            self.in_features, self.out_features = layer.in_features, layer.out_features
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
         """Apply the layer with a dense `weight`."""

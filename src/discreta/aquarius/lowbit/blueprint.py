@@ -6,23 +6,30 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from discreta.aquarius.lowbit.layers import Layer, make_low_bit, weight_layers
 from discreta.aquarius.lowbit.quantizer import MODES
-from discreta.errors import DiscretaError
+from discreta.aquarius.lowbit.selection import MAX_GROUP_SIZE, swappable
+from discreta.errors import DiscretaError, first_few
+
+MAX_TENSORS = 10_000  # Stable Diffusion XL's UNet has 1,680
 
 
 @dataclass(frozen=True)
 class Family:
     """A class of model, and the roles of its layers. A role names any part of a layer's path."""
 
-    model_class: Callable[..., Any]
+    model_class: Callable[..., Any] | None
+    """None for a module that only its owner's code can build."""
     check_config: Callable[[Mapping[str, Any]], None]
     """Raises for a config that is past the limits."""
     full_precision: frozenset[str]
-    """The layers that are never low-bit."""
+    """The layers that are not low-bit, unless a blueprint lists them."""
     compactable: frozenset[str]
     """Those of them that lose next to nothing in 8 bits."""
+    is_foreign: bool = False
+    """Whether it is none of Aquarius's own UNets, so that nothing is known of its `forward`."""
 
 
 @dataclass(frozen=True)
@@ -32,32 +39,67 @@ class Blueprint:
     """The keywords of the family's class."""
     mode: str = "ternary"
     group_size: int = 128
+    layers: dict[str, list[int]] | None = None
+    """The low-bit layers with their weights' shapes, if they are not the family's usual ones."""
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
             raise DiscretaError(f"unknown mode {self.mode!r}; choose {', '.join(MODES)}")
-        if not 1 <= self.group_size <= 2**16:
+        if not 1 <= self.group_size <= MAX_GROUP_SIZE:
             raise DiscretaError(f"a group has from 1 to 65,536 weights, not {self.group_size}")
         self.family.check_config(self.config)
 
     def build(self) -> Any:
         """Return the model to train, with fresh latent weights."""
-        model = self.family.model_class(**self.config)
+        model = self._model_class()(**self.config)
         make_low_bit(model, self.low_bit(model), self.mode, self.group_size)
         return model
 
-    def skeleton(self, subclass: Callable[..., Any] | None = None) -> Any:
+    def skeleton(self) -> Any:
         """Return the model with plain layers, on the meta device, where it takes no memory."""
-        with torch.device("meta"):
-            return (subclass or self.family.model_class)(**self.config)
+        with torch.device("meta"), _Hollow():
+            return self._model_class()(**self.config)
+
+    def shell(self, subclass: Callable[..., Any] | None = None) -> Any:
+        """Return a skeleton whose tables are real: position embeddings, say, which no file has."""
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"), _Hollow():
+            return (subclass or self._model_class())(**self.config)
 
     def low_bit(self, model: nn.Module) -> dict[str, Layer]:
         """Return the layers of `model` whose weights are, or are to be, low-bit."""
-        return {
-            name: layer
-            for name, layer in weight_layers(model).items()
-            if self.mode != "float" and self.family.full_precision.isdisjoint(name.split("."))
-        }
+        if self.mode == "float":
+            return {}
+        found = swappable(model) if self.family.is_foreign or self.layers else weight_layers(model)
+        if self.layers is None:
+            kept = self.family.full_precision
+            return {name: m for name, m in found.items() if kept.isdisjoint(name.split("."))}
+        shapes = {name: list(layer.weight.shape) for name, layer in found.items()}
+        if wrong := [name for name in self.layers if shapes.get(name) != self.layers[name]]:
+            raise DiscretaError(
+                f"low-bit layers are missing, misshapen or not plain: {first_few(wrong, 3)}"
+            )
+        return {name: found[name] for name in self.layers}
 
     def is_compactable(self, key: str) -> bool:
         return not self.family.compactable.isdisjoint(key.split("."))
+
+    def _model_class(self) -> Callable[..., Any]:
+        if self.family.model_class is None:
+            raise DiscretaError(
+                "this file holds a module that is no model of diffusers, and a file names no other "
+                "code; build the module, and pass it as load_packed(path, into=module)"
+            )
+        return self.family.model_class
+
+
+class _Hollow(TorchFunctionMode):
+    """Puts on the meta device what `torch.empty` makes, which is how layers make their weights."""
+
+    count = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.empty:
+            self.count, kwargs = self.count + 1, {**(kwargs or {}), "device": "meta"}
+        if self.count > MAX_TENSORS:
+            raise DiscretaError(f"the model is beyond the limit of {MAX_TENSORS:,} tensors")
+        return func(*args, **(kwargs or {}))

@@ -15,7 +15,7 @@ from discreta.aquarius.encoders.sources import Source
 from discreta.aquarius.encoders.text import TextEncoder, write_seeded_encoder
 from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.storage.components import Components, naming
-from discreta.aquarius.storage.model_file import blueprint_header
+from discreta.aquarius.storage.families import blueprint_header
 from discreta.aquarius.storage.stored import StoredModel
 from discreta.data.captioned import Captioned, caption_for
 from discreta.data.images import typical_side

@@ -8,15 +8,22 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from discreta.aquarius.diffusion.unet import UNET, describe
+from discreta.aquarius.backends.base import PackedLayer
+from discreta.aquarius.diffusion.unet import UNET
 from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.lowbit.packing import pack_base3, pack_signs, unpack_base3, unpack_signs
 from discreta.aquarius.lowbit.quantizer import Quantized, quantize
+from discreta.aquarius.storage.families import (
+    blueprint_header,
+    blueprint_of,
+    check_tables,
+    take_blueprint,
+)
 from discreta.errors import DiscretaError, first_few, first_line
 from discreta.files import PathLike, existing
 from discreta.tensor_file import Format
 
-PACKED = Format("discreta.aquarius", 1)
+PACKED = Format("discreta.aquarius", 2)
 FILE_NAME = "unet.safetensors"
 ATTACHED = "files/"  # the prefix of tensors that hold an encoder's files
 _CODES_PER_BYTE = {"ternary": 5, "binary": 8}
@@ -36,20 +43,27 @@ class ModelFile:
 
     @classmethod
     def from_unet(cls, unet: nn.Module) -> Self:
-        """Pack a UNet that holds latent weights."""
-        return cls.from_weights(describe(unet), unet.state_dict())
+        """Pack a UNet, or any other module, that holds latent weights."""
+        if any(isinstance(module, PackedLayer) for module in unet.modules()):
+            raise DiscretaError("a part of this module is packed already; save that part alone")
+        return cls.from_weights(blueprint_of(unet), stored_tensors(unet), unet)
 
     @classmethod
-    def from_weights(cls, blueprint: Blueprint, weights: Mapping[str, Tensor]) -> Self:
-        file, packed = cls(blueprint, {}), blueprint.low_bit(blueprint.skeleton())
+    def from_weights(
+        cls, blueprint: Blueprint, weights: Mapping[str, Tensor], model: nn.Module | None = None
+    ) -> Self:
+        """Pack the weights of `model`, which is by default the blueprint's own."""
+        model = blueprint.skeleton() if model is None else model
+        file, packed, types = cls(blueprint, {}), blueprint.low_bit(model), _stored_types(model)
         for key, weight in weights.items():
             name, _, kind = key.rpartition(".")
             if name in packed and kind == "weight":
                 file.store(name, quantize(weight, blueprint.mode, blueprint.group_size))
             else:
-                file.tensors[key] = weight.detach().to("cpu", torch.float16, copy=True)
-        file.check()
-        if bad := [key for key, tensor in file.tensors.items() if not tensor.isfinite().all()]:
+                file.tensors[key] = weight.detach().to("cpu", types.get(key), copy=True)
+        file.check(model)
+        halves = {key: t for key, t in file.tensors.items() if t.dtype == torch.float16}
+        if bad := [key for key, tensor in halves.items() if not tensor.isfinite().all()]:
             raise DiscretaError(
                 f"cannot pack weights that are not finite in fp16: {first_few(bad)}"
             )
@@ -58,22 +72,26 @@ class ModelFile:
     @classmethod
     def from_header(cls, header: Mapping[str, Any], tensors: dict[str, Tensor]) -> Self:
         rest = dict(header)
-        blueprint = Blueprint(UNET, rest.pop("unet"), rest.pop("mode"), rest.pop("group_size"))
-        return cls(blueprint, tensors, **rest)
+        return cls(take_blueprint(rest), tensors, **rest)
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Return a file, checked against the model that it declares if it can declare one."""
         tensors, header = PACKED.read(path)
         try:
             file = cls.from_header(header, tensors)
-            file.check()
-        except (DiscretaError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+            if file.blueprint.family.model_class:
+                file.check()
+        except Exception as error:  # a model's class may raise anything for a bad config
             raise DiscretaError(f"{path}: not a sound model: {first_line(error)}") from error
         return file
 
     def write(self, path: Path) -> None:
+        """Write the lowest version that can describe the model, which earlier releases open."""
         rest = {"compact": self.compact, "pipeline": self.pipeline, "training": self.training}
-        PACKED.write(path, self.tensors, blueprint_header(self.blueprint) | rest)
+        is_first = self.blueprint.family is UNET and self.blueprint.layers is None
+        written = replace(PACKED, version=1) if is_first else PACKED
+        written.write(path, self.tensors, blueprint_header(self.blueprint) | rest)
 
     @property
     def mode(self) -> str:
@@ -99,7 +117,7 @@ class ModelFile:
     def latent_weights(self) -> dict[str, Tensor]:
         """Return weights to train on from, which pack to this file again."""
         weights = {}
-        for key, tensor in self.blueprint.skeleton().state_dict().items():
+        for key, tensor in stored_tensors(self.blueprint.skeleton()).items():
             if key in self.tensors:
                 weights[key] = self.unquantized(key).float()
             else:
@@ -111,29 +129,35 @@ class ModelFile:
 
     def compacted(self) -> Self:
         """Return this model with the time-embedding path in 8 bits, and a scale for each row."""
+        if self.compact:
+            return self
         tensors = dict(self.tensors)
         for key, tensor in self.tensors.items():
-            if not self.compact and tensor.ndim == 2 and self.blueprint.is_compactable(key):
+            if self._is_compactable(key, tensor.ndim, tensor.dtype):
                 scales = (tensor.float().abs().amax(1) / 127).clamp_min(1e-12)
                 tensors[key] = (tensor / scales[:, None]).round().to(torch.int8)
                 tensors[f"{key}_scales"] = scales
+        if len(tensors) == len(self.tensors):
+            raise DiscretaError("compact is for a time embedding in 16 bits; this model has none")
         return replace(self, tensors=tensors, compact=True)
 
-    def check(self) -> None:
-        """Raise unless the tensors are exactly those that the declared UNet needs."""
-        skeleton, group_size = self.blueprint.skeleton(), self.blueprint.group_size
-        packed = {f"{name}.weight": name for name in self.blueprint.low_bit(skeleton)}
+    def check(self, model: nn.Module | None = None) -> None:
+        """Raise unless the tensors are exactly those that `model`, or the declared one, needs."""
+        if model is None:
+            check_tables(model := self.blueprint.skeleton())
+        group_size, types = self.blueprint.group_size, _stored_types(model)
+        packed = {f"{name}.weight": name for name in self.blueprint.low_bit(model)}
         needed: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {}
-        for key, tensor in skeleton.state_dict().items():
+        for key, tensor in stored_tensors(model).items():
             if name := packed.get(key):
                 count = tensor.numel()
                 needed[f"{name}.codes"] = torch.uint8, (-(-count // _CODES_PER_BYTE[self.mode]),)
                 needed[f"{name}.scales"] = torch.float16, (-(-count // group_size),)
-            elif self.compact and tensor.ndim == 2 and self.blueprint.is_compactable(key):
+            elif self.compact and self._is_compactable(key, tensor.ndim, types[key]):
                 needed[key] = torch.int8, tuple(tensor.shape)
                 needed[f"{key}_scales"] = torch.float32, (len(tensor),)
             else:
-                needed[key] = torch.float16, tuple(tensor.shape)
+                needed[key] = types[key], tuple(tensor.shape)
         found = {
             key: (tensor.dtype, tuple(tensor.shape))
             for key, tensor in self.tensors.items()
@@ -142,10 +166,26 @@ class ModelFile:
         if wrong := sorted({key for key, _ in needed.items() ^ found.items()}):
             raise DiscretaError(f"tensors are missing, extra or misshapen: {first_few(wrong, 3)}")
 
+    def _is_compactable(self, key: str, axes: int, dtype: torch.dtype) -> bool:
+        return (axes, dtype) == (2, torch.float16) and self.blueprint.is_compactable(key)
 
-def blueprint_header(blueprint: Blueprint) -> dict[str, Any]:
-    """Return a blueprint as files and run records state it."""
-    return {"unet": blueprint.config, "mode": blueprint.mode, "group_size": blueprint.group_size}
+
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return a module's parameters and lasting buffers. One that is tied has its first name."""
+    state = model.state_dict()
+    if odd := [key for key, value in state.items() if not isinstance(value, Tensor)]:
+        raise DiscretaError(f"a packed file holds tensors alone, and not {first_few(odd, 3)}")
+    buffers = {key: buffer for key, buffer in model.named_buffers() if key in state}
+    return dict(model.named_parameters()) | buffers
+
+
+def _stored_types(model: nn.Module) -> dict[str, torch.dtype]:
+    """Buffers keep 32 bits: a batch norm's variance may be far outside the range of fp16."""
+    types = {}
+    for key, tensor in stored_tensors(model).items():
+        floating = torch.float16 if isinstance(tensor, nn.Parameter) else torch.float32
+        types[key] = floating if tensor.is_floating_point() else tensor.dtype
+    return types
 
 
 def find_model_file(path: PathLike) -> Path:

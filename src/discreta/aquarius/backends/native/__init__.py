@@ -32,5 +32,9 @@ def build(layer: Layer, weight: Quantized, dtype: torch.dtype) -> PackedLayer:
 
 
 def fuse(model: nn.Module) -> None:
-    blocks.swap_blocks(model, blocks.FusedResnet, blocks.FusedTransformer, blocks.HalfLinear)
-    blocks.swap_blocks(model, decoder.WinogradResnet, decoder.WinogradUpsample)
+    blocks.swap_blocks(model, blocks.FusedResnet, blocks.FusedTransformer, blocks.FusedAttention)
+    blocks.swap_blocks(model, blocks.HalfLinear, decoder.WinogradResnet, decoder.WinogradUpsample)
+
+
+def unfuse(model: nn.Module) -> None:
+    blocks.restore_blocks(model)

@@ -8,17 +8,18 @@ from typing import Any
 
 import torch
 from diffusers.models.activations import GEGLU
-from diffusers.models.attention_processor import AttnProcessor2_0
+from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.transformers.transformer_2d import Transformer2DModel
 from torch import Tensor, nn
 
-from discreta.aquarius.backends.base import HalfLayer
+from discreta.aquarius.backends.base import HalfLayer, PackedLayer
 from discreta.aquarius.backends.native import library, structs
 from discreta.aquarius.backends.native.attention import attend
 from discreta.aquarius.backends.native.layer import NativeLayer
 from discreta.aquarius.backends.native.structs import pointer
+from discreta.aquarius.lowbit.layers import Layer
 
 _FEW_ROWS = 32
 
@@ -37,10 +38,18 @@ class StandIn:
 
 
 def swap_blocks(model: nn.Module, *kinds: Any) -> None:
-    for name, block in list(model.named_modules()):
+    for name, block in list(model.named_modules())[1:]:
         for kind in kinds:
             if type(block) is kind.stock and kind.covers(block):
                 model.set_submodule(name, kind(block))
+
+
+def restore_blocks(model: nn.Module) -> None:
+    for name, block in list(model.named_modules()):
+        if isinstance(block, StandIn):
+            stock: nn.Module = object.__new__(block.stock)
+            vars(stock).update(vars(block))
+            model.set_submodule(name, stock)
 
 
 def is_plain_resnet(block: Any) -> bool:
@@ -93,6 +102,32 @@ class FusedResnet(StandIn, ResnetBlock2D):
         return self.conv2.multiply(self.conv2.round(hidden, self.norm2, silu=True), residual=skip)
 
 
+class FusedAttention(StandIn, Attention):
+    """The self-attention over pixels that unconditional UNets have."""
+
+    stock = Attention
+
+    @staticmethod
+    def covers(block: Any) -> bool:
+        extras = (block.spatial_norm, block.norm_q, block.norm_k, block.added_kv_proj_dim)
+        return (
+            block.group_norm is not None
+            and all(extra is None for extra in extras)
+            and (block.residual_connection, block.rescale_output_factor) == (True, 1)
+            and all(
+                isinstance(layer, NativeLayer)
+                for layer in (block.to_q, block.to_k, block.to_v, block.to_out[0])
+            )
+        )
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        others = (*args, *(value for key, value in kwargs.items() if key != "temb"))
+        is_usual = hidden_states.ndim == 4 and all(value is None for value in others)
+        if not is_usual or type(self.processor) is not AttnProcessor2_0:
+            return super().forward(hidden_states, *args, **kwargs)
+        return _attention(self, hidden_states.contiguous(), self.group_norm)
+
+
 class FusedTransformer(StandIn, Transformer2DModel):
     """Its tokens stay in the image's layout throughout, so nothing is transposed."""
 
@@ -100,7 +135,7 @@ class FusedTransformer(StandIn, Transformer2DModel):
 
     @staticmethod
     def covers(block: Any) -> bool:
-        layers = (m for m in block.modules() if hasattr(m, "shape") or isinstance(m, nn.Linear))
+        layers = (m for m in block.modules() if isinstance(m, PackedLayer | Layer))
         return (
             block.is_input_continuous
             and all(isinstance(layer, NativeLayer) for layer in layers)
@@ -148,7 +183,7 @@ class FusedTransformer(StandIn, Transformer2DModel):
 def _attention(
     layer: Any,
     x: Tensor,
-    norm: nn.LayerNorm,
+    norm: nn.GroupNorm | nn.LayerNorm,
     context: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:

@@ -1,0 +1,113 @@
+"""Making any module low-bit: which of its layers can be, and why the others cannot."""
+
+import dis
+import inspect
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import TypeVar
+
+from torch import nn
+
+from discreta.aquarius.lowbit.layers import Layer, LowBitConv2d, LowBitLinear, make_low_bit
+from discreta.errors import DiscretaError, first_few
+
+Module = TypeVar("Module", bound=nn.Module)
+MAX_GROUP_SIZE = 2**16
+_PLAIN = (nn.Linear, nn.Conv2d, LowBitLinear, LowBitConv2d)
+
+
+def make_lowbit(
+    module: Module, mode: str = "ternary", group_size: int = 128, skip: Iterable[str] = ()
+) -> Module:
+    """Swap the Linear and Conv2d layers of `module` for low-bit ones, in place, and return it.
+
+    Names and parameters stay the same. `skip` leaves out the layers whose path holds one of its
+    entries, such as "head", "blocks.0" or "*_proj". A warning lists those that cannot be swapped.
+    """
+    if mode not in ("ternary", "binary"):
+        raise DiscretaError(f"unknown mode {mode!r}; choose ternary or binary")
+    if not isinstance(group_size, int) or not 1 <= group_size <= MAX_GROUP_SIZE:
+        raise DiscretaError(f"a group has from 1 to 65,536 weights, not {group_size}")
+    if isinstance(module, Layer):
+        raise DiscretaError("a layer cannot be swapped in place; put it in an nn.Sequential")
+    patterns, found = [skip] if isinstance(skip, str) else list(skip), obstacles(module)
+    paths = [name for name, _ in module.named_modules()]
+    if unused := [p for p in patterns if not any(_holds(path, p) for path in paths)]:
+        raise DiscretaError(f"skip names no part of this module: {first_few(unused)}")
+    by_obstacle = defaultdict(list)
+    for name, obstacle in found.items():
+        if not any(_holds(name, pattern) for pattern in patterns):
+            by_obstacle[obstacle].append(name)
+    chosen = {name: module.get_submodule(name) for name in by_obstacle.pop(None, [])}
+    left = "; ".join(f"{', '.join(names)} ({why})" for why, names in by_obstacle.items())
+    if not chosen:
+        remark = f": {left}" if left else ""
+        raise DiscretaError(f"this module has no layer to make low-bit{remark}")
+    make_low_bit(module, chosen, mode, group_size)  # type: ignore[arg-type]
+    if left:
+        warnings.warn(f"these layers cannot be low-bit, and are left: {left}", stacklevel=2)
+    return module
+
+
+def swappable(model: nn.Module) -> dict[str, Layer]:
+    """Return the layers that another can stand in for, without the rest of the model noticing."""
+    names = [name for name, obstacle in obstacles(model).items() if obstacle is None]
+    return {name: model.get_submodule(name) for name in names}  # type: ignore[misc]
+
+
+def obstacles(model: nn.Module) -> dict[str, str | None]:
+    """Return, for each Linear and each convolution, why it cannot be low-bit, or None if it can."""
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    found: dict[str, str | None] = {}
+    for name, layer in model.named_modules():
+        if name and isinstance(layer, nn.Linear | nn.modules.conv._ConvNd):
+            parent, _, own = name.rpartition(".")
+            kind: type = type(model.get_submodule(parent))
+            if any(uses[id(weight)] > 1 for weight in layer.parameters()):
+                found[name] = "shared weights"
+            elif own in _read_directly(kind):
+                found[name] = "the parent reads the weight itself"
+            else:
+                found[name] = _obstacle(layer)
+    return found
+
+
+def _obstacle(layer: nn.Module) -> str | None:
+    if type(layer) not in _PLAIN:
+        return f"of the class {type(layer).__name__}"
+    if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+        return "hooked"
+    if isinstance(layer, nn.Conv2d):
+        left, right, top, bottom = layer._reversed_padding_repeated_twice
+        if layer.groups > 1:
+            return "grouped"
+        if layer.padding_mode != "zeros" or (left, top) != (right, bottom):
+            return "not padded evenly with zeros"
+    return None
+
+
+@cache
+def _read_directly(kind: type) -> frozenset[str]:
+    """Return each `child` for which `forward`, or a method that it calls, uses `child.weight`.
+
+    Such code would bypass the quantizer in training, and find no weight in the packed model.
+    """
+    children, seen, pending = set(), set(), ["forward"]
+    while pending:
+        seen.add(method := pending.pop())
+        for base in kind.__mro__[: kind.__mro__.index(nn.Module)]:
+            if inspect.isfunction(function := vars(base).get(method)):
+                steps = dis.get_instructions(inspect.unwrap(function))
+                names = [step.argval if step.opcode in dis.hasname else None for step in steps]
+                pending += {name for name in names if name and name not in seen}
+                for child, attribute, then in zip(names, names[1:], names[2:], strict=False):
+                    if attribute == "weight" and then not in ("dtype", "device", "shape"):
+                        children.add(child)
+    return frozenset(filter(None, children))
+
+
+def _holds(path: str, pattern: str) -> bool:
+    return fnmatchcase(f".{path}.", f"*.{pattern}.*")

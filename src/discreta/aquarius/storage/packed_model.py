@@ -1,0 +1,158 @@
+"""Models that run from their packed file, and never exist dense unless their backend is."""
+
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from discreta.aquarius.lowbit.layers import low_bit_layers
+from discreta.aquarius.storage.families import OWN, foreign_family
+from discreta.aquarius.storage.loaded import Loaded
+from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile, find_model_file
+from discreta.console import warn
+from discreta.devices import resolve_device
+from discreta.errors import DiscretaError
+from discreta.files import PathLike
+
+
+class PackedModel(nn.Module):
+    """What a packed model adds to its own class, of which it remains an instance."""
+
+    _loaded: Loaded
+
+    @staticmethod
+    def build(
+        file: ModelFile, backend: str, device: torch.device, dtype: torch.dtype | None
+    ) -> Any:
+        family = file.blueprint.family
+        model = file.blueprint.shell(family.model_class and _packed_class(family.model_class))
+        model._loaded = Loaded(file, model, family.is_foreign)
+        model._loaded.fill(model, backend, device, dtype)
+        return model.eval()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        path: PathLike,
+        torch_dtype: torch.dtype | None = None,
+        dtype: torch.dtype | None = None,
+        **_: Any,
+    ) -> Any:
+        """Open what `save_pretrained` wrote. A stock pipeline calls this for its own folder."""
+        return load_packed(path, dtype=dtype or torch_dtype)
+
+    def save_pretrained(self, save_directory: PathLike, **_: Any) -> None:
+        as_model_file(self).write(Path(save_directory, FILE_NAME))
+
+    @property
+    def file(self) -> ModelFile:
+        return self._loaded.file
+
+    @property
+    def backend(self) -> str:
+        """The backend in use, which is never "auto"."""
+        return self._loaded.backend
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that the model computes in."""
+        return self._loaded.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._loaded.device
+
+    def accelerate(self, model: nn.Module) -> None:
+        """Give a VAE's decoder the backend's own blocks, if it has any."""
+        self._loaded.accelerate(model)
+
+    def resident_bytes(self) -> int:
+        """Return the size of the weights that this backend keeps on its device."""
+        hidden = sum(getattr(module, "opaque_bytes", 0) for module in self.modules())
+        return hidden + sum(tensor.nbytes for tensor in (*self.parameters(), *self.buffers()))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return self._loaded.move(self, fn)
+
+
+@cache
+def _packed_class(stock: Any) -> type:
+    @wraps(stock.forward)  # some pipelines read its signature
+    def forward(self: PackedModel, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self._loaded.cast(self, args, kwargs)
+        with torch.no_grad():
+            return stock.forward(self, *args, **kwargs)
+
+    members = {"forward": forward, "__init__": stock.__init__, "__module__": __name__}
+    return type(f"Packed{stock.__name__}", (PackedModel, stock), members)
+
+
+def __getattr__(name: str) -> type:
+    """Find a packed class by its name, as pickle does, and a stock pipeline's index."""
+    own = {f"Packed{family.model_class.__name__}": family for family in OWN if family.model_class}
+    try:
+        if name.startswith("Packed"):
+            family = own.get(name) or foreign_family(name.removeprefix("Packed"))
+            return _packed_class(family.model_class)
+    except DiscretaError:
+        pass
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def _loaded_of(model: nn.Module) -> Loaded | None:
+    found = vars(model).get("_loaded")
+    return found if isinstance(found, Loaded) else None
+
+
+def as_model_file(model: nn.Module) -> ModelFile:
+    """Return a model's packed form. A loaded one has it, and must not be quantized again."""
+    model = getattr(model, "_orig_mod", model)  # from under torch.compile
+    if loaded := _loaded_of(model):
+        return loaded.current_file(model)
+    return ModelFile.from_unet(model)
+
+
+def save_packed(unet: nn.Module, path: PathLike, *, compact: bool = False) -> None:
+    """Write a module from `make_lowbit`, `build_unet` or `load_packed` to one file.
+
+    With `compact`, a UNet's time-embedding path is stored in 8 bits.
+    """
+    file = as_model_file(unet)
+    if file.mode == "float" and not _loaded_of(unet) and not low_bit_layers(unet):
+        warn("no layer is low-bit, so all weights are stored in 16 bits; call make_lowbit first")
+    (file.compacted() if compact else file).write(Path(path).expanduser())
+
+
+def load_packed(
+    path: PathLike,
+    backend: str = "auto",
+    device: str | torch.device = "cpu",
+    dtype: torch.dtype | None = None,
+    into: nn.Module | None = None,
+) -> Any:
+    """Return the model of a packed file or model folder, in evaluation mode.
+
+    A file can build diffusers' models. For any other, pass a module like the one that was saved as
+    `into`, which is changed in place. By default Aquarius's UNets compute in the fastest `dtype`,
+    and other models in float32.
+    """
+    target, location = resolve_device(device), find_model_file(path)
+    file = ModelFile.read(location)
+    if into is None:
+        return PackedModel.build(file, backend, target, dtype)
+    if _loaded_of(into):
+        raise DiscretaError("`into` is packed already; pass a module that is newly built")
+    try:
+        file.check(into)
+        if extra := low_bit_layers(into).keys() - file.blueprint.low_bit(into).keys():
+            raise DiscretaError(f"{min(extra)} is low-bit in the module, and not in the file")
+    except DiscretaError as error:
+        raise DiscretaError(f"{location} does not fit this module: {error}") from error
+    loaded = Loaded(file, into, is_foreign=True)
+    loaded.fill(into, backend, target, dtype)
+    vars(into).update(_loaded=loaded, _apply=partial(loaded.move, into))
+    into.register_forward_pre_hook(loaded.cast, with_kwargs=True)
+    return into.eval()
