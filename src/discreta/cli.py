@@ -154,6 +154,7 @@ def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
     pack.add_argument("run", metavar="RUN", help="a run folder, a checkpoint in one, or a model")
     pack.add_argument("--out", type=_path, required=True, metavar="FILE")
     pack.add_argument("--compact", action="store_true", help="the time-embedding path in 8 bits")
+    pack.add_argument("--embed-encoders", action="store_true", help="so that it works offline")
     pack.add_argument("--mode", choices=["ternary", "binary"], help="quantize a float model")
 
     original = add("import", "the original project's file, to a pipeline folder")

@@ -98,7 +98,9 @@ def pack(arguments: Namespace) -> None:
             raise DiscretaError(f"{out} exists and is no packed model; choose another") from None
     stored = StoredModel.open(arguments.run)
     file = stored.packed(arguments.mode)
-    stored.parts.write_file(file.compacted() if arguments.compact else file, out)
+    stored.parts.write_file(
+        file.compacted() if arguments.compact else file, out, arguments.embed_encoders
+    )
     step, size = file.training.get("step", 0), out.stat().st_size
     print(f"{out}: {file.mode}, step {step:,}, {size / 1e6:.2f} MB")
 

@@ -1,5 +1,6 @@
 """A model's frozen parts, and how a folder or a single file carries them."""
 
+import math
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +11,10 @@ import torch
 from pydantic import ValidationError
 
 from discreta.aquarius.config import Config, Settings
+from discreta.aquarius.encoders.codec import VaeCodec
 from discreta.aquarius.encoders.sources import Source
+from discreta.aquarius.encoders.text import TextEncoder
+from discreta.aquarius.storage.hub import local_copy
 from discreta.aquarius.storage.model_file import ATTACHED, FILE_NAME, PACKED, ModelFile
 from discreta.config import as_stored, explain, merge
 from discreta.errors import DiscretaError
@@ -83,11 +87,31 @@ class Components:
         tensors, pipeline = _without_attachments(file), self.described(self.local)
         replace(file, tensors=tensors, pipeline=pipeline).write(folder / FILE_NAME)
 
-    def write_file(self, file: ModelFile, path: Path) -> None:
-        """Write one file. Small local encoders go inside it, and large ones are named by path."""
+    def write_file(self, file: ModelFile, path: Path, embed_encoders: bool = False) -> None:
+        """Write one file. Small local encoders go inside it, or with `embed_encoders` all do."""
+        with tempfile.TemporaryDirectory(prefix="discreta-") as scratch:
+            parts = self._with_local_copies(Path(scratch)) if embed_encoders else self
+            parts._write_file(file, path, math.inf if embed_encoders else MAX_ATTACHED_BYTES)
+
+    def _with_local_copies(self, folder: Path) -> Self:
+        sources = dict(self.sources)
+        for part in sources.keys() - self.local:
+            # Loading fetches just those of a repository's files that the encoder needs.
+            if part == "vae":
+                VaeCodec(sources[part])
+            else:
+                TextEncoder(sources[part], self.settings.text, torch.device("cpu"))(["a picture"])
+            sources[part] = local_copy(sources[part], folder / part)
+        return replace(self, sources=sources)
+
+    def _write_file(self, file: ModelFile, path: Path, most_bytes: float) -> None:
         tensors, inside = _without_attachments(file), []
         for part, source in self.sources.items():
-            if 0 < sum(item.stat().st_size for item in source.files) <= MAX_ATTACHED_BYTES:
+            # An encoder that came inside a file has no lasting path to be named by.
+            is_passing = (
+                self.scratch and Path(source.name).parent == Path(self.scratch.name).resolve()
+            )
+            if is_passing or 0 < sum(item.stat().st_size for item in source.files) <= most_bytes:
                 inside.append(part)
                 for item in source.files:
                     content = torch.from_numpy(np.fromfile(item, np.uint8))

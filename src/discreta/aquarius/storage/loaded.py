@@ -10,12 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from discreta.aquarius import backends
+from discreta.aquarius.backends import low_rank
 from discreta.aquarius.backends.base import HalfLayer, PackedLayer
 from discreta.aquarius.lowbit.layers import Layer, low_bit_layers
 from discreta.aquarius.lowbit.selection import swappable
 from discreta.aquarius.storage.model_file import ModelFile, stored_tensors
 from discreta.console import note, warn
 from discreta.errors import DiscretaError, first_few
+
+Adapter = dict[str, tuple[Tensor, Tensor]]  # a LoRA: each layer's factors, `down` and `up`
 
 
 class Loaded:
@@ -33,9 +36,13 @@ class Loaded:
 
     def __init__(self, file: ModelFile, model: nn.Module, is_foreign: bool) -> None:
         self.file, self.is_foreign, self.backend = file, is_foreign, ""
-        low_bit = file.blueprint.low_bit(model)
+        low_bit, plain = file.blueprint.low_bit(model), swappable(model)
+        self.adaptable = {name: layer.weight.shape for name, layer in plain.items()}
+        self.adapters: dict[str, Adapter] = {}
+        self.active: dict[str, float] = {}
+        self.adaptations = 0
         # Unknown code may cast its input to a weight's type, so its other layers stay torch's.
-        replaced = low_bit if is_foreign else swappable(model) | low_bit
+        replaced = low_bit if is_foreign else plain | low_bit
         self._layers = {name: _hollow(layer) for name, layer in replaced.items()}
         self._low_bit, self._stored = list(low_bit), list(stored_tensors(model))
         self._tables = {k: t for k, t in model.named_buffers() if k not in file.tensors}
@@ -70,6 +77,19 @@ class Loaded:
                 f"the {self.backend} kernel cannot take these shapes, so they are unpacked: "
                 f"{first_few(detours)}"
             )
+        self.adapt(model, self.adapters, self.active)
+
+    def adapt(self, model: Any, adapters: dict[str, Adapter], active: dict[str, float]) -> None:
+        """Keep these LoRAs, and give each layer the weighted sum of the `active` ones."""
+        self._restore_blocks(model)
+        low_rank.detach_all(model)
+        self.adapters, self.active, self.adaptations = adapters, active, self.adaptations + 1
+        for name in {name for key in active for name in adapters[key]}:
+            terms = [(*adapters[key][name], active[key]) for key in active if name in adapters[key]]
+            down = torch.cat([down for down, _, _ in terms])
+            up = torch.cat([up * weight for _, up, weight in terms], 1)
+            factors = (factor.to(self.device, self.dtype) for factor in (down, up))
+            low_rank.attach(model.get_submodule(name), *factors)
         self.accelerate(model)
 
     def accelerate(self, model: nn.Module) -> None:

@@ -20,7 +20,7 @@ from discreta.aquarius.storage.families import (
     take_blueprint,
 )
 from discreta.errors import DiscretaError, first_few, first_line
-from discreta.files import PathLike, existing
+from discreta.files import PathLike, existing, head
 from discreta.tensor_file import Format
 
 PACKED = Format("discreta.aquarius", 2)
@@ -188,12 +188,27 @@ def _stored_types(model: nn.Module) -> dict[str, torch.dtype]:
     return types
 
 
-def find_model_file(path: PathLike) -> Path:
-    root = existing(path)
+def find_model_file(path: PathLike, fetched: Path | None = None) -> Path:
+    """Return the packed file at `path`, or in `fetched`, which is its copy from the hub."""
+    root = fetched or existing(path)
     for candidate in (root, root / FILE_NAME, root / "model" / FILE_NAME):
         if candidate.is_file():
             return candidate
+    refuse_diffusers_folder(root, path)
     raise DiscretaError(
         f"{path}: no model/{FILE_NAME} here. If its training is not finished, "
         "`discreta aquarius pack` makes a model from the newest checkpoint"
     )
+
+
+def refuse_diffusers_folder(folder: Path, shown: PathLike) -> None:
+    if (folder / "unet" / FILE_NAME).is_file():
+        raise DiscretaError(
+            f"{shown}: a pipeline of diffusers with a packed UNet; open it with its own class, or "
+            "its unet/ folder with load_packed"
+        )
+    if (folder / "model_index.json").is_file() or b"_class_name" in head(folder / "config.json"):
+        raise DiscretaError(
+            f"{shown}: a model of diffusers, whose weights are not low-bit. Rounding alone would "
+            "ruin it: train it after aquarius.make_lowbit, and write it with aquarius.save_packed"
+        )

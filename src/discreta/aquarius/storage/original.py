@@ -18,7 +18,7 @@ from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.lowbit.packing import unpack_base3, unpack_base4, unpack_signs
 from discreta.aquarius.lowbit.quantizer import Quantized
 from discreta.aquarius.storage.components import Components
-from discreta.aquarius.storage.model_file import ModelFile
+from discreta.aquarius.storage.model_file import ModelFile, refuse_diffusers_folder
 from discreta.errors import DiscretaError, first_line
 from discreta.tensor_file import open_tensors
 
@@ -43,6 +43,7 @@ def import_original(path: Path, out: Path, text_encoder: str | None, vae: str | 
     """Write the pipeline folder `out`. Encoders that are not named are fetched at first use."""
     names = {"text_encoder": ("text encoder", text_encoder), "vae": ("VAE", vae)}
     sources = {part: Source.find(role, name) for part, (role, name) in names.items() if name}
+    refuse_diffusers_folder(path, path)
     file = read_original(path)
     parts = Components(Settings.model_validate(SETTINGS), sources)
     _try_encoders(parts, file.blueprint.config)

@@ -6,19 +6,23 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from diffusers import ModelMixin  # noqa: F401  a stock pipeline looks here for a part's base class
 from torch import Tensor, nn
 
+from discreta.aquarius.backends.low_rank import CALL_SCALE
 from discreta.aquarius.lowbit.layers import low_bit_layers
 from discreta.aquarius.storage.families import OWN, foreign_family
+from discreta.aquarius.storage.hub import model_here_or_on_hub
 from discreta.aquarius.storage.loaded import Loaded
-from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile, find_model_file
+from discreta.aquarius.storage.lora import TakesLora
+from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile
 from discreta.console import warn
 from discreta.devices import resolve_device
 from discreta.errors import DiscretaError
 from discreta.files import PathLike
 
 
-class PackedModel(nn.Module):
+class PackedModel(TakesLora, nn.Module):
     """What a packed model adds to its own class, of which it remains an instance."""
 
     _loaded: Loaded
@@ -39,9 +43,12 @@ class PackedModel(nn.Module):
         path: PathLike,
         torch_dtype: torch.dtype | None = None,
         dtype: torch.dtype | None = None,
-        **_: Any,
+        **options: Any,
     ) -> Any:
         """Open what `save_pretrained` wrote. A stock pipeline calls this for its own folder."""
+        hints = ("low_cpu_mem_usage", "use_safetensors")  # which always hold
+        if asked := [key for key, value in options.items() if value and key not in hints]:
+            raise DiscretaError(f"a packed model takes no {asked[0]}; open it with load_packed")
         return load_packed(path, dtype=dtype or torch_dtype)
 
     def save_pretrained(self, save_directory: PathLike, **_: Any) -> None:
@@ -65,6 +72,11 @@ class PackedModel(nn.Module):
     def device(self) -> torch.device:
         return self._loaded.device
 
+    @property
+    def adaptations(self) -> int:
+        """A count that rises whenever the LoRAs in effect change."""
+        return self._loaded.adaptations
+
     def accelerate(self, model: nn.Module) -> None:
         """Give a VAE's decoder the backend's own blocks, if it has any."""
         self._loaded.accelerate(model)
@@ -83,15 +95,23 @@ def _packed_class(stock: Any) -> type:
     @wraps(stock.forward)  # some pipelines read its signature
     def forward(self: PackedModel, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self._loaded.cast(self, args, kwargs)
-        with torch.no_grad():
-            return stock.forward(self, *args, **kwargs)
+        options = [value for key, value in kwargs.items() if key.endswith("attention_kwargs")]
+        token = CALL_SCALE.set(next((o["scale"] for o in options if o and "scale" in o), 1.0))
+        try:
+            with torch.no_grad():
+                return stock.forward(self, *args, **kwargs)
+        finally:
+            CALL_SCALE.reset(token)
 
     members = {"forward": forward, "__init__": stock.__init__, "__module__": __name__}
     return type(f"Packed{stock.__name__}", (PackedModel, stock), members)
 
 
 def __getattr__(name: str) -> type:
-    """Find a packed class by its name, as pickle does, and a stock pipeline's index."""
+    """Find a packed class by its name, as pickle does, and a saved stock pipeline.
+
+    Such a pipeline's index names this module, which therefore cannot move.
+    """
     own = {f"Packed{family.model_class.__name__}": family for family in OWN if family.model_class}
     try:
         if name.startswith("Packed"):
@@ -111,6 +131,10 @@ def as_model_file(model: nn.Module) -> ModelFile:
     """Return a model's packed form. A loaded one has it, and must not be quantized again."""
     model = getattr(model, "_orig_mod", model)  # from under torch.compile
     if loaded := _loaded_of(model):
+        if loaded.adapters:
+            raise DiscretaError(
+                "a packed file holds no LoRA; keep the LoRA's own file, and unload it before saving"
+            )
         return loaded.current_file(model)
     return ModelFile.from_unet(model)
 
@@ -133,13 +157,13 @@ def load_packed(
     dtype: torch.dtype | None = None,
     into: nn.Module | None = None,
 ) -> Any:
-    """Return the model of a packed file or model folder, in evaluation mode.
+    """Return the model of a packed file, a model folder or a hub id, in evaluation mode.
 
     A file can build diffusers' models. For any other, pass a module like the one that was saved as
     `into`, which is changed in place. By default Aquarius's UNets compute in the fastest `dtype`,
     and other models in float32.
     """
-    target, location = resolve_device(device), find_model_file(path)
+    target, location = resolve_device(device), model_here_or_on_hub(path, with_encoders=False)
     file = ModelFile.read(location)
     if into is None:
         return PackedModel.build(file, backend, target, dtype)

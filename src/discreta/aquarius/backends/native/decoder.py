@@ -109,6 +109,7 @@ def _fits(conv: Any) -> bool:
         == ((3, 3), (1, 1), (1, 1), (1, 1))
         and (conv.groups, conv.padding_mode) == (1, "zeros")
         and conv.bias is not None
+        and not conv._modules  # such as a LoRA
         and not any(size % _CHANNELS_STEP for size in conv.weight.shape[:2])
     )
 

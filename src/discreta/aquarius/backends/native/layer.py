@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from discreta.aquarius.backends import low_rank
 from discreta.aquarius.backends.base import PackedLayer
 from discreta.aquarius.backends.native import structs
 from discreta.aquarius.backends.native.library import Library
@@ -24,6 +25,8 @@ class NativeLayer(PackedLayer):
     codes: Tensor
     scales: Tensor
     row_sums: Tensor
+    adds_low_rank = True
+    """Fused blocks call `multiply`, which a hook would not see."""
 
     def __init__(self, layer: Layer, weight: Quantized, library: Library) -> None:
         super().__init__(layer)
@@ -71,6 +74,19 @@ class NativeLayer(PackedLayer):
 
         If `gated`, it is the first half of the channels times the GELU of the second (GEGLU).
         """
+        term: Any = self._modules.get(low_rank.NAME)
+        if term is None:
+            return self._multiply(x, shift, residual, gated)
+        added = term.on_pixels(x.exact)
+        out = self._multiply(x, shift, added, False)
+        if gated:
+            values, gates = out.chunk(2, 1)
+            out = values * nn.functional.gelu(gates)
+        return out if residual is None else out.add_(residual)
+
+    def _multiply(
+        self, x: Rounded, shift: Tensor | None, residual: Tensor | None, gated: bool
+    ) -> Tensor:
         images, channels, height, width = x.shape
         rows, held = self.shape[0], self._buffers  # a step is short enough for getattr to show
         down, across = _axis(height, *self._axes[0]), _axis(width, *self._axes[1])

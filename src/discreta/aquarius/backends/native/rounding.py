@@ -1,5 +1,6 @@
 """Activations rounded to bytes, which is the form in which the products take them."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -41,6 +42,7 @@ class Rounded:
         ):
             raise ValueError(f"the native kernel cannot round {list(x.shape)} after {norm}")
         self.by_column, self.overhang, columns = by_column, overhang, images * height * width
+        self._source = x, norm, silu
         margin = (overhang[0] * width + overhang[1]) // 64 * 64 + 2 * _READ_AHEAD
         stride = -(-columns // 64) * 64 | 64  # whole cache lines, and off a power of two
         size = channels * stride + 2 * margin
@@ -63,3 +65,11 @@ class Rounded:
             job.gain, job.shift = pointer(gain, channels), pointer(shift, channels)
             job.epsilon = norm.eps
         library.call("round_columns" if by_column else "round_images", job)
+
+    @cached_property
+    def exact(self) -> Tensor:
+        """The values before they were rounded."""
+        x, norm, silu = self._source
+        if norm is not None:
+            x = norm(x) if isinstance(norm, nn.GroupNorm) else norm(x.movedim(1, -1)).movedim(-1, 1)
+        return nn.functional.silu(x) if silu else x

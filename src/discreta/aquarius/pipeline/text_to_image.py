@@ -1,9 +1,8 @@
-"""From prompts to images."""
+"""The pipeline, which keeps the habits of diffusers' own."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,36 +19,29 @@ from discreta.aquarius.diffusion.guidance import (
     checked_interval,
     guided_network,
 )
-from discreta.aquarius.diffusion.process import CLEAN
 from discreta.aquarius.diffusion.samplers import find_sampler
 from discreta.aquarius.encoders.codec import Codec, VaeCodec, load_codec, to_images
 from discreta.aquarius.encoders.text import TextEncoder
+from discreta.aquarius.pipeline.first_images import as_pictures, resized, steps_to_skip
+from discreta.aquarius.pipeline.prompts import EncodedPrompts, Text, encode_prompts, gather_prompts
+from discreta.aquarius.pipeline.stepping import (
+    SchedulerSteps,
+    SolverSteps,
+    alone_with,
+    check_scheduler,
+    describing_scheduler,
+)
 from discreta.aquarius.storage.components import Components
-from discreta.aquarius.storage.model_file import ModelFile, find_model_file
+from discreta.aquarius.storage.hub import model_here_or_on_hub
+from discreta.aquarius.storage.lora import Lora
+from discreta.aquarius.storage.model_file import ModelFile
 from discreta.aquarius.storage.packed_model import PackedModel, as_model_file
 from discreta.console import progress, warn
 from discreta.devices import resolve_device
 from discreta.errors import DiscretaError
 from discreta.files import PathLike
 
-Text = str | Sequence[str]
 StepCallback = Callable[[Any, int, int, dict[str, Tensor]], dict[str, Tensor] | None]
-
-
-@dataclass(frozen=True)
-class EncodedPrompts:
-    """Index it with a slice or a list for some of the prompts."""
-
-    embeddings: Tensor
-    """[2, B, tokens, width]: the prompts, then their negative prompts."""
-    mask: Tensor
-    has_negative: bool
-
-    def __len__(self) -> int:
-        return self.embeddings.shape[1]
-
-    def __getitem__(self, rows: slice | list[int]) -> "EncodedPrompts":
-        return EncodedPrompts(self.embeddings[:, rows], self.mask[:, rows], self.has_negative)
 
 
 class AquariusPipeline(DiffusionPipeline):
@@ -73,6 +65,9 @@ class AquariusPipeline(DiffusionPipeline):
         self.cuda_graphs = isinstance(unet, PackedModel)
         self._accelerate_decoder()
         self._graphs = {1: GraphKeeper(), 2: GraphKeeper()}
+        self._graphs_key: object = None
+        self._own_scheduler = describing_scheduler(parts.settings.diffusion.process)
+        self._assigned_scheduler: Any = None
         self._progress_bar_config: dict[str, Any] = {}
 
     @classmethod
@@ -86,27 +81,48 @@ class AquariusPipeline(DiffusionPipeline):
         torch_dtype: torch.dtype | None = None,
         text_encoder: str | None = None,
         vae: str | None = None,
+        scheduler: Any = None,
+        revision: str | None = None,
     ) -> Self:
-        """Open a run's folder, its `model/` folder, or a file from `pack`.
+        """Open a run's folder, its `model/` folder or a file from `pack`, here or on the hub.
 
         `text_encoder` and `vae` name other copies of the encoders that the model was trained with.
         """
-        target, location = resolve_device(device), find_model_file(path)
+        target = resolve_device(device)
+        location = model_here_or_on_hub(path, with_encoders=True, revision=revision)
         file = ModelFile.read(location)
         parts = Components.find(file, location, text_encoder=text_encoder, vae=vae)
         unet = PackedModel.build(file, backend, target, dtype or torch_dtype)
         text = TextEncoder(parts.sources["text_encoder"], parts.settings.text, target)
         codec = load_codec(parts.sources.get("vae"), parts.settings.latents.patch, target)
-        return cls(unet, text, codec, parts)
+        pipeline = cls(unet, text, codec, parts)
+        pipeline.scheduler = scheduler
+        return pipeline
 
     def save_pretrained(self, save_directory: PathLike, **_: Any) -> None:
         if isinstance(self.codec, VaeCodec):
             self.codec.check_unchanged()
+        if self._assigned_scheduler is not None:
+            warn("a model stores no scheduler of diffusers; assign it again after loading")
         self.parts.write_folder(as_model_file(self.unet), Path(save_directory).expanduser())
 
     @property
     def settings(self) -> Settings:
         return self.parts.settings
+
+    @property
+    def scheduler(self) -> Any:
+        """Assign one of diffusers' schedulers to sample with it, and None for our solvers again.
+
+        Until then it only describes the model, for `SomeScheduler.from_config`.
+        """
+        return self._own_scheduler if self._assigned_scheduler is None else self._assigned_scheduler
+
+    @scheduler.setter
+    def scheduler(self, scheduler: Any) -> None:
+        if scheduler is not None:
+            check_scheduler(scheduler)
+        self._assigned_scheduler = None if scheduler is self._own_scheduler else scheduler
 
     @property
     def device(self) -> torch.device:
@@ -150,25 +166,35 @@ class AquariusPipeline(DiffusionPipeline):
         self, prompt: Text, negative_prompt: Text | None = None, *, warn_of_losses: bool = True
     ) -> EncodedPrompts:
         """Return what the pipeline can be called with in place of the text."""
-        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
-        negative = negative_prompt or ""
-        negatives = [negative] * len(prompts) if isinstance(negative, str) else list(negative)
-        if not prompts or not all(isinstance(text, str) for text in prompts + negatives):
-            raise DiscretaError("a prompt is a string, or a list of strings that is not empty")
-        if len(negatives) != len(prompts):
-            raise DiscretaError(f"{len(prompts)} prompts, but {len(negatives)} negative prompts")
-        texts = [" ".join(text.split()) for text in prompts + negatives]
-        place = {text: i for i, text in enumerate(dict.fromkeys(texts))}
-        if warn_of_losses:
-            self.text_encoder.warn_of_losses([text for text in place if text])
-        rows = [place[text] for text in texts]
-        embeddings, mask = (t[rows].unflatten(0, (2, -1)) for t in self.text_encoder(list(place)))
-        return EncodedPrompts(embeddings, mask, any(negatives))
+        return encode_prompts(self.text_encoder, prompt, negative_prompt, warn_of_losses)
+
+    def load_lora_weights(
+        self,
+        pretrained_model_name_or_path_or_dict: Lora,
+        adapter_name: str | None = None,
+        *,
+        weight_name: str | None = None,
+    ) -> None:
+        """Add a LoRA in diffusers' format beside the UNet's weights, which stay packed."""
+        self.unet.load_lora_adapter(
+            pretrained_model_name_or_path_or_dict,
+            adapter_name=adapter_name,
+            weight_name=weight_name,
+        )
+
+    def set_adapters(
+        self, adapter_names: Text, adapter_weights: float | Sequence[float] | None = None
+    ) -> None:
+        """Make these LoRAs the active ones, each times its weight."""
+        self.unet.set_adapters(adapter_names, adapter_weights)
+
+    def unload_lora_weights(self) -> None:
+        self.unet.unload_lora()
 
     @torch.no_grad()
     def __call__(
         self,
-        prompt: Text | EncodedPrompts,
+        prompt: Text | EncodedPrompts | None = None,
         height: int | None = None,
         width: int | None = None,
         num_inference_steps: int | None = None,
@@ -177,6 +203,12 @@ class AquariusPipeline(DiffusionPipeline):
         guidance_scale: float | None = None,
         guidance_interval: Sequence[int] | None = None,
         negative_prompt: Text | None = None,
+        prompt_embeds: Tensor | None = None,
+        prompt_attention_mask: Tensor | None = None,
+        negative_prompt_embeds: Tensor | None = None,
+        negative_prompt_attention_mask: Tensor | None = None,
+        image: Any = None,
+        strength: float | None = None,
         num_images_per_prompt: int = 1,
         generator: torch.Generator | list[torch.Generator] | None = None,
         latents: Tensor | None = None,
@@ -189,46 +221,90 @@ class AquariusPipeline(DiffusionPipeline):
         Sizes, steps, solver and guidance default to the model's own. `guidance_interval` is the
         lowest and the highest timestep to guide, from 0 to 999. After each step,
         `callback_on_step_end(pipeline, step, timestep, {"latents": x})` may return new latents.
+
+        With `image`, the call redraws that picture: it adds noise, and takes only the last share
+        `strength` of the steps.
         """
-        settings = self.settings
-        steps = settings.sampling.steps if num_inference_steps is None else num_inference_steps
-        sampler = find_sampler(settings.sampling.solver if solver is None else solver)
-        process = settings.diffusion.process
-        timesteps = process.timesteps(steps, sampler.trailing)
         if output_type not in ("pil", "np", "pt", "latent") or num_images_per_prompt < 1:
             raise DiscretaError("output_type is pil, np, pt or latent, for one image or more")
-        if not isinstance(prompt, EncodedPrompts):
-            prompt = self.encode_prompt(prompt, negative_prompt)
-        elif negative_prompt:
-            raise DiscretaError("for encoded prompts, give the negative one to encode_prompt")
-        prompt = prompt[[i for i in range(len(prompt)) for _ in range(num_images_per_prompt)]]
-        guidance = self._guidance(guidance_scale, guidance_interval, timesteps, prompt.has_negative)
-        x = self._first_latents(len(prompt), height, width, generator, latents)
-        context = prompt.embeddings.to(self.device)
-        mask = prompt.mask.to(self.device) if settings.text.mask else None
-        graphs = self._graphs if self.cuda_graphs and x.is_cuda else None
-        levels = [*map(process.level, timesteps), CLEAN]
-        bar = progress(None, "sampling", total=steps, **self._progress_bar_config)
+        steps = self.settings.sampling.steps if num_inference_steps is None else num_inference_steps
+        skipped = steps_to_skip(steps, strength, image is not None)
+        embedded = (prompt_embeds, prompt_attention_mask)
+        negative = (negative_prompt_embeds, negative_prompt_attention_mask)
+        prompts = gather_prompts(self.text_encoder, prompt, negative_prompt, embedded, negative)
+        clean = None
+        if image is not None:
+            clean = self._image_latents(image, len(prompts), height, width)
+            clean = clean.repeat_interleave(num_images_per_prompt, 0)
+            height, width = (side * self.codec.factor for side in clean.shape[2:])
+            prompts = (
+                prompts
+                if len(prompts) > 1
+                else prompts[[0] * (len(clean) // num_images_per_prompt)]
+            )
+        prompts = prompts[[i for i in range(len(prompts)) for _ in range(num_images_per_prompt)]]
+        context = prompts.embeddings.to(self.device)
+        mask = prompts.mask.to(self.device) if self.settings.text.mask else None
+        with self._stepping(solver, steps, skipped) as stepping:
+            timesteps = stepping.timesteps
+            guidance = self._guidance(
+                guidance_scale, guidance_interval, timesteps, prompts.has_negative
+            )
+            noise = self._first_latents(len(prompts), height, width, generator, latents)
+            x = stepping.start(noise, clean)
+            graphs = self._current_graphs(timesteps) if self.cuda_graphs and x.is_cuda else None
+            bar = progress(None, "sampling", total=len(timesteps), **self._progress_bar_config)
 
-        def after_step(x: Tensor, step: int) -> Tensor:
-            bar.update()
-            if callback_on_step_end is None:
-                return x
-            answer = callback_on_step_end(self, step, timesteps[step], {"latents": x})
-            return (answer or {}).get("latents", x)
+            def after_step(x: Tensor, step: int) -> Tensor:
+                bar.update()
+                if callback_on_step_end is None:
+                    return x
+                answer = callback_on_step_end(self, step, timesteps[step], {"latents": x})
+                return (answer or {}).get("latents", x)
 
-        with (
-            bar,
-            guided_network(self.unet, guidance, timesteps, x, context, mask, graphs) as network,
-        ):
-
-            def denoise(x: Tensor, step: int) -> Tensor:
-                return process.to_clean(x, network(x, step), levels[step])
-
-            draw = partial(randn_tensor, x.shape, generator, self.device, torch.float32)
-            x = sampler.run(denoise, x, levels, after_step, draw)
+            guided = guided_network(self.unet, guidance, timesteps, x, context, mask, graphs)
+            with bar, guided as network:
+                x = stepping.run(network, x, after_step, generator)
         images = self._decode(x, output_type)
         return ImagePipelineOutput(images=images) if return_dict else (images,)
+
+    @contextmanager
+    def _stepping(
+        self, solver: str | None, steps: int, skipped: int
+    ) -> Iterator[SolverSteps | SchedulerSteps]:
+        process, scheduler = self.settings.diffusion.process, self._assigned_scheduler
+        if scheduler is None:
+            sampler = find_sampler(self.settings.sampling.solver if solver is None else solver)
+            yield SolverSteps(process, sampler, steps, skipped)
+            return
+        if solver is not None:
+            raise DiscretaError(
+                f"a {type(scheduler).__name__} is assigned to this pipeline; for the solver "
+                f"'{solver}', first set pipeline.scheduler = None"
+            )
+        with alone_with(scheduler):
+            yield SchedulerSteps(process, scheduler, steps, skipped, self.device)
+
+    def _current_graphs(self, timesteps: list[Any]) -> dict[int, GraphKeeper]:
+        """A capture holds the LoRAs that were active, and timesteps of one type."""
+        key = (getattr(self.unet, "adaptations", 0), type(timesteps[0]))
+        if key != self._graphs_key:
+            self._graphs, self._graphs_key = {n: GraphKeeper() for n in self._graphs}, key
+        return self._graphs
+
+    def _image_latents(
+        self, image: Any, prompts: int, height: int | None, width: int | None
+    ) -> Tensor:
+        """Return latents for each prompt or image, by default at the first image's size."""
+        pictures, factor = as_pictures(image), self.codec.factor
+        if 1 not in (len(pictures), prompts) and len(pictures) != prompts:
+            raise DiscretaError(f"{prompts} prompts, but {len(pictures)} images")
+        own = [max(factor, side - side % factor) for side in pictures[0].shape[1:]]
+        sides = picture_size(
+            self, own[0] if height is None else height, own[1] if width is None else width
+        )
+        latents = self.codec.encode(resized(pictures, sides).to(self.device))
+        return latents.expand(max(prompts, len(pictures)), -1, -1, -1)
 
     def _accelerate_decoder(self) -> None:
         if self.vae is not None and isinstance(self.unet, PackedModel):

@@ -1,0 +1,188 @@
+"""What users of diffusers expect of a pipeline."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import diffusers
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+from support import picture, seeded
+
+from discreta import DiscretaError
+from discreta.aquarius import AquariusPipeline, load_packed
+from discreta.aquarius.diffusion.process import Process
+from discreta.aquarius.pipeline.stepping import SchedulerSteps, describing_scheduler
+from discreta.aquarius.storage.model_file import ModelFile
+
+PROMPT, OTHER = "a photo of a 01", "a photo of a =A1"
+COMMIT = "0" * 40
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # in diffusers
+
+
+def load(path, **options):
+    return AquariusPipeline.from_pretrained(path, "dense", dtype=torch.float32, **options)
+
+
+def latents(pipeline, prompt=PROMPT, seed=0, **options):
+    return pipeline(prompt, generator=seeded(seed), output_type="latent", **options).images
+
+
+@pytest.fixture(scope="module")
+def shared(aquarius_run):
+    return load(aquarius_run)
+
+
+@pytest.fixture
+def pipeline(shared):
+    yield shared
+    shared.scheduler = None
+    shared.unload_lora_weights()
+
+
+@pytest.fixture
+def upload(monkeypatch, tmp_path):
+    """Put a folder into an empty cache of the hub's client, which is offline."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+    def upload(folder, name):
+        repository = tmp_path / "hub" / f"models--someone--{name}"
+        shutil.copytree(folder, repository / "snapshots" / COMMIT)
+        (repository / "refs").mkdir()
+        (repository / "refs" / "main").write_text(COMMIT)
+
+    return upload
+
+
+@pytest.mark.parametrize("kind", ["DDPM", "EulerDiscrete", "DPMSolverMultistep", "HeunDiscrete"])
+def test_an_assigned_scheduler_gives_what_diffusers_own_loop_gives(pipeline, kind):
+    before, own = latents(pipeline), pipeline.scheduler
+    scheduler = pipeline.scheduler = getattr(diffusers, f"{kind}Scheduler").from_config(own.config)
+    found = latents(pipeline, num_inference_steps=3, guidance_scale=1)
+    text, generator = pipeline.encode_prompt(PROMPT), seeded()
+    options = {"generator": generator} if kind == "DDPM" else {}
+    scheduler.set_timesteps(3)
+    x = torch.randn(found.shape, generator=generator) * scheduler.init_noise_sigma
+    for t in scheduler.timesteps:
+        seen = scheduler.scale_model_input(x, t)
+        output = pipeline.unet(seen, t, text.embeddings[0], encoder_attention_mask=text.mask[0])
+        x = scheduler.step(output.sample, t, x, **options).prev_sample
+    torch.testing.assert_close(found, x, rtol=0, atol=1e-3)
+    with pytest.raises(DiscretaError, match="scheduler = None"):
+        pipeline(PROMPT, solver="ddim")
+    pipeline.scheduler = own
+    assert torch.equal(latents(pipeline), before)
+
+
+@pytest.mark.parametrize("prediction", ["x0", "v"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda own: diffusers.EulerAncestralDiscreteScheduler.from_config(own),
+        lambda own: diffusers.PNDMScheduler.from_config(own, skip_prk_steps=True),
+        lambda own: diffusers.UniPCMultistepScheduler.from_config(own),
+        lambda own: diffusers.DDIMScheduler(clip_sample=False),  # another schedule, and ε
+        lambda own: diffusers.EulerDiscreteScheduler(use_karras_sigmas=True),
+    ],
+)
+def test_any_schedule_and_prediction_type_lead_to_a_gaussian_s_own_distribution(make, prediction):
+    process, mean, deviation = Process(prediction=prediction), 0.5, 0.6
+    steps = SchedulerSteps(process, make(describing_scheduler(process).config), 60, 0, "cpu")
+
+    def network(x, step):
+        signal, spread = process.level(round(steps.timesteps[step]))
+        gain = signal * deviation**2 / ((signal * deviation) ** 2 + spread**2)
+        clean = mean + gain * (x - signal * mean)
+        return clean if prediction == "x0" else (signal * x - clean) / spread
+
+    x = steps.run(network, steps.start(torch.randn(1, 1, 64, 64), None), lambda x, _: x, seeded())
+    assert (float(x.mean()), float(x.std())) == pytest.approx((mean, deviation), abs=0.05)
+
+
+def test_threads_may_share_a_scheduler_and_one_for_other_models_is_refused(pipeline):
+    pipeline.scheduler = diffusers.UniPCMultistepScheduler.from_config(pipeline.scheduler.config)
+    with ThreadPoolExecutor(2) as pool:
+        together = list(pool.map(lambda seed: latents(pipeline, seed=seed), range(4)))
+    torch.testing.assert_close(together, [latents(pipeline, seed=seed) for seed in range(4)])
+    with pytest.raises(DiscretaError, match="FlowMatchEulerDiscreteScheduler is no scheduler"):
+        pipeline.scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+
+
+def test_embeddings_draw_what_their_text_draws_whether_padded_or_not(pipeline):
+    expected = latents(pipeline, negative_prompt=OTHER, guidance_scale=3)
+    (wanted, unwanted), (mask, other_mask) = (
+        t[:, None] for t in pipeline.text_encoder([PROMPT, OTHER])
+    )
+    for given in (
+        {"prompt_embeds": wanted, "prompt_attention_mask": mask, "negative_prompt": OTHER},
+        {"prompt_embeds": wanted[mask][None], "negative_prompt_embeds": unwanted[other_mask][None]},
+    ):
+        found = latents(pipeline, None, guidance_scale=3, **given)
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_an_image_is_noised_to_its_strength_and_takes_only_the_last_steps(pipeline, scheduled):
+    if scheduled:
+        pipeline.scheduler = diffusers.DDIMScheduler.from_config(pipeline.scheduler.config)
+    image, seen = picture(0, (12, 8)), []
+    hook = pipeline.unet.register_forward_pre_hook(lambda _, given: seen.append(given[:2]))
+    options = {"num_inference_steps": 10, "strength": 0.3, "guidance_scale": 1}
+    drawn = pipeline([PROMPT, OTHER], image=image, generator=seeded(), **options).images
+    hook.remove()
+    assert ([i.size for i in drawn], len(seen)) == ([image.size] * 2, 3)
+    (x, timestep), pixels = seen[0], torch.tensor(np.array(image)).permute(2, 0, 1) / 127.5 - 1
+    signal, spread = Process().level(int(timestep))
+    noise = torch.randn(x.shape, generator=seeded())
+    assert 200 < timestep < 300
+    torch.testing.assert_close(x, signal * pipeline.codec.encode(pixels[None]) + spread * noise)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prompt": None}, "give a prompt"),
+        ({"prompt_embeds": torch.zeros(1, 3, 64)}, "not both"),
+        ({"prompt": None, "prompt_embeds": torch.zeros(1, 3, 5)}, r"\[prompts, tokens, 64\]"),
+        ({"prompt_attention_mask": torch.ones(1, 8)}, "goes with"),
+        ({"strength": 0.5}, "give image too"),
+        ({"image": picture(0), "strength": 1.5}, "at most 1"),
+        ({"prompt": [PROMPT] * 3, "image": [picture(0)] * 2}, "3 prompts, but 2 images"),
+    ],
+)
+def test_arguments_that_cannot_be_honoured_are_refused(pipeline, options, message):
+    with pytest.raises(DiscretaError, match=message):
+        pipeline(**{"prompt": PROMPT, **options})
+
+
+def test_a_lora_reaches_the_layers_that_are_computed_ahead(pipeline):
+    before, layer = latents(pipeline), "unet.mid_block.attentions.0.transformer_blocks.0.attn2.to_v"
+    factors = {"A": torch.randn(2, 64), "B": torch.randn(32, 2)}
+    pipeline.load_lora_weights({f"{layer}.lora_{k}.weight": v for k, v in factors.items()}, "mine")
+    assert (latents(pipeline) - before).abs().max() > 0.01
+    pipeline.set_adapters("mine", 0)
+    torch.testing.assert_close(latents(pipeline), before)
+
+
+def test_a_model_opens_by_its_hub_id(aquarius_run, pipeline, upload):
+    upload(aquarius_run / "model", "model")
+    assert torch.equal(latents(load("someone/model", revision="main")), latents(pipeline))
+    assert load_packed("someone/model/unet.safetensors").config == pipeline.unet.config
+    with pytest.raises(DiscretaError, match=r"someone/other: no such file .* hub"):
+        load("someone/other")
+
+
+def test_a_file_with_embedded_encoders_needs_no_hub(
+    aquarius_run, pipeline, upload, cli, monkeypatch
+):
+    upload(aquarius_run / "model" / "text_encoder", "words")
+    load(aquarius_run, text_encoder="someone/words").save_pretrained("named")
+    monkeypatch.setattr("discreta.aquarius.storage.components.MAX_ATTACHED_BYTES", 0)
+    assert cli("aquarius", "pack", "named", "--out", "whole", "--embed-encoders")[0] == 0
+    assert cli("aquarius", "pack", "whole", "--out", "again")[0] == 0
+    assert ModelFile.read(Path("named/unet.safetensors")).pipeline["text"]["revision"] == COMMIT
+    shutil.rmtree("hub")
+    assert torch.equal(latents(load("again")), latents(pipeline))

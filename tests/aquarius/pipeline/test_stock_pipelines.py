@@ -1,0 +1,67 @@
+"""A packed UNet in diffusers' own pipelines, against a stock UNet with the same weights."""
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import TINY_DDPM, TINY_UNET, picture, seeded
+
+from discreta import DiscretaError, aquarius
+from discreta.aquarius.lowbit.layers import low_bit_layers
+
+
+def packed_and_stock(build):
+    trained, stock = aquarius.make_lowbit(build(), skip=["conv_in", "conv_out"]), build()
+    aquarius.save_packed(trained, "unet")
+    rounded = {f"{n}.weight": m.low_bit_weight() for n, m in low_bit_layers(trained).items()}
+    stock.load_state_dict(trained.state_dict() | rounded)
+    return aquarius.load_packed("unet"), stock.eval()
+
+
+def draw(pipeline, **options):
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline(generator=seeded(), num_inference_steps=2, output_type="np", **options).images
+
+
+def test_an_unconditional_pipeline_draws_the_same_and_saves_and_opens_its_packed_unet(cli):
+    packed, stock = (
+        diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler())
+        for unet in packed_and_stock(lambda: diffusers.UNet2DModel(**TINY_DDPM))
+    )
+    assert np.abs(draw(packed.to("cpu")) - draw(stock)).mean() < 0.01
+    packed.save_pretrained("packed")
+    assert np.array_equal(draw(diffusers.DDIMPipeline.from_pretrained("packed")), draw(packed))
+    stock.save_pretrained("stock")
+    for command in ("pack", "import"):
+        status, _, error = cli("aquarius", command, "stock", "--out", "out")
+        assert status == 2
+        assert "stock: a model of diffusers" in error
+    with pytest.raises(DiscretaError, match="its unet/ folder"):
+        aquarius.load_packed("packed")
+
+
+@pytest.mark.parametrize(
+    ("kind", "channels", "options"),
+    [
+        ("", 4, {}),
+        ("Img2Img", 4, {"image": picture(0, (16, 16)), "strength": 0.6}),
+        (
+            "Inpaint",
+            9,
+            {"image": picture(0, (16, 16)), "mask_image": Image.new("L", (16, 16), 255)},
+        ),
+    ],
+)
+def test_stable_diffusion_s_pipelines_draw_the_same(kind, channels, options):
+    config = {**TINY_UNET, "block_out_channels": (32,), "in_channels": channels, "sample_size": 16}
+    parts = dict.fromkeys(["text_encoder", "tokenizer", "safety_checker", "feature_extractor"])
+    parts["vae"] = diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=4)
+    parts["scheduler"] = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
+    text = {key: torch.randn(1, 5, 32) for key in ("prompt_embeds", "negative_prompt_embeds")}
+    pipeline = getattr(diffusers, f"StableDiffusion{kind}Pipeline")
+    packed, stock = (
+        draw(pipeline(unet=unet, requires_safety_checker=False, **parts), **text, **options)
+        for unet in packed_and_stock(lambda: aquarius.build_unet("float", **config))
+    )
+    assert np.abs(packed - stock).mean() < 0.1 * stock.std()
