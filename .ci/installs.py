@@ -35,7 +35,8 @@ def fresh(home: Path, tools: Path, overrides: list[str]) -> None:
 
 def oldest(home: Path, tools: Path, options: list[str]) -> None:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    bounds = project["dependencies"] + project["optional-dependencies"]["tensorboard"]
+    extras = project["optional-dependencies"]
+    bounds = project["dependencies"] + extras["onnx"] + extras["tensorboard"]
     pins = [requirement.replace(">=", "==") for requirement in bounds]
     run(tools / "pip", "install", "--quiet", ROOT, "pytest", "psutil", *pins, cwd=home)
     run(tools / "pytest", "-q", *options, cwd=ROOT)
