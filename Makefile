@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNEL := $(wildcard src/discreta/aquarius/backends/native/csrc/*)
 
-.PHONY: demo test test-release lint examples test-cuda test-sanitizers test-other-cpus test-install test-oldest
+.PHONY: demo test test-release test-browser lint examples test-cuda test-sanitizers test-other-cpus test-install test-oldest
 
 demo: .venv/installed  ## train both models on the embedded digits
 	$(BIN)/discreta didicm train
@@ -13,6 +13,9 @@ test: .venv/installed
 
 test-release: .venv/installed  ## what each release stored still opens, resumes and gives the same
 	$(BIN)/pytest -q tests/release
+
+test-browser: .venv/installed  ## the page of `serve`; needs chromium and chromium-driver
+	$(BIN)/pytest -q tests/browser
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -146,6 +146,11 @@ def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
             metavar=("LOW", "HIGH"),
             help="guide these timesteps alone, from 0 (clean) to 999 (noise)",
         )
+
+    serve = _run_arguments(add("serve", "a web page to try prompts, on 127.0.0.1"))
+    serve.add_argument("--port", type=_port, default=7860, metavar="N", help="(7860; 0 takes any)")
+
+    for parser in (sample, evaluate, serve):
         parser.add_argument(
             "--backend", default="auto", help="auto, native, dense, int8, unpack or int4"
         )
@@ -161,7 +166,7 @@ def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
     original.add_argument("file", metavar="FILE", help="its base-3 .safetensors file")
     original.add_argument("--out", required=True, metavar="DIR", help="a new folder")
 
-    for parser in (sample, original):
+    for parser in (sample, serve, original):
         parser.add_argument("--text-encoder", metavar="NAME", help="a hub name or a folder")
         parser.add_argument("--vae", metavar="NAME", help="a hub name or a folder")
 
@@ -186,6 +191,12 @@ def _path(text: str) -> Path:
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"'{text}' is not a positive whole number")
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 0 to 65535")
     return int(text)
 
 

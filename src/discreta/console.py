@@ -3,10 +3,14 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from tqdm.auto import tqdm
+
+_COLLECTED: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 
 def is_main_process() -> bool:
@@ -19,8 +23,20 @@ def note(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    if is_main_process():
+    if (collected := _COLLECTED.get()) is not None:
+        collected.append(message)
+    elif is_main_process():
         warnings.warn(message, stacklevel=2)
+
+
+@contextmanager
+def collecting_warnings(messages: list[str]) -> Iterator[None]:
+    """Send `warn` to a list, in this thread alone. `catch_warnings` acts on the whole process."""
+    token = _COLLECTED.set(messages)
+    try:
+        yield
+    finally:
+        _COLLECTED.reset(token)
 
 
 def duration(seconds: float) -> str:

@@ -1,7 +1,7 @@
 """What the `discreta aquarius` commands do, and print."""
 
+import importlib.util
 import os
-import re
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from itertools import count
@@ -10,12 +10,15 @@ from typing import Any
 
 from discreta.aquarius import backends
 from discreta.aquarius.config import Config
+from discreta.aquarius.encoders.sources import offline_if_possible
 from discreta.aquarius.evaluation.duration import seconds_a_step
-from discreta.aquarius.evaluation.finished import evaluate
+from discreta.aquarius.evaluation.finished import evaluate, own_prompts
 from discreta.aquarius.evaluation.report import write_results
 from discreta.aquarius.evaluation.scoring import generate_each
 from discreta.aquarius.pipeline import AquariusPipeline, EncodedPrompts, picture_size
 from discreta.aquarius.run import workflow
+from discreta.aquarius.serving.records import file_name, recorded_png
+from discreta.aquarius.serving.studio import Studio
 from discreta.aquarius.storage.model_file import PACKED
 from discreta.aquarius.storage.original import import_original
 from discreta.aquarius.storage.stored import StoredModel
@@ -48,25 +51,32 @@ def sample(arguments: Namespace) -> None:
     if arguments.low_memory and backend == "auto":
         usual = backends.choose(backend, "ternary", resolve_device(arguments.device), None).name
         backend = backend if usual == "native" else "unpack"
-    pipeline = AquariusPipeline.from_pretrained(
-        arguments.run,
-        backend,
-        device=arguments.device,
-        text_encoder=arguments.text_encoder,
-        vae=arguments.vae,
-    )
+    pipeline = _open(arguments, backend)
     if arguments.low_memory:
         pipeline.enable_vae_tiling()
     prompts = pipeline.encode_prompt(arguments.prompts, arguments.negative_prompt)
     pipeline.release_text_encoder()
-    sizes = {key: getattr(arguments, key) for key in ("height", "width", "batch_size")}
+    asked = {"height": arguments.height, "width": arguments.width, **_sampling_options(arguments)}
     _announce_long_work(pipeline, prompts, arguments)
-    images = generate_each(pipeline, prompts, **sizes, **_sampling_options(arguments))
+    images = generate_each(pipeline, prompts, batch_size=arguments.batch_size, **asked)
+    asked["negative_prompt"] = arguments.negative_prompt
     for index, (image, prompt) in enumerate(zip(images, arguments.prompts, strict=True)):
         path = _free_name(arguments.out, index, prompt)
+        png = recorded_png(image, pipeline, prompt, **asked | {"seed": arguments.seed + index})
         with replacing(path) as scratch:
-            image.save(scratch)
+            scratch.write_bytes(png)
         print(path, flush=True)
+
+
+def serve(arguments: Namespace) -> None:
+    if not importlib.util.find_spec("gradio"):
+        raise DiscretaError("the page needs gradio; in a clone, run: pip install '.[ui]'")
+    from discreta.aquarius.serving import server
+
+    with server.listen(arguments.port) as listener:
+        studio = offline_if_possible(lambda: Studio(_open(arguments, arguments.backend)))
+        name = existing(arguments.run).resolve().name
+        server.serve(studio, name, own_prompts(studio.pipeline), listener)
 
 
 def eval_(arguments: Namespace) -> None:
@@ -111,6 +121,16 @@ def import_(arguments: Namespace) -> None:
     print(f"{out}: {file.mode}, step {file.training['step']:,}")
 
 
+def _open(arguments: Namespace, backend: str) -> AquariusPipeline:
+    return AquariusPipeline.from_pretrained(
+        arguments.run,
+        backend,
+        device=arguments.device,
+        text_encoder=arguments.text_encoder,
+        vae=arguments.vae,
+    )
+
+
 def _sampling_options(arguments: Namespace) -> dict[str, Any]:
     return {
         "seed": arguments.seed,
@@ -140,8 +160,7 @@ def _announce_long_work(
 
 def _free_name(folder: Path, index: int, prompt: str) -> Path:
     """Return a name from the prompt's words that overwrites nothing."""
-    words = re.sub(r"[\W_]+", "-", prompt.lower())[:50].strip("-") or "image"
-    names = (folder / f"{number:03d}-{words}.png" for number in count(index))
+    names = (folder / file_name(number, prompt) for number in count(index))
     return next(path for path in names if not os.path.lexists(path))
 
 

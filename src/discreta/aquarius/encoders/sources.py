@@ -3,17 +3,19 @@
 import filecmp
 import hashlib
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 
 from discreta.data.folders import files_in
 from discreta.errors import DiscretaError, first_few, first_line
 from discreta.files import replacing
 from discreta.randomness import borrowed_generators
 
+T = TypeVar("T")
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".txt", ".model", ".tiktoken", ".jinja")
 
 
@@ -91,6 +93,21 @@ class Source:
                 f"{first_few(sorted(missing), 3)}"
             )
         return model.eval().requires_grad_(False)
+
+
+def offline_if_possible(load: Callable[[], T]) -> T:
+    """Return `load()`, which may reach the hub only if it fails without it.
+
+    transformers calls the hub even for a commit that it has cached whole.
+    """
+    was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        return load()
+    except DiscretaError:
+        pass
+    finally:
+        constants.HF_HUB_OFFLINE = was_offline
+    return load()
 
 
 def _split(name: str) -> tuple[str, str]:

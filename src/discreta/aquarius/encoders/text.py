@@ -33,10 +33,8 @@ class TextEncoder:
         self.width: int = self.config.get_text_config().hidden_size
         self.tokenizer = source.load(transformers.AutoTokenizer)
         # Without a tokenizer's files, transformers makes one that knows no word.
-        if (
-            source.files
-            and len(self.tokenizer) <= len(self.tokenizer.all_special_ids) + 1
-            and not (Path(source.name, "tokenizer.json").exists())
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids) + 1 and not (
+            Path(source.name, "tokenizer.json").exists()
         ):
             raise DiscretaError(
                 f"{source.name}: this text encoder has no tokenizer; "

@@ -52,7 +52,8 @@ def grid_prompts(settings: EvaluationSection, data: DataSection, splits: Splits)
         return settings.prompts
     if splits.labelled:
         return class_prompts(splits.labelled[0].classes[:GRID_MOST], data)
-    return [captions[0] for captions in splits.validation.captions[:_GRID_CAPTIONS]]
+    captions = (splits.validation.captions[i][0] for i in _shuffled(splits.validation))
+    return list(dict.fromkeys(captions))[:_GRID_CAPTIONS]
 
 
 def prompt_agreement(
