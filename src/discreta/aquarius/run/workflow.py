@@ -141,13 +141,16 @@ def _sample_and_report(run: Path, config: Config, splits: Splits) -> None:
         "file_bytes": (run / "model" / FILE_NAME).stat().st_size,
     }
     prompts = grid_prompts(config.evaluation, config.data, splits)
-    images = generate(pipeline, pipeline.encode_prompt(prompts, warn_of_losses=False))
+    images: list[Any] = []
     if splits.labelled and len(splits.labelled[0].classes) > 1:
         real, held_out = splits.labelled
         judge = LabelJudge(real, pipeline.settings.height, pipeline.device)
-        measured, _ = prompt_agreement(
+        measured, judged = prompt_agreement(
             pipeline, judge, held_out, config.data, config.evaluation.count
         )
         metrics |= {"split": splits.final_name, **measured}
+        images = [] if config.evaluation.prompts else judged[: len(prompts)]  # the grid's own
+    if len(images) < len(prompts):
+        images = generate(pipeline, pipeline.encode_prompt(prompts, warn_of_losses=False))
     neighbours = find_neighbours(images, splits.train, splits.final)
     write_results(run / "report", images, prompts, history, metrics, neighbours)
