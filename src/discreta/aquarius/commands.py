@@ -19,7 +19,7 @@ from discreta.aquarius.pipeline import AquariusPipeline, EncodedPrompts, picture
 from discreta.aquarius.run import workflow
 from discreta.aquarius.serving.records import file_name, recorded_png
 from discreta.aquarius.serving.studio import Studio
-from discreta.aquarius.storage.model_file import PACKED
+from discreta.aquarius.storage.model_file import PACKED, find_model_file
 from discreta.aquarius.storage.original import import_original
 from discreta.aquarius.storage.stored import StoredModel
 from discreta.console import duration, is_main_process, note
@@ -113,6 +113,21 @@ def pack(arguments: Namespace) -> None:
     )
     step, size = file.training.get("step", 0), out.stat().st_size
     print(f"{out}: {file.mode}, step {step:,}, {size / 1e6:.2f} MB")
+
+
+def export(arguments: Namespace) -> None:
+    out, location = unused_folder(arguments.out), find_model_file(arguments.run)
+    try:
+        from discreta.aquarius.export import folder
+    except ModuleNotFoundError as error:
+        raise DiscretaError(f"export needs {error.name}: pip install 'discreta[onnx]'") from error
+    keys = ("steps", "solver", "guidance_scale")
+    sampling = {key: value for key in keys if (value := getattr(arguments, key)) is not None}
+    folder.export(location, out, [arguments.height, arguments.width], sampling)
+    for file in sorted(out.glob("*.onnx*")):
+        print(f"{file}: {file.stat().st_size / 1e6:.2f} MB")
+    if (out / "draw.py").exists():
+        print(f'draw with: python {out / "draw.py"} "a prompt" picture.png')
 
 
 def import_(arguments: Namespace) -> None:

@@ -68,8 +68,7 @@ class TextEncoder:
     @torch.no_grad()
     def __call__(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         """Return embeddings [B, max_tokens, width], and a mask [B, max_tokens] of the real ones."""
-        with _ONE_AT_A_TIME:
-            model = self._model = self._load() if self._model is None else self._model
+        model = self.model()
         tokens = self._tokenize(
             texts,
             padding="max_length",
@@ -77,18 +76,25 @@ class TextEncoder:
             return_attention_mask=True,
             return_tensors="pt",
         ).to(self.device)
-        mask = tokens["attention_mask"]
-        mask[:, 0] = 1  # to many tokenizers the empty caption is no token at all
         try:
-            output = model(input_ids=tokens["input_ids"], attention_mask=mask)
+            hidden, mask = self.embed(model, tokens["input_ids"], tokens["attention_mask"])
         except (IndexError, ValueError, TypeError) as error:
             raise DiscretaError(
-                f"'{self.source.name}' cannot encode {mask.shape[1]} tokens: {first_line(error)}"
+                f"'{self.source.name}' cannot encode {self.settings.max_tokens} tokens: "
+                f"{first_line(error)}"
             ) from error
-        hidden = output.last_hidden_state.float()
-        if self.settings.normalize:
-            hidden = F.layer_norm(hidden, hidden.shape[-1:])
         return hidden, mask.bool()
+
+    def model(self) -> Any:
+        with _ONE_AT_A_TIME:
+            self._model = model = self._load() if self._model is None else self._model
+        return model
+
+    def embed(self, model: Any, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        # To many tokenizers the empty caption is no token at all.
+        mask = F.pad(mask[:, 1:], (1, 0), value=1)
+        hidden = model(input_ids=ids, attention_mask=mask).last_hidden_state.float()
+        return F.layer_norm(hidden, hidden.shape[-1:]) if self.settings.normalize else hidden, mask
 
     def _tokenize(self, texts: Sequence[str], **options: Any) -> Any:
         if broken := [text for text in texts if _SURROGATE.search(text)]:

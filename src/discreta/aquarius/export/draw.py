@@ -1,0 +1,58 @@
+"""Draws a picture from the ONNX files beside it: python draw.py "a red bus" bus.png
+
+It needs numpy, onnxruntime, pillow and tokenizers, and neither torch nor Discreta.
+"""
+
+import argparse
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from PIL import Image
+from tokenizers import Tokenizer
+
+
+class Model:
+    def __init__(self, folder: Path) -> None:
+        self.sampling = json.loads((folder / "sampling.json").read_text())
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.text_encoder, self.unet, self.decoder = (
+            onnxruntime.InferenceSession(folder / f"{name}.onnx")
+            for name in ("text_encoder", "unet", "decoder")
+        )
+
+    def draw(self, prompt: str, noise: Callable[..., np.ndarray], negative: str = "") -> np.ndarray:
+        """Return a picture [H, W, 3] from 0 to 1. `noise(shape)` gives standard normal values."""
+        texts = self.tokenizer.encode_batch([" ".join(t.split()) for t in (prompt, negative)])
+        ids, present = np.array([t.ids for t in texts]), np.array([t.attention_mask for t in texts])
+        context, mask = self.text_encoder.run(None, {"input_ids": ids, "attention_mask": present})
+        x, estimates = noise((1, *self.sampling["latents"])), list[np.ndarray]()
+        for step in self.sampling["steps"]:
+            passes = 1 if step["guidance"] == 1 else 2
+            inputs = {
+                "latents": x.repeat(passes, 0).astype(np.float32),
+                "timestep": np.full(passes, step["timestep"], np.float32),
+                "context": context[:passes],
+                "mask": mask[:passes],
+            }
+            (outputs,) = self.unet.run(None, inputs)
+            output = outputs[-1:] + step["guidance"] * (outputs[:1] - outputs[-1:])
+            estimates.insert(0, step["estimate"][0] * x + step["estimate"][1] * output)
+            x = step["latents"] * x + step["noise"] * noise(x.shape)
+            x += sum(share * e for share, e in zip(step["estimates"], estimates, strict=False))
+        (images,) = self.decoder.run(None, {"latents": x.astype(np.float32)})
+        return images[0].transpose(1, 2, 0)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompt")
+    parser.add_argument("out", help="the picture's file")
+    parser.add_argument("--negative-prompt", default="")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    normal = np.random.default_rng(options.seed).standard_normal
+    picture = Model(Path(__file__).parent).draw(options.prompt, normal, options.negative_prompt)
+    Image.fromarray((picture * 255).round().astype(np.uint8)).save(options.out)

@@ -1,0 +1,159 @@
+"""The folder that `export` writes. docs/formats.md describes it."""
+
+import shutil
+import tempfile
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from diffusers import UNet2DConditionModel, UNet2DModel
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+
+from discreta.aquarius.config import MAX_SIDE, SamplingSection, Settings
+from discreta.aquarius.diffusion.guidance import Guidance
+from discreta.aquarius.diffusion.samplers import find_sampler
+from discreta.aquarius.encoders.codec import Codec, load_codec
+from discreta.aquarius.encoders.text import TextEncoder
+from discreta.aquarius.export.graphs import write_graph
+from discreta.aquarius.export.steps import step_table
+from discreta.aquarius.pipeline.stepping import SolverSteps
+from discreta.aquarius.storage.components import Components
+from discreta.aquarius.storage.model_file import ModelFile, stored_tensors
+from discreta.console import note
+from discreta.errors import DiscretaError
+from discreta.files import write_json
+
+VERSION = 1
+CPU = torch.device("cpu")
+_USUAL_LATENT_SIDE = 64
+_TRACED = ["a picture of a thing", "a"]
+_TRIED = ["", "a photo of a small red bus in the rain", "two"]
+
+
+def export(location: Path, out: Path, sides: list[int | None], sampling: Mapping[str, Any]) -> None:
+    """Write a packed file's model to the empty folder `out`, all of it or nothing.
+
+    `sides` are the height and the width, and `sampling` has keys of the model's `sampling`.
+    """
+    file = ModelFile.read(location)
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as scratch:
+        if file.pipeline is not None:
+            _write_pipeline(file, Components.find(file, location), Path(scratch), sides, sampling)
+        elif sampling:
+            raise DiscretaError(f"{location} holds a UNet alone, which has no sampler to set")
+        else:
+            own = file.blueprint.config.get("sample_size") or _USUAL_LATENT_SIDE
+            usual = own if isinstance(own, list) else [own, own]
+            write_unet(file, Path(scratch, "unet.onnx"), _sides(sides, usual, 1), None, True)
+        for item in Path(scratch).iterdir():
+            item.replace(out / item.name)
+
+
+def write_unet(
+    file: ModelFile, path: Path, sides: list[int], tokens: int | None, has_mask: bool
+) -> None:
+    """Write the UNet for latents of these `sides`, and for any number of `tokens` if it is None."""
+    unet = file.blueprint.shell() if file.blueprint.family.model_class else None
+    if not isinstance(unet, UNet2DConditionModel | UNet2DModel):
+        raise DiscretaError("export takes a UNet2DConditionModel or a UNet2DModel, and no other")
+    low_bit = {
+        f"{name}.weight": partial(file.quantized, name, layer.weight.shape, CPU)
+        for name, layer in file.blueprint.low_bit(unet).items()
+    }
+    # The low-bit weights are never written or read, so their pages take no memory.
+    weights = {
+        key: torch.empty(tensor.shape) if key in low_bit else file.unquantized(key).float()
+        for key, tensor in stored_tensors(unet).items()
+    }
+    unet.load_state_dict(weights, strict=False, assign=True)
+    inputs = {"latents": torch.zeros(2, unet.config.in_channels, *sides), "timestep": torch.ones(2)}
+    if isinstance(unet, UNet2DConditionModel):
+        width = unet.config.encoder_hid_dim or np.max(unet.config.cross_attention_dim)
+        inputs["context"] = torch.zeros(2, tokens or 7, int(width))
+        inputs["mask"] = torch.ones(2, tokens or 7, dtype=torch.int64)
+
+    def denoise(model: nn.Module, latents: Tensor, timestep: Tensor, *text: Tensor) -> Tensor:
+        mask = {"encoder_attention_mask": text[1]} if text and has_mask else {}
+        return model(latents, timestep, *text[:1], **mask).sample
+
+    note("exporting the UNet")
+    free = () if tokens else ("context", "mask")
+    write_graph(path, unet, denoise, inputs, ["output"], low_bit, free)
+
+
+def _write_pipeline(
+    file: ModelFile,
+    parts: Components,
+    folder: Path,
+    sides: list[int | None],
+    sampling: Mapping[str, Any],
+) -> None:
+    settings = parts.settings
+    own = {"guidance_scale": max(1, settings.sampling.guidance_scale)}  # less acts as 1
+    steps = _steps(settings, settings.sampling.model_copy(update={**own, **sampling}))
+    codec = load_codec(parts.sources.get("vae"), settings.latents.patch, CPU)
+    pixels = _sides(sides, [settings.height, settings.width], codec.factor)
+    latents = [codec.channels, *(side // codec.factor for side in pixels)]
+    _write_text_encoder(TextEncoder(parts.sources["text_encoder"], settings.text, CPU), folder)
+    write_unet(
+        file, folder / "unet.onnx", latents[1:], settings.text.max_tokens, settings.text.mask
+    )
+    _write_decoder(codec, latents, folder / "decoder.onnx")
+    write_json(folder / "sampling.json", {"version": VERSION, "latents": latents, "steps": steps})
+    shutil.copyfile(Path(__file__).with_name("draw.py"), folder / "draw.py")
+
+
+def _steps(settings: Settings, sampling: SamplingSection) -> list[dict[str, Any]]:
+    if not 1 <= sampling.guidance_scale < np.inf:
+        raise DiscretaError(f"the guidance scale must be 1 or more, not {sampling.guidance_scale}")
+    steps = SolverSteps(settings.diffusion.process, find_sampler(sampling.solver), sampling.steps)
+    return step_table(steps, Guidance(sampling.guidance_scale, sampling.guidance_interval))
+
+
+def _sides(asked: list[int | None], usual: list[int], factor: int) -> list[int]:
+    sides = [side or own for side, own in zip(asked, usual, strict=True)]
+    if any(side % factor or side > MAX_SIDE for side in sides):
+        raise DiscretaError(
+            f"height and width must be multiples of {factor}, up to {MAX_SIDE}, and are {sides}"
+        )
+    return sides
+
+
+def _write_text_encoder(encoder: TextEncoder, folder: Path) -> None:
+    """Write it with its tokenizer, and try both: a trace can freeze what depends on the text."""
+    theirs, length = encoder.tokenizer, encoder.settings.max_tokens
+    if not hasattr(theirs, "backend_tokenizer"):
+        raise DiscretaError(f"'{encoder.source.name}' has no tokenizer that runs without torch")
+    tokenizer = Tokenizer.from_str(theirs.backend_tokenizer.to_str())
+    tokenizer.enable_truncation(length)
+    tokenizer.enable_padding(pad_id=theirs.pad_token_id, pad_token=theirs.pad_token, length=length)
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+    def tokenize(texts: list[str]) -> dict[str, Tensor]:
+        rows = tokenizer.encode_batch(texts)
+        ids, mask = [row.ids for row in rows], [row.attention_mask for row in rows]
+        return {"input_ids": torch.tensor(ids), "attention_mask": torch.tensor(mask)}
+
+    note("exporting the text encoder")
+    expected, path = encoder(_TRIED)[0], folder / "text_encoder.onnx"
+    write_graph(path, encoder.model(), encoder.embed, tokenize(_TRACED), ["context", "mask"])
+    encoder.release()
+    inputs = {name: tensor.numpy() for name, tensor in tokenize(_TRIED).items()}
+    found = torch.from_numpy(onnxruntime.InferenceSession(path).run(None, inputs)[0])
+    if not (found - expected).norm() <= 1e-3 * expected.norm():
+        raise DiscretaError(f"'{encoder.source.name}' gives other embeddings in ONNX than in torch")
+
+
+def _write_decoder(codec: Codec, latents: list[int], path: Path) -> None:
+    def decode(_: nn.Module, x: Tensor) -> Tensor:
+        return (codec.decode(x) / 2 + 0.5).clamp(0, 1)
+
+    note("exporting the decoder")
+    model = getattr(codec, "vae", nn.Identity())
+    write_graph(path, model, decode, {"latents": torch.zeros(2, *latents)}, ["images"])

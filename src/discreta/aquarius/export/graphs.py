@@ -1,0 +1,143 @@
+"""From modules to ONNX files, in which no weight takes more bits than it needs."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from onnxscript import ir
+from torch import Tensor, nn
+
+from discreta.aquarius.lowbit.quantizer import Quantized, as_groups
+from discreta.errors import DiscretaError, first_line
+
+OPSET = 21  # the first with 4-bit integers
+LowBitWeights = Mapping[str, Callable[[], Quantized]]
+_SMALL = 256  # values; such a tensor is not worth a Cast
+
+
+class _Call(nn.Module):
+    def __init__(
+        self, model: nn.Module, function: Callable[..., Any], axes: list[list[str]]
+    ) -> None:
+        super().__init__()
+        self.model, self.function, self.axes = model, function, axes
+
+    def forward(self, *inputs: Tensor) -> Any:
+        sizes: dict[str, int] = {}
+        for tensor, names in zip(inputs, self.axes, strict=True):
+            for name, size in zip(names, tensor.shape, strict=False):
+                torch._check(sizes.setdefault(name, size) == size)  # tells the tracer so
+        return self.function(self.model, *inputs)
+
+
+def write_graph(
+    path: Path,
+    model: nn.Module,
+    function: Callable[..., Any],
+    inputs: Mapping[str, Tensor],
+    outputs: Sequence[str],
+    low_bit: LowBitWeights | None = None,
+    with_any_tokens: Collection[str] = (),
+) -> None:
+    """Write `function(model, *inputs)`, for a batch of any size.
+
+    `low_bit` gives some of the model's weights by key; its own values for them are not read.
+    """
+    axes = {name: ["batch", "tokens"][: 1 + (name in with_any_tokens)] for name in inputs}
+    free = tuple(dict.fromkeys(range(len(own)), torch.export.Dim.DYNAMIC) for own in axes.values())
+    try:
+        with torch.no_grad():
+            program: Any = torch.onnx.export(
+                _Call(model, function, list(axes.values())).eval(),
+                tuple(inputs.values()),
+                input_names=list(inputs),
+                output_names=list(outputs),
+                dynamic_shapes=(free,),
+                opset_version=OPSET,
+                optimize=False,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = first_line(error.__cause__ or error)
+        raise DiscretaError(f"torch cannot export the model's {path.stem}: {cause}") from error
+    graph = program.model.graph
+    # As inputs they are out of the optimizer's reach, which would fold them into dense constants.
+    held = {key: graph.initializers.pop(f"model.{key}", None) for key in low_bit or {}}
+    for value in filter(None, held.values()):
+        value.const_value = None
+        graph.inputs.append(value)
+    program.optimize()
+    graph = program.model.graph
+    for value in list(graph.initializers.values()):
+        _narrow(graph, value)
+    for key, value in held.items():
+        if low_bit and value is not None:
+            graph.inputs.remove(value)
+            _replace(value, _dequantized(graph, key, low_bit[key]()))
+    for value in (*graph.inputs, *graph.outputs):
+        names = axes.get(value.name, ["batch"])
+        value.shape = ir.Shape([*names, *value.shape[len(names) :]])
+    for node in graph.all_nodes():
+        node.metadata_props.clear()  # they hold stack traces, with this machine's paths
+    graph.metadata_props.clear()
+    program.save(path)
+
+
+def _dequantized(graph: Any, name: str, weight: Quantized) -> list[Any]:
+    """Return standard operators that give the weight, from 4-bit codes and a scale a group."""
+    groups = as_groups(weight.codes, weight.group_size)
+    low, high = as_groups(groups.view(torch.uint8) & 15, 2).unbind(1)
+    packed = ir.PackedTensor((low | high << 4).numpy(), ir.DataType.INT4, shape=list(groups.shape))
+    codes = _constant(graph, f"{name}.codes", packed)
+    scales = _constant(graph, f"{name}.scales", ir.tensor(weight.scales.numpy()))
+    nodes = [ir.node("Cast", [scales], {"to": ir.DataType.FLOAT})]
+    nodes.append(ir.node("DequantizeLinear", [codes, *nodes[-1].outputs], {"axis": 0}))
+
+    def then(operator: str, **operands: Sequence[int]) -> None:
+        arrays = {f"{name}.{key}": np.array(value, np.int64) for key, value in operands.items()}
+        constants = [_constant(graph, key, ir.tensor(array)) for key, array in arrays.items()]
+        nodes.append(ir.node(operator, [*nodes[-1].outputs, *constants]))
+
+    if groups.numel() != weight.codes.numel():
+        then("Reshape", flat=[-1])
+        then("Slice", start=[0], end=[weight.codes.numel()])
+    then("Reshape", shape=weight.codes.shape)
+    return nodes
+
+
+def _narrow(graph: Any, value: Any) -> None:
+    """Store a float32 constant in 16 bits, if that loses nothing."""
+    if value.dtype != ir.DataType.FLOAT or value.const_value.size < _SMALL or not value.uses():
+        return
+    wide = torch.tensor(value.const_value.numpy())
+    for dtype, kind in (
+        (torch.float16, ir.DataType.FLOAT16),
+        (torch.bfloat16, ir.DataType.BFLOAT16),
+    ):
+        if torch.equal((narrow := wide.to(dtype)).float(), wide):
+            bits = narrow.contiguous().view(torch.uint16).numpy().view(kind.numpy())
+            stored = _constant(graph, f"{value.name}.16_bits", ir.Tensor(bits, kind))
+            del graph.initializers[value.name]
+            _replace(value, [ir.node("Cast", [stored], {"to": ir.DataType.FLOAT})])
+            return
+
+
+def _constant(graph: Any, name: str, tensor: Any) -> Any:
+    kind, tensor.name = ir.TensorType(tensor.dtype), name
+    value = ir.Value(name=name, shape=tensor.shape, type=kind, const_value=tensor)
+    graph.register_initializer(value)
+    return value
+
+
+def _replace(value: Any, nodes: list[Any]) -> None:
+    """Give the users of `value` the last node's output, computed just before the first of them."""
+    if not (users := set(value.consumers())):
+        return
+    graph = next(iter(users)).graph
+    first = next(iter(users)) if len(users) == 1 else next(n for n in graph if n in users)
+    for number, node in enumerate(nodes):
+        node.name = node.outputs[0].name = f"{value.name}.{number}"
+    graph.insert_before(first, nodes)
+    value.replace_all_uses_with(nodes[-1].outputs[0])
