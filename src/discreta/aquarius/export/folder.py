@@ -1,4 +1,4 @@
-"""The folder that `export` writes. docs/formats.md describes it."""
+"""The folder that `export` writes. docs/onnx.md describes it."""
 
 import shutil
 import tempfile

@@ -15,7 +15,7 @@ from discreta.aquarius.pipeline.stepping import SolverSteps
 
 
 def step_table(steps: SolverSteps, guidance: Guidance) -> list[dict[str, Any]]:
-    """Return a row for each step. docs/formats.md says how to use one."""
+    """Return a row for each step. docs/onnx.md says how to use one."""
     latents, noise, *estimates = torch.eye(len(steps.timesteps) + 2, dtype=torch.float64)
     rows = []
 
