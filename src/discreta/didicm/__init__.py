@@ -1,5 +1,7 @@
 """DiDiCM: image classification by diffusion over the label (arXiv 2511.20263)."""
 
+from typing import TYPE_CHECKING, Any
+
 from discreta.didicm.config import Config
 from discreta.didicm.diffusion.forward import forward_marginal
 from discreta.didicm.diffusion.loss import score_entropy
@@ -13,9 +15,13 @@ from discreta.didicm.networks.didirn import didirn
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.run.workflow import train
 
+if TYPE_CHECKING:
+    from discreta.didicm.probe.estimator import DiDiCMClassifier
+
 __all__ = [
     "Classifier",
     "Config",
+    "DiDiCMClassifier",
     "ExponentialSchedule",
     "GeometricSchedule",
     "LogLinearSchedule",
@@ -27,3 +33,11 @@ __all__ = [
     "score_entropy",
     "train",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "DiDiCMClassifier":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from discreta.didicm.probe.estimator import DiDiCMClassifier  # scikit-learn takes a second
+
+    return DiDiCMClassifier

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from discreta.didicm.diffusion.forward import forward_marginal
+
 EMBEDDING_WIDTH = 128
 _FREQUENCIES = 128
 
@@ -61,19 +63,47 @@ def _zero_linear(outputs: int) -> nn.Linear:
     return layer
 
 
-class ConditionedHead(ScoreNetwork):
-    """The label and noise scale and shift the pooled features of a trunk that runs once."""
+class PooledHead(ScoreNetwork):
+    """A head on the pooled features of a trunk that runs once."""
 
     def __init__(self, trunk: nn.Module, width: int, num_classes: int) -> None:
         super().__init__()
         self.trunk = trunk
         self.fc = nn.Linear(width, num_classes)
-        self.embedding = Embedding(num_classes)
-        self.modulation = _zero_linear(2 * width)
-        self.dropout = nn.Dropout(0)  # training sets the rate
 
     def encode(self, images: Tensor) -> Tensor:
         return self.trunk(images)
+
+
+class BayesHead(PooledHead):
+    """A linear layer gives the clean label's distribution, and the scores follow from that."""
+
+    def logits(self, features: Tensor) -> Tensor:
+        with torch.autocast(features.device.type, enabled=False):
+            return self.fc(features.float())
+
+    def forward(self, images: Tensor, *noise: Tensor) -> Tensor:
+        """Return the scores or, given no label and noise, the clean label's logits."""
+        return super().forward(images, *noise) if noise else self.logits(self.encode(images))
+
+    def score(self, features: Tensor, label: Tensor, total_noise: Tensor) -> Tensor:
+        return scores_of(self.logits(features), label, total_noise)
+
+
+def scores_of(logits: Tensor, label: Tensor, total_noise: Tensor) -> Tensor:
+    """Return the log scores that are true if the clean label has these `logits`."""
+    log_q = forward_marginal(logits.softmax(1), total_noise).log()
+    return log_q - log_q.gather(1, label[:, None])
+
+
+class ConditionedHead(PooledHead):
+    """The label and noise scale and shift the pooled features."""
+
+    def __init__(self, trunk: nn.Module, width: int, num_classes: int) -> None:
+        super().__init__(trunk, width, num_classes)
+        self.embedding = Embedding(num_classes)
+        self.modulation = _zero_linear(2 * width)
+        self.dropout = nn.Dropout(0)  # training sets the rate
 
     def score(self, features: Tensor, label: Tensor, total_noise: Tensor) -> Tensor:
         # In fp32: the exact step subtracts nearly equal numbers, and the head costs little.
