@@ -53,6 +53,8 @@ def page() -> str:
         table("Both models", shared.items()),
         table("DiDiCM", (item for item in labels.items() if item[0] not in shared)),
         overlay("With `model.conditioning=all`", didicm.config.PAPER),
+        overlay("With `model.conditioning=bayes`", didicm.config.BAYES),
+        overlay("With `model.frozen=true`", didicm.config.FROZEN),
         overlay("Without data", didicm.config.DEMO),
         table("Aquarius", (item for item in images.items() if item[0] not in shared)),
         overlay("Without data", aquarius.config.DEMO),

@@ -5,6 +5,7 @@ augment:
 model:
   backbone: resnet18.a1_in1k
   pretrained: true
+  conditioning: bayes  # the head is fitted first, as in the recipe photos
 optimizer:
   lr: 1e-3
 train:

@@ -90,10 +90,23 @@ def _add_didicm(add: Callable[[str, str], Parser]) -> None:
     predict.add_argument("paths", nargs="+", metavar="PATH", help="images, or folders of them")
     predict.add_argument("--top-k", type=_count, default=3, metavar="K", help="classes to show (3)")
     predict.add_argument("--coverage", type=float, help="of the prediction sets, such as 0.95")
+    predict.add_argument(
+        "--per-class", action=argparse.BooleanOptionalAction, help="sets that cover each class"
+    )
     predict.add_argument("--batch-size", type=_count, metavar="N", help="images at a time")
-    output = predict.add_mutually_exclusive_group()
-    output.add_argument("--json", action="store_true", help="print a JSON list")
-    output.add_argument("--csv", action="store_true", help="print CSV")
+    predict.set_defaults(unneeded=("accelerate", "scipy", "sklearn"))
+
+    audit = _run_arguments(add("audit", "labels that look wrong, and near-duplicates"))
+    audit.add_argument("--duplicates", action="store_true", help="list the near-duplicates alone")
+
+    for parser in (predict, audit):
+        output = parser.add_mutually_exclusive_group()
+        output.add_argument("--json", action="store_true", help="print a JSON list")
+        output.add_argument("--csv", action="store_true", help="print CSV")
+
+    export = add("export", "one ONNX file, from pixels to probabilities")
+    export.add_argument("run", metavar="RUN", help="a run folder, or the model/ folder in it")
+    export.add_argument("--out", type=_path, required=True, metavar="FILE.onnx")
 
     for parser in (evaluate, predict):
         sampler = parser.add_argument_group("another sampler than the model's own")

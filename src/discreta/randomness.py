@@ -22,6 +22,9 @@ class Stream(IntEnum):
     TRAINING_NOISE = 8
     VALIDATION_NOISE = 9
     ORDER = 101
+    FOLDS = 102
+    LIKELY_LABELS = 103
+    REFERENCES = 104
 
 
 def seed_globals(seed: int, stream: Stream, *counters: int) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DEVICES, didicm_config, flip_bit
+from support import DEVICES, didicm_config, flip_bit, write_classes
 
 from discreta.didicm.prediction.classifier import FILE_NAME
 from discreta.didicm.run.task import ClassifierTask
@@ -98,3 +98,10 @@ def test_changed_data_cannot_pass_for_the_validation_split(classes, cli):
     run, _ = fit(didicm_config("run", data))
     (data / "01" / "0.png").unlink()
     assert "has changed since training" in cli("didicm", "eval", run)[2]
+
+
+def test_eval_warns_of_a_class_that_is_never_predicted(didicm_run, cli):
+    data = write_classes(Path("data"), ["<b>x", "01"])  # "01" has the colour of "=A1" here
+    with pytest.warns(UserWarning, match="never predicts '01'"):
+        assert cli("didicm", "eval", didicm_run, "--data", data, "--out", "report")[0] == 0
+    assert "label: 01\nmodel: =A1" in Path("report/report.html").read_text()

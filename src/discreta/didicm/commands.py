@@ -2,23 +2,36 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from discreta.console import is_main_process, warn
+from discreta.config import as_stored
+from discreta.console import is_main_process, note, warn
 from discreta.data.folders import expand, subfolders
 from discreta.didicm.config import Config
-from discreta.didicm.evaluation.scoring import all_under, evaluate, held_out
+from discreta.didicm.data.preprocessing import Preprocessing
+from discreta.didicm.data.splits import CROSS_VALIDATION, make_splits
+from discreta.didicm.evaluation.audit import Audit
+from discreta.didicm.evaluation.scoring import all_under, evaluate, evaluate_run, own_splits
 from discreta.didicm.networks.authors import import_checkpoint
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.inference import infer
+from discreta.didicm.prediction.onnx_file import export_onnx
 from discreta.didicm.run import workflow
 from discreta.errors import DiscretaError
 from discreta.files import existing, format_csv, read_json, read_text, unused_folder
 from discreta.training.checkpoints import Checkpoints
 from discreta.training.evaluating import print_results, report_folder
+from discreta.training.run_folder import enclosing_run, read_record
+
+_SUSPECTS: tuple[str, ...] = ("path", "split", "label", "suggested", "score")
+_DUPLICATES = ("path", "split", "label", "twin_path", "twin_split", "twin_label", "similarity")
 
 
 def train(arguments: Namespace) -> None:
@@ -31,7 +44,10 @@ def train(arguments: Namespace) -> None:
                 f"the checkpoint of step {metrics['step']:,} of {last:,}, which validated best"
             )
         print(_summary(metrics))
-        print(f"model:  {run / 'model'} ({weights})\nreport: {run / 'report' / 'report.html'}")
+        if (found := Audit.read(run)) and (found.suspects or found.duplicates):
+            print(f"{found}: see discreta didicm audit {run}")
+        print(f"model:  {run / 'model'}" + (f" ({weights})" if last else ""))
+        print(f"report: {run / 'report' / 'report.html'}")
 
 
 def eval_(arguments: Namespace) -> None:
@@ -40,33 +56,68 @@ def eval_(arguments: Namespace) -> None:
     usual = classifier is trained and not arguments.data
     report = report_folder(arguments.run, arguments.out, usual, pictures=["trajectories.png"])
     if arguments.data:
-        split, parts = arguments.data, all_under(arguments.data, classifier)
+        parts = all_under(arguments.data, classifier)
+        metrics = evaluate(classifier, arguments.data, *parts, report=report)
     else:
-        split, data = held_out(classifier)
-        parts = [data]
-    metrics = evaluate(classifier, split, *parts, report=report)
+        run = enclosing_run(arguments.run)
+        metrics = evaluate_run(classifier, own_splits(classifier), run, report)
     print_results(metrics, _summary(metrics), report, arguments.json)
 
 
 def predict(arguments: Namespace) -> None:
     classifier = _with_sampler(Classifier.load(arguments.run, arguments.device), arguments)
-    coverage = _coverage(classifier, arguments.coverage)
+    sets_of = _set_maker(classifier, arguments.coverage, arguments.per_class)
     files, problems = [], []
     for path in arguments.paths:
         try:
             files += expand([path])
         except DiscretaError as error:
             problems.append(error)
-    result = infer(classifier, files, arguments.batch_size, skip_unreadable=True)
+    familiar, flags = classifier.familiar, []
+
+    def observe(_: Tensor, features: Tensor) -> None:
+        if familiar:
+            flags.extend((familiar.novelty(features) > familiar.threshold).tolist())
+
+    result = infer(classifier, files, arguments.batch_size, skip_unreadable=True, observe=observe)
     read = [file for index, file in enumerate(files) if index not in result.skipped]
     if read:
-        entries = _predictions(classifier, read, result.probs, coverage, arguments.top_k)
-        _print_predictions(list(entries), arguments)
+        entries = _predictions(
+            classifier, read, result.probs, sets_of(result.probs), arguments.top_k
+        )
+        flagged = [{**entry, "unfamiliar": flag} for entry, flag in zip_longest(entries, flags)]
+        _print_predictions(flagged, arguments)
     if problems := [*problems, *result.skipped.values()]:
         listed = "".join(f"\n  {problem}" for problem in problems)
         raise DiscretaError(
             f"classified {len(read):,}, and could not read {len(problems):,}:{listed}"
         )
+
+
+def audit(arguments: Namespace) -> None:
+    found = _audit_of(arguments.run, arguments.device)
+    lists = {_SUSPECTS: found.suspects, _DUPLICATES: found.duplicates}
+    columns = _DUPLICATES if arguments.duplicates else _SUSPECTS
+    if arguments.json:
+        print(json.dumps(lists[columns], indent=2))
+    elif arguments.csv:
+        print(format_csv([columns, *([e[key] for key in columns] for e in lists[columns])]), end="")
+    else:
+        for keys in [_DUPLICATES] if arguments.duplicates else lists:
+            rows = [[*(e[key] for key in keys[:-1]), f"{e[keys[-1]]:.3f}"] for e in lists[keys]]
+            if rows:
+                _print_table([keys, *rows])
+                print()
+    note(str(found))
+    if not found.cross_validated:
+        note("this model has learned its training labels; a run of --config photos finds more")
+
+
+def export(arguments: Namespace) -> None:
+    classifier = Classifier.load(arguments.run, "cpu")
+    export_onnx(classifier, arguments.out)
+    size, count = Preprocessing.of(classifier.config).size, len(classifier.classes)
+    print(f"{arguments.out}: uint8 pixels [N, {size}, {size}, 3] to probabilities [N, {count}]")
 
 
 def study(arguments: Namespace) -> None:
@@ -101,21 +152,50 @@ def _with_sampler(classifier: Classifier, arguments: Namespace) -> Classifier:
     return chosen
 
 
-def _coverage(classifier: Classifier, asked: float | None) -> float:
-    if asked is None:
-        return classifier.config.calibration.coverage
-    if not classifier.calibration.has_sets:
-        raise DiscretaError("--coverage needs a calibration, and this model and sampler have none")
-    if not 0 < asked < 1:
-        raise DiscretaError(f"the coverage must lie between 0 and 1, and is {asked}")
-    return asked
+def _audit_of(path: str, device: str) -> Audit:
+    run = enclosing_run(path)
+    if run and (stored := Audit.read(run)):
+        config = Config(**as_stored(Config, read_record(run)["config"]))
+        with suppress(DiscretaError):  # the audit can still be read where the data is gone
+            if config.data.path and make_splits(config).fingerprint() != stored.fingerprint:
+                warn("the data has changed since this audit; training again makes a new one")
+        return stored
+    classifier = Classifier.load(path, device)
+    if classifier.data_fingerprint is None:
+        raise DiscretaError(f"{path}: this model does not know where its data is")
+    splits = make_splits(classifier.config)
+    if splits.train.classes != classifier.classes:
+        raise DiscretaError(f"{classifier.config.data.path} has other classes now; train again")
+    return Audit.by_model(classifier, splits)
+
+
+def _set_maker(
+    classifier: Classifier, coverage: float | None, per_class: bool | None
+) -> Callable[[np.ndarray], Sequence[np.ndarray | None]]:
+    """Return a function from probabilities to sets. Wrong flags are refused before any work."""
+    calibration, usual = classifier.calibration, classifier.config.calibration
+    if not calibration.has_sets:
+        if coverage is not None or per_class:
+            flag = "--per-class" if per_class else "--coverage"
+            raise DiscretaError(f"{flag} needs a calibration, and this model and sampler have none")
+        return lambda probs: [None] * len(probs)
+    sets = partial(
+        calibration.sets,
+        coverage=usual.coverage if coverage is None else coverage,
+        per_class=usual.per_class if per_class is None else per_class,
+    )
+    sets(np.empty((0, len(classifier.classes))))
+    return sets
 
 
 def _predictions(
-    classifier: Classifier, files: list[str], raw: np.ndarray, coverage: float, top_k: int
+    classifier: Classifier,
+    files: list[str],
+    raw: np.ndarray,
+    sets: Sequence[np.ndarray | None],
+    top_k: int,
 ) -> Iterator[dict[str, Any]]:
     calibration, classes = classifier.calibration, classifier.classes
-    sets = calibration.sets(raw, coverage) if calibration.has_sets else [None] * len(files)
     for file, probs, members in zip(files, calibration.temper(raw), sets, strict=True):
         best = np.argsort(-probs, kind="stable")[:top_k]
         top = [{"label": classes[i], "probability": float(probs[i])} for i in best]
@@ -130,21 +210,27 @@ def _print_predictions(entries: list[dict[str, Any]], arguments: Namespace) -> N
     ranks = range(2, len(entries[0]["top"]) + 1)
     if arguments.csv:
         others = [f"{column}_{rank}" for rank in ranks for column in ("label", "probability")]
+        last = ["set", "unfamiliar"]
         rows = [
-            [e["path"], *(v for top in e["top"] for v in top.values()), json.dumps(e["set"])]
+            [
+                e["path"],
+                *(v for top in e["top"] for v in top.values()),
+                *(json.dumps(e[key]) for key in last),
+            ]
             for e in entries
         ]
-        print(format_csv([["path", "label", "probability", *others, "set"], *rows]), end="")
+        print(format_csv([["path", "label", "probability", *others, *last], *rows]), end="")
         return
     rows = [
         [
             entry["path"],
             *(f"{top['label']} {top['probability']:.1%}" for top in entry["top"]),
             "–" if entry["set"] is None else f"{{{', '.join(entry['set'])}}}",
+            "unfamiliar" if entry["unfamiliar"] else "",
         ]
         for entry in entries
     ]
-    _print_table([["image", "class", *(f"#{rank}" for rank in ranks), "prediction set"], *rows])
+    _print_table([["image", "class", *(f"#{rank}" for rank in ranks), "prediction set", ""], *rows])
 
 
 def _print_table(rows: Sequence[Sequence[str]]) -> None:
@@ -158,9 +244,12 @@ def _print_table(rows: Sequence[Sequence[str]]) -> None:
 def _summary(metrics: Mapping[str, Any]) -> str:
     lines = [
         f"{metrics['split']}, {metrics['count']:,} images: top-1 {metrics['top1']:.2%}, "
-        f"top-5 {metrics['top5']:.2%}, NLL {metrics['nll']:.3f}, Brier {metrics['brier']:.3f}, "
+        f"balanced {metrics['balanced_top1']:.2%}, top-5 {metrics['top5']:.2%}, "
+        f"NLL {metrics['nll']:.3f}, Brier {metrics['brier']:.3f}, "
         f"ECE {metrics['ece']:.3f}, NFE {metrics['nfe']:.3g}"
     ]
+    if metrics["split"] == CROSS_VALIDATION:
+        lines.append("these figures take the labels as given, so wrong ones make them look worse")
     if metrics["temperature"] != 1:
         raw = metrics["uncalibrated"]
         lines.append(

@@ -34,12 +34,21 @@ PAPER: dict[str, Any] = {
 }
 """Further defaults with `model.conditioning=all`, which make it the paper's method."""
 
+BAYES: dict[str, Any] = {"sampler.start": 1, "sampler.floor": 1e-6}
+"""Further defaults with `model.conditioning=bayes`, whose scores need no allowance for error."""
+
+FROZEN: dict[str, Any] = {"model.conditioning": "bayes", "train.steps": 30, "train.batch_size": 8}
+"""Further defaults with `model.frozen`: the steps of each L-BFGS fit, and a batch to encode."""
+
+PREPARATION = {"image_size", "crop", "crop_rule", "interpolation", "mean", "std", "pixel_range"}
+"""The `data` keys that say how an image becomes the network's input."""
+
 
 class DataSection(Section):
     path: str | None = Field(None, min_length=1)
     """Labelled images, in [any layout](data.md). Without it, the embedded digits."""
     image_size: int | None = Field(None, ge=2, le=MAX_SIDE)
-    """The network's input side. By default the images' own: 16 to 64, or if pretrained 64 up."""
+    """The network's input side. By default a frozen backbone's, or else near the images' own."""
     crop: float = Field(1.0, ge=0.1, le=1)
     """The share of the shorter side that the central crop keeps."""
     crop_rule: Literal["timm", "box"] = "timm"
@@ -47,7 +56,7 @@ class DataSection(Section):
     interpolation: Literal["bicubic", "bilinear", "lanczos", "nearest"] = "bicubic"
     """The filter that the central crop resizes with."""
     mean: Colour | None = None
-    """Subtracted from pixels in [0, 1]. By default ImageNet's, or the timm model's own."""
+    """Subtracted from pixels in [0, 1]. By default ImageNet's, or the backbone's own."""
     std: tuple[Spread, Spread, Spread] | None = None
     """Divides the pixels, likewise."""
     ratio: float = Field(1.0, gt=0, le=1)
@@ -62,6 +71,8 @@ class DataSection(Section):
     """Black and white in images of more than 8 bits. By default, found from the data."""
     skip_damaged: bool = False
     """Decode every file before training, and skip and count those that fail."""
+    cache_dir: str | None = Field(None, min_length=1)
+    """Where a backbone's features are kept for later runs. By default, `~/.cache/discreta`."""
 
 
 class DegradeSection(Section):
@@ -96,13 +107,17 @@ class AugmentSection(Section):
 
 class ModelSection(Section):
     backbone: str = "didirn8"
-    """`didirn8`, `didirn18`, `didirn34`, `didirn50`, `didirn101`, `didirn152`, or a timm name."""
+    """`didirn8`, `didirn18` … `didirn152`, a timm name, or a transformers hub name or folder."""
     width: int | None = Field(None, ge=4, le=512)
     """The channels of a DiDiRN's first stage. By default the paper's 64, and 32 for `didirn8`."""
     pretrained: bool = False
-    """Start from the timm backbone's pretrained weights."""
-    conditioning: Literal["head", "all"] = "head"
-    """Where the label and noise enter: a head on the pooled features, or every block."""
+    """Start from the backbone's pretrained weights."""
+    frozen: bool = False
+    """Fit the head alone, on features that are computed once."""
+    init_from: str | None = Field(None, min_length=1)
+    """An earlier run or model to start from. Its classes are matched to the data's by name."""
+    conditioning: Literal["head", "all", "bayes"] = "head"
+    """Where the label and noise enter: a head, every block, or by Bayes' rule in a fitted head."""
     objective: Literal["didicm", "cross_entropy"] = "didicm"
     """`cross_entropy` trains the same backbone without conditioning, as a baseline."""
     label_smoothing: float = Field(0.0, ge=0, lt=1)
@@ -124,6 +139,8 @@ class DiffusionSection(Section):
     """In `train.early_epochs`, the share of noisy labels drawn uniformly. The paper's is 0."""
     weighting: Literal["rate", "flat"] = "flat"
     """The loss's weight over time: the schedule's rate, as in the paper, or none."""
+    wrong_labels: float | None = Field(None, ge=0, lt=1)
+    """The share of the labels that the bayes head takes to be wrong. By default, estimated."""
 
     @model_validator(mode="after")
     def _sigma_is_used(self) -> Self:
@@ -165,11 +182,15 @@ class CalibrationSection(Section):
     """Fit a temperature and apply it to predictions, if 10 calibration images are misclassified."""
     coverage: float = Field(0.9, gt=0, lt=1)
     """How often a prediction set should hold the true class."""
+    per_class: bool = False
+    """Keep that promise for the images of each class, and not only on average."""
 
 
 class TrainSection(common.TrainSection):
     export: Literal["best", "last"] = "best"
-    """Which checkpoint becomes the model: the best by validation top-1, or the last."""
+    """Which checkpoint becomes the model: the best by validation (balanced) top-1, or the last."""
+    balance: bool | None = None
+    """Count all classes alike. By default, if the largest is at least 3 times the smallest."""
     early_epochs: float = Field(20.0, ge=0)
     """The first passes over the data, which have `diffusion.label_mix` and no `model.dropout`."""
     sync_batch_norm: bool = False
@@ -186,15 +207,22 @@ class Config(common.RunConfig):
 
     recipes: ClassVar[str] = "didicm"
     absent: ClassVar[Mapping[str, Any]] = {
+        "calibration.per_class": False,
+        "data.cache_dir": None,
         "data.crop_rule": "box",
         "data.interpolation": "bicubic",
         "data.pixel_range": None,
         "diffusion.min_time": 1e-3,
         "diffusion.sigma_max": 7.0,
+        "diffusion.wrong_labels": None,
+        "model.frozen": False,
+        "model.init_from": None,
+        "train.balance": False,
         "train.minutes": None,
         "train.sync_batch_norm": True,
     }
     revised: ClassVar[Mapping[str, Collection[str]]] = {
+        "finetune": ["model.conditioning", "optimizer.lr"],
         "imagenet_strong": ["diffusion.min_time", "model.label_smoothing"],
         "imagenet_weak": ["diffusion.min_time"],
     }

@@ -3,7 +3,7 @@
 import json
 import os
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from pathlib import Path
@@ -69,12 +69,14 @@ def open_run(
     world: World,
     identity: Mapping[str, Any],
     counts: Mapping[str, int] | None = None,
+    may_change: Collection[str] = (),
     **details: Any,
 ) -> Iterator[Path]:
     """Lock the run's folder, check that it is this run's, and record the run in it.
 
-    `identity` is what a resume may not change: the model and the data. `counts` of things in the
-    data let a refusal say what changed. `details` are recorded.
+    `identity` is what a resume may not change: the model and the data, but for its dotted keys in
+    `may_change`. `counts` of things in the data let a refusal say what changed.
+    `details` are recorded.
     """
     run, identity = folder_of(config), _whole_identity(config, identity)
     details = {"counts": counts or {}, **details}
@@ -82,7 +84,8 @@ def open_run(
 
         def claim() -> None:
             stack.enter_context(lock(run))
-            _check_resume(run, config, identity, counts or {})
+            fixed = {key: value for key, value in flatten(identity) if key not in may_change}
+            _check_resume(run, config, fixed, counts or {})
             versions = {"python": platform.python_version(), "discreta": discreta.__version__}
             versions |= {name: metadata.version(name) for name in sorted(_LIBRARIES)}
             record = {"version": VERSION, "identity": identity, "libraries": versions, **details}

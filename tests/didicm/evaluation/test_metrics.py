@@ -56,3 +56,13 @@ def test_sets_have_their_finite_sample_coverage(size, coverage, expected):
         sets = Calibration.fit(probs[:size], labels[:size], False).sets(probs[size:], coverage)
         hits += [label in members for label, members in zip(labels[size:], sets, strict=True)]
     assert np.mean(hits) == pytest.approx(expected, abs=0.02)
+
+
+def test_balanced_top1_is_scikit_learn_s():
+    generator = np.random.default_rng(0)
+    probs, labels = (
+        generator.dirichlet([1] * 4, 200),
+        generator.choice(4, 200, p=[0.7, 0.2, 0.05, 0.05]),
+    )
+    expected = metrics.balanced_accuracy_score(labels, probs.argmax(1))
+    assert Outcomes.of(probs, labels).summary()["balanced_top1"] == pytest.approx(expected)

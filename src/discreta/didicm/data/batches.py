@@ -45,6 +45,7 @@ class LabelledBatches:
         return {
             "pixels": pixels,
             "labels": torch.from_numpy(self.data.labels[indices[places]]),
+            "indices": torch.from_numpy(indices[places]),
             "own_share": torch.tensor(share),
             "uniform": torch.from_numpy(uniform[places]),
         }

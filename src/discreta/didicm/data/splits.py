@@ -15,6 +15,7 @@ from discreta.didicm.config import Config
 from discreta.errors import DiscretaError
 from discreta.randomness import Stream
 
+CROSS_VALIDATION = "cross-validation"
 _DEFAULT_SHARE, _DEFAULT_MOST = 0.1, 5000
 
 
@@ -22,7 +23,7 @@ _DEFAULT_SHARE, _DEFAULT_MOST = 0.1, 5000
 class Splits:
     train: Labelled
     validation: Labelled
-    """Chooses the checkpoint."""
+    """Chooses the checkpoint. Only with a frozen backbone may it be empty."""
     calibration: Labelled
     """Fits the temperature and the prediction sets, and nothing else. It may be empty."""
     test: Labelled | None
@@ -30,17 +31,24 @@ class Splits:
 
     @property
     def final_name(self) -> str:
-        return "validation" if self.test is None else "test"
+        if self.test is not None:
+            return "test"
+        return "validation" if self.validation else CROSS_VALIDATION
 
     @property
     def final(self) -> Labelled:
-        return self.validation if self.test is None else self.test
+        return (self.validation or self.train) if self.test is None else self.test
+
+    @property
+    def parts(self) -> dict[str, Labelled]:
+        """The splits that hold images, by name."""
+        return {name: split for name, split in vars(self).items() if split}
 
     def fingerprint(self) -> str:
         return "-".join(s.fingerprint() for s in (self.train, self.validation, self.calibration))
 
     def __str__(self) -> str:
-        sizes = (f"{len(split):,} {name}" for name, split in vars(self).items() if split)
+        sizes = (f"{len(split):,} {name}" for name, split in self.parts.items())
         return f"{len(self.train.classes):,} classes; images: {', '.join(sizes)}"
 
 
@@ -57,13 +65,16 @@ def make_splits(
     if data.ratio < 1:
         _, train = train.divide(1 - data.ratio, [config.seed, Stream.DATA_RATIO])
 
-    default = min(_DEFAULT_SHARE, _DEFAULT_MOST / len(train))
+    frozen = config.model.frozen  # cross-validation then does the work of both carved splits
+    default = 0.0 if frozen else min(_DEFAULT_SHARE, _DEFAULT_MOST / len(train))
     calibrating = default if data.calibration_share is None else data.calibration_share
     validating = 0.0 if "validation" in found else data.validation_share or default
     if validating + calibrating >= 1:
         raise DiscretaError("data.validation_share and data.calibration_share leave no training")
-    found = carve({**found, "train": train}, config.seed, validating, calibrating)
-    if not found["validation"]:
+    found = carve(
+        {**found, "train": train}, config.seed, validating, calibrating, int(validating > 0)
+    )
+    if not found["validation"] and not frozen:
         raise DiscretaError(
             f"{source}: with one image in each class, none is left to validate on; "
             "add images or a val/ folder, or raise data.ratio"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from discreta.didicm.prediction.calibration import PROBABILITY_FLOOR
+from discreta.didicm.prediction.calibration import PROBABILITY_FLOOR, class_weights
 
 BINS = 15
 
@@ -44,6 +44,7 @@ class Outcomes:
         return {
             "count": len(self.label),
             "top1": float(self.correct.mean()),
+            "balanced_top1": float(np.average(self.correct, weights=class_weights(self.label))),
             "top5": float((self.true_rank < 5).mean()),
             "nll": float(-np.log(floored).mean()),
             "brier": float(self.brier.mean(dtype=np.float64)),

@@ -1,25 +1,48 @@
-"""From the `model` section of a config to a network: DiDiRN or timm, conditioned or not."""
+"""From the `model` section of a config to a network: a backbone, conditioned or not."""
 
 import difflib
 from collections import OrderedDict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from discreta.didicm.config import CUSTOM, ModelSection
-from discreta.didicm.networks.conditioning import ConditionedHead, ConditionedStages, WholeNetwork
+from discreta.didicm.networks.conditioning import (
+    BayesHead,
+    ConditionedHead,
+    ConditionedStages,
+    WholeNetwork,
+)
 from discreta.didicm.networks.didirn import STAGES, DiDiRN, Trunk
+from discreta.didicm.networks.transformers_trunk import (
+    Architecture,
+    input_settings,
+    is_transformers,
+    transformers_trunk,
+)
 from discreta.errors import DiscretaError, first_line
 
 _DEPTHS = {f"didirn{depth}": depth for depth in STAGES}
 
 
+class StockInput(NamedTuple):
+    """The images that a library's backbone was made for."""
+
+    side: int
+    mean: Any
+    std: Any
+
+
 def build_network(
-    model: ModelSection, num_classes: int, image_size: int, custom: nn.Module | None = None
+    model: ModelSection,
+    num_classes: int,
+    image_size: int,
+    custom: nn.Module | None = None,
+    architecture: Architecture | None = None,
 ) -> nn.Module:
     """Return a `ScoreNetwork`, or for cross-entropy a module from images to logits."""
-    network = _build(model, num_classes, image_size, custom)
+    network = _build(model, num_classes, image_size, custom, architecture)
     if model.dropout and not isinstance(getattr(network, "dropout", None), nn.Dropout):
         raise DiscretaError("model.dropout needs DiDiCM's head, or cross-entropy on a DiDiRN")
     if custom is None:  # a user's network may `view` its activations
@@ -28,15 +51,23 @@ def build_network(
 
 
 def _build(
-    model: ModelSection, num_classes: int, image_size: int, custom: nn.Module | None
+    model: ModelSection,
+    num_classes: int,
+    image_size: int,
+    custom: nn.Module | None,
+    architecture: Architecture | None,
 ) -> nn.Module:
-    plain = model.objective == "cross_entropy"
+    bayes = model.conditioning == "bayes"
+    plain = model.objective == "cross_entropy" and not bayes
+    head = BayesHead if bayes else ConditionedHead
     if (model.backbone == CUSTOM) != (custom is not None):
         raise DiscretaError(
             f"the backbone is '{model.backbone}': pass network=... in Python if, "
             f"and only if, it is '{CUSTOM}', your own"
         )
     if custom is not None:
+        if bayes:
+            raise DiscretaError("your own network cannot be frozen, or have the bayes head")
         return custom if plain else WholeNetwork(custom)
     if depth := _DEPTHS.get(model.backbone):
         if model.pretrained:
@@ -48,23 +79,42 @@ def _build(
         if not plain and model.conditioning == "all":
             return DiDiRN(depth, num_classes, width)
         trunk = Trunk(depth, width)
-        if plain:
-            fc = nn.Linear(trunk.num_features, num_classes)
-            return nn.Sequential(OrderedDict(trunk=trunk, dropout=nn.Dropout(0), fc=fc))
-        return ConditionedHead(trunk, trunk.num_features, num_classes)
+        return (_plain if plain else head)(trunk, trunk.num_features, num_classes)
+    if is_transformers(model.backbone):
+        if not plain and model.conditioning == "all":
+            raise DiscretaError(f"{model.backbone} lists no stages; use model.conditioning=head")
+        theirs = transformers_trunk(model.backbone, model.pretrained, image_size, architecture)
+        return (_plain if plain else head)(theirs, theirs.num_features, num_classes)
     stock = _timm_model(model, num_classes if plain else 0, image_size)
     if plain:
         return stock
     if model.conditioning == "all" and not isinstance(getattr(stock, "feature_info", 0), list):
         raise DiscretaError(f"{model.backbone} lists no stages; use model.conditioning=head")
-    conditioned = ConditionedStages if model.conditioning == "all" else ConditionedHead
+    conditioned = ConditionedStages if model.conditioning == "all" else head
     return conditioned(stock, stock.head_hidden_size, num_classes)
 
 
-def timm_settings(backbone: str) -> Any:
-    """Return timm's input size, mean and so on for one of its models, or None for ours."""
+def _plain(trunk: nn.Module, width: int, num_classes: int) -> nn.Module:
+    fc = nn.Linear(width, num_classes)
+    return nn.Sequential(OrderedDict(trunk=trunk, dropout=nn.Dropout(0), fc=fc))
+
+
+def architecture_of(network: nn.Module) -> Architecture | None:
+    """Return what `build_network` needs to build a transformers backbone without the hub."""
+    return getattr(getattr(network, "trunk", None), "architecture", None)
+
+
+def stock_input(backbone: str) -> StockInput | None:
+    """Return the input of a timm or transformers backbone, or None for ours."""
     if backbone in _DEPTHS or backbone == CUSTOM:
         return None
+    if is_transformers(backbone):
+        return StockInput(*input_settings(backbone))
+    settings = _timm_settings(backbone)
+    return StockInput(settings.input_size[-1], settings.mean, settings.std)
+
+
+def _timm_settings(backbone: str) -> Any:
     import timm  # takes seconds
 
     name = backbone.removeprefix("timm/")
@@ -75,8 +125,8 @@ def timm_settings(backbone: str) -> Any:
     if settings is None:
         names = [*_DEPTHS, *timm.list_models(), *timm.list_pretrained()]
         raise DiscretaError(
-            f"model.backbone '{backbone}' is neither a DiDiRN nor a timm model; "
-            f"did you mean '{difflib.get_close_matches(name, names, 1, 0)[0]}'?"
+            f"model.backbone '{backbone}' is neither a DiDiRN nor a timm model, nor of the form "
+            f"owner/name; did you mean '{difflib.get_close_matches(name, names, 1, 0)[0]}'?"
         )
     return settings
 
@@ -84,7 +134,7 @@ def timm_settings(backbone: str) -> Any:
 def _timm_model(model: ModelSection, num_classes: int, image_size: int) -> Any:
     import timm
 
-    size = {"img_size": image_size} if timm_settings(model.backbone).fixed_input_size else {}
+    size = {"img_size": image_size} if _timm_settings(model.backbone).fixed_input_size else {}
     name = model.backbone.removeprefix("timm/")
     try:
         return timm.create_model(name, model.pretrained, num_classes=num_classes, **size)

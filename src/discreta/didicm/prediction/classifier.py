@@ -1,7 +1,8 @@
 """A trained model with its class names, preprocessing and calibration."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,17 +14,19 @@ from discreta.config import as_stored
 from discreta.devices import resolve_device
 from discreta.didicm.config import Config
 from discreta.didicm.data.preprocessing import Preprocessing
-from discreta.didicm.networks.backbones import build_network
-from discreta.didicm.networks.conditioning import ScoreNetwork
+from discreta.didicm.networks.backbones import architecture_of, build_network
+from discreta.didicm.networks.conditioning import PooledHead
 from discreta.didicm.prediction.calibration import Calibration
 from discreta.didicm.prediction.inference import infer
+from discreta.didicm.prediction.novelty import Familiar
 from discreta.errors import DiscretaError, first_line
 from discreta.files import PathLike, existing
 from discreta.tensor_file import Format
 
-CLASSIFIER = Format("discreta.classifier", 1)
+CLASSIFIER = Format("discreta.classifier", 2)
 FILE_NAME = "classifier.safetensors"
-_SCORES = "calibration/true_probabilities"
+_SCORES, _LABELS = "calibration/true_probabilities", "calibration/labels"
+_REFERENCES = "novelty/references"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,6 +41,9 @@ class Classifier:
     step: int = 0
     data_fingerprint: str | None = None
     """Of the run's splits, if the config alone can make them again."""
+    shares: np.ndarray | None = None
+    """Of the classes in training, if the probabilities are to be those for equal shares."""
+    familiar: Familiar | None = None
 
     @classmethod
     def load(
@@ -52,31 +58,41 @@ class Classifier:
         try:
             config = Config(**as_stored(Config, stored["run"]))
             classes = [str(name) for name in stored["classes"]]
-            calibration = Calibration(float(stored["temperature"]), weights.pop(_SCORES).numpy())
+            labels = weights.pop(_LABELS).numpy() if _LABELS in weights else None
+            scores = weights.pop(_SCORES).numpy()
+            calibration = Calibration(float(stored["temperature"]), scores, labels)
+            shares = stored.get("shares") and np.array(stored["shares"], np.float32)
+            familiar = None
+            if _REFERENCES in weights:
+                familiar = Familiar(weights.pop(_REFERENCES), float(stored["novelty_threshold"]))
             step, fingerprint = stored["step"], stored["data_fingerprint"]
             model = config.model.model_copy(update={"pretrained": False})
-            arguments = (model, len(classes), Preprocessing.of(config).size, network)
-            if network is None:  # the declared sizes must be the stored ones, before any is made
-                with torch.device("meta"):
-                    build_network(*arguments).load_state_dict(weights, assign=True)
-            with torch.random.fork_rng(devices=[]):
-                built = build_network(*arguments)
-            built.load_state_dict(weights)
+            size, architecture = Preprocessing.of(config).size, stored.get("architecture")
+            build = partial(build_network, model, len(classes), size, network, architecture)
+            built = _filled(build, weights, is_ours=network is None)
         except (DiscretaError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise DiscretaError(f"{path}: cannot load the model: {first_line(error)}") from error
-        return cls(built.to(target).eval(), classes, config, calibration, step, fingerprint)
+        built = built.to(target).eval()
+        return cls(built, classes, config, calibration, step, fingerprint, shares, familiar)
 
     def save(self, folder: PathLike) -> None:
-        scores = torch.tensor(self.calibration.true_probabilities)
         tensors = {name: t.to("cpu", copy=True) for name, t in self.network.state_dict().items()}
+        tensors[_SCORES] = torch.tensor(self.calibration.true_probabilities)
+        if self.calibration.labels is not None:
+            tensors[_LABELS] = torch.tensor(self.calibration.labels, dtype=torch.int32)
+        if self.familiar:
+            tensors[_REFERENCES] = self.familiar.references
         stored = {
             "classes": self.classes,
             "temperature": self.calibration.temperature,
             "step": self.step,
             "data_fingerprint": self.data_fingerprint,
+            "shares": None if self.shares is None else self.shares.tolist(),
+            "novelty_threshold": self.familiar and self.familiar.threshold,
+            "architecture": architecture_of(self.network),
             "run": self.config.model_dump(mode="json"),
         }
-        CLASSIFIER.write(Path(folder, FILE_NAME), {**tensors, _SCORES: scores}, stored)
+        CLASSIFIER.write(Path(folder, FILE_NAME), tensors, stored)
 
     def predict_proba(self, images: Sequence[Any], batch_size: int | None = None) -> np.ndarray:
         """Return the probabilities [N, K], in the order of `classes`."""
@@ -86,12 +102,38 @@ class Classifier:
         return [self.classes[i] for i in infer(self, images, batch_size).probs.argmax(1)]
 
     def predict_sets(
-        self, images: Sequence[Any], coverage: float | None = None, batch_size: int | None = None
+        self,
+        images: Sequence[Any],
+        coverage: float | None = None,
+        batch_size: int | None = None,
+        per_class: bool | None = None,
     ) -> list[list[str]]:
-        """Return for each image the classes, likeliest first, of a conformal prediction set."""
-        chosen = self.config.calibration.coverage if coverage is None else coverage
-        sets = self.calibration.sets(infer(self, images, batch_size).probs, chosen)
+        """Return for each image the classes, likeliest first, of a conformal prediction set.
+
+        With `per_class`, the coverage holds for each class. The config has both defaults.
+        """
+        usual = self.config.calibration
+        sets = self.calibration.sets(
+            infer(self, images, batch_size).probs,
+            usual.coverage if coverage is None else coverage,
+            usual.per_class if per_class is None else per_class,
+        )
         return [[self.classes[i] for i in members] for members in sets]
+
+    def novelty(self, images: Sequence[Any], batch_size: int | None = None) -> np.ndarray:
+        """Return a number for each image, [N], which is higher the less familiar it is.
+
+        5% of images like the training images exceed `familiar.threshold`.
+        """
+        if not (familiar := self.familiar):
+            raise DiscretaError(
+                "this model is too old for novelty; run its train command again"
+                if isinstance(self.network, PooledHead)
+                else "novelty needs DiDiCM's default head, or that of the recipe photos"
+            )
+        found = [np.empty(0, np.float32)]
+        infer(self, images, batch_size, observe=lambda _, f: found.append(familiar.novelty(f)))
+        return np.concatenate(found)
 
     def with_sampler(self, **settings: Any) -> Self:
         """Return this model with other `sampler` keys, such as `method="cl", steps=2`.
@@ -101,12 +143,42 @@ class Classifier:
         config = self.config.updated({"sampler": settings})
         if config.sampler.model_dump() == self.config.sampler.model_dump():
             return self
-        if not isinstance(self.network, ScoreNetwork):
+        if self.config.model.objective == "cross_entropy":
             raise DiscretaError("this model was trained with cross-entropy, and has no sampler")
         return replace(self, config=config, calibration=Calibration())
 
     def __repr__(self) -> str:
         return f"<Classifier: {self.config.model.backbone}, {len(self.classes)} classes>"
+
+
+def _filled(
+    build: Callable[[], nn.Module], weights: dict[str, torch.Tensor], is_ours: bool
+) -> nn.Module:
+    """Return the network with these weights. The declared sizes are checked before any is made."""
+    if is_ours:
+        with torch.device("meta"), _WithoutRandomWeights():
+            empty = build()
+        shapes = empty.state_dict()
+        empty.load_state_dict(weights, assign=True)
+        if not any(buffer.is_meta for buffer in empty.buffers()):  # some are computed, not stored
+            for name, tensor in empty.state_dict(keep_vars=True).items():
+                like = shapes[name]  # out of the file, and into the network's memory format
+                room = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
+                tensor.data = room.copy_(tensor.data)
+            return empty
+    with torch.random.fork_rng(devices=[]):
+        built = build()
+    built.load_state_dict(weights)
+    return built
+
+
+class _WithoutRandomWeights(torch.overrides.TorchFunctionMode):
+    """On the meta device, the first normal draw would import torch's compiler, for a second."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (nn.init.normal_, torch.Tensor.normal_):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs or {})
 
 
 def _find(run: Path) -> Path:

@@ -1,9 +1,9 @@
 """Running a network and its sampler over many images, a batch at a time."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -21,7 +21,7 @@ from discreta.devices import autocast, autocast_dtype
 from discreta.didicm.config import Config
 from discreta.didicm.data.preprocessing import Preprocessing, to_pixels
 from discreta.didicm.diffusion.samplers import Posterior, sample_cl, sample_cp, sample_full
-from discreta.didicm.networks.conditioning import ScoreNetwork
+from discreta.didicm.networks.conditioning import BayesHead, ScoreNetwork
 from discreta.errors import DiscretaError
 from discreta.training.loading import default_workers, load_each
 
@@ -40,6 +40,8 @@ class Model(Protocol):
     def classes(self) -> list[str]: ...
     @property
     def config(self) -> Config: ...
+    @property
+    def shares(self) -> np.ndarray | None: ...
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,58 @@ class Inference:
 
 
 def infer(
-    model: Model, images: Any, batch_size: int | None = None, skip_unreadable: bool = False
+    model: Model,
+    images: Any,
+    batch_size: int | None = None,
+    skip_unreadable: bool = False,
+    observe: Callable[[Tensor, Tensor], object] | None = None,
 ) -> Inference:
-    """Classify `Labelled` data, or any images that `to_image` reads, or folders of them."""
+    """Classify `Labelled` data, or any images that `to_image` reads, or folders of them.
+
+    `observe` sees each batch's pixels, and what `encode` made of them.
+    """
     if not isinstance(images, Labelled):
         images = _listed(images)
+    skipped: dict[int, DiscretaError] = {}
+
+    def features() -> Iterator[Tensor]:
+        for pixels, values in encoded(
+            model, images, batch_size, skipped if skip_unreadable else None
+        ):
+            if observe:
+                observe(pixels, values)
+            yield values
+
+    return replace(classify(model, features(), len(images)), skipped=skipped)
+
+
+def classify(model: Model, batches: Iterable[Tensor], most: int) -> Inference:
+    """Sample from batches of what `encode` returned, which have at `most` so many rows."""
+    generator = torch.Generator().manual_seed(model.config.seed)
+    probs, row, queries = np.empty((most, len(model.classes)), np.float32), 0, 0.0
+    for features in batches:
+        result = posterior(model, features.to(device_of(model)), generator)
+        probs[row : row + len(features)] = result.probs.cpu().numpy()
+        row, queries = row + len(features), queries + result.nfe * len(features)
+    if not np.isfinite(probs[:row]).all():
+        raise DiscretaError("the model's output is not finite: its training has diverged")
+    return Inference(probs[:row], queries / max(1, row), {})
+
+
+def encoded(
+    model: Model,
+    images: Any,
+    batch_size: int | None = None,
+    skipped: dict[int, DiscretaError] | None = None,
+    description: str = "classifying",
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield batches of prepared pixels, each with what `encode` makes of it.
+
+    An image that cannot be read is an error, unless there is a `skipped` to enter it in.
+    """
     if batch_size is not None and batch_size < 1:
         raise DiscretaError(f"the batch size must be positive, and is {batch_size}")
-    device, preprocessing = _device(model), Preprocessing.of(model.config)
+    device, preprocessing = device_of(model), Preprocessing.of(model.config)
     budget = 2**23 if device.type == "cuda" else 2**18  # pixels in a batch
     size = batch_size or max(1, min(512, budget // preprocessing.size**2))
     starts = range(0, len(images), size)
@@ -67,25 +113,14 @@ def infer(
     workers = default_workers(on_disk and len(starts) > 4, device)
     if model.config.train.workers == 0:
         workers = 0
-    generator = torch.Generator().manual_seed(model.config.seed)
-    probs, queries = np.empty((len(images), len(model.classes)), np.float32), 0.0
-    skipped: dict[int, DiscretaError] = {}
     with closing(load_each(_Pixels(images, preprocessing, size), starts, workers)) as batches:
-        for start, (pixels, errors) in zip(progress(starts, "classifying"), batches, strict=True):
-            if errors and not skip_unreadable:
+        for _, (pixels, errors) in zip(progress(starts, description), batches, strict=True):
+            if skipped is not None:
+                skipped |= errors
+            elif errors:
                 raise errors[min(errors)]
             if pixels is not None:
-                result, row = (
-                    posterior(model, encode(model, pixels), generator),
-                    start - len(skipped),
-                )
-                probs[row : row + len(pixels)] = result.probs.cpu().numpy()
-                queries += result.nfe * len(pixels)
-            skipped |= errors
-    probs = probs[: len(images) - len(skipped)]
-    if not np.isfinite(probs).all():
-        raise DiscretaError("the model's output is not finite: its training has diverged")
-    return Inference(probs, queries / max(1, len(probs)), skipped)
+                yield pixels, encode(model, pixels)
 
 
 def _listed(images: Any) -> list[Any]:
@@ -109,7 +144,7 @@ def encode(model: Model, pixels: Tensor) -> Tensor:
 
     Only this part may run in 16 bits, because the exact step subtracts nearly equal scores.
     """
-    network, device = model.network, _device(model)
+    network, device = model.network, device_of(model)
     images = Preprocessing.of(model.config).normalize(pixels.to(device))
     with autocast(device, prediction_dtype(device, model.config.train.precision)):
         return (network.encode if isinstance(network, ScoreNetwork) else network)(images).float()
@@ -123,15 +158,32 @@ def posterior(
     trajectory: bool = False,
 ) -> Posterior:
     """Sample from what `encode` returned. Every step and particle reuses it."""
+    result = _sample(model, features, generator, trajectory)
+    if model.shares is None:
+        return result
+    shares = torch.from_numpy(model.shares).to(features.device)
+
+    def balanced(probs: Tensor) -> Tensor:
+        """Bayes' rule, from the classes' shares in training to equal ones."""
+        return probs / shares / (probs / shares).sum(-1, keepdim=True)
+
+    path = None if result.trajectory is None else balanced(result.trajectory)
+    return replace(result, probs=balanced(result.probs), trajectory=path)
+
+
+def _sample(
+    model: Model, features: Tensor, generator: torch.Generator | None, trajectory: bool
+) -> Posterior:
     network, config = model.network, model.config
-    if not isinstance(network, ScoreNetwork):
-        return Posterior(features.softmax(1), 1, [], None)
+    if config.model.objective == "cross_entropy" or not isinstance(network, ScoreNetwork):
+        logits = network.logits(features) if isinstance(network, BayesHead) else features
+        return Posterior(logits.softmax(1), 1, [], None)
     generator = generator or torch.Generator().manual_seed(config.seed)
     sampler, own = _SAMPLERS[config.sampler.method]
     settings = {**config.sampler.model_dump(), "generator": generator}
     return sampler(
         lambda rows, label, total_noise: network.score(features[rows], label, total_noise),
-        len(features),
+        features.shape[0],  # `len` would fix the batch size of an export
         len(model.classes),
         schedule=config.diffusion.noise,
         device=features.device,
@@ -140,7 +192,7 @@ def posterior(
     )
 
 
-def _device(model: Model) -> torch.device:
+def device_of(model: Model) -> torch.device:
     return next(model.network.parameters()).device
 
 

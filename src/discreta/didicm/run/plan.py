@@ -5,14 +5,28 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from discreta.config import flatten
+from discreta.console import warn
 from discreta.data.images import typical_side
 from discreta.data.labelled import Labelled
-from discreta.didicm.config import CUSTOM, DEMO, HEAD_DROPOUT, PAPER, Config
+from discreta.didicm.config import BAYES, CUSTOM, DEMO, FROZEN, HEAD_DROPOUT, PAPER, Config
 from discreta.didicm.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from discreta.didicm.data.splits import Splits, make_splits
-from discreta.didicm.networks.backbones import timm_settings
+from discreta.didicm.networks.backbones import StockInput, stock_input
+from discreta.didicm.prediction.classifier import Classifier
+from discreta.didicm.run.earlier import beside_earlier, load_earlier
+from discreta.errors import DiscretaError, first_few
 from discreta.training.resuming import range_to_train_in, resumed
 from discreta.training.run_folder import with_paths
+
+_UNEQUAL = 3  # the ratio of the largest class to the smallest
+_DRAWING = ("diffusion.draws", "diffusion.label_mix", "diffusion.min_time", "diffusion.weighting")
+_TRAINING = (
+    *("augment.", "optimizer.", "model.label_smoothing", "data.calibration_share"),
+    *("train.epochs", "train.minutes", "train.accumulation", "train.compile", "train.ema_decay"),
+)
 
 
 @dataclass(frozen=True)
@@ -21,6 +35,8 @@ class Plan:
     """With every default filled in."""
     splits: Splits
     fingerprint: str
+    earlier: Classifier | None
+    """The model of `model.init_from`."""
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -30,10 +46,21 @@ class Plan:
             "data": {
                 "fingerprint": self.fingerprint,
                 **config.data.model_dump(include={"image_size", "pixel_range"}),
+                **({"path": config.data.path} if self.may_change else {}),
             },
-            "diffusion": config.diffusion.model_dump(include={"schedule", "sigma_max"}),
+            "train": {"balance": config.train.balance},
+            "diffusion": config.diffusion.model_dump(
+                include={"schedule", "sigma_max", "wrong_labels"}
+            ),
             **config.model_dump(include={"model", "degrade"}),
         }
+
+    @property
+    def may_change(self) -> list[str]:
+        """A frozen run has no progress to lose, so it is fitted again when its data has changed."""
+        if not (self.config.model.frozen and self.config.data.path):
+            return []
+        return ["data.fingerprint", "diffusion.wrong_labels", "train.balance"]
 
     @property
     def counts(self) -> dict[str, int]:
@@ -56,31 +83,70 @@ def make_plan(
     """Return the plan of a run. Nothing is written."""
     if has_network:
         config = config.updated({"model.backbone": CUSTOM}).with_defaults({"diffusion.draws": 1})
-    config = resumed(with_paths(config, "didicm", config.data.path, bool(given)))
-    stock = timm_settings(config.model.backbone)
+    config, earlier = load_earlier(config)
+    is_named = config.output_dir is not None
+    config = with_paths(config, "didicm", config.data.path, bool(given))
+    config = resumed(beside_earlier(config) if earlier and not is_named else config)
+    if config.model.frozen:
+        config = config.with_defaults(FROZEN)
+    _refuse_unused_keys(config)
+    stock = None if earlier else stock_input(config.model.backbone)
     splits = make_splits(config, given, range_to_train_in(config, config.data.pixel_range))
     config = config.updated({"data.pixel_range": splits.train.images.pixel_range})
     config = _with_defaults(config, splits, stock, demo=not (given or config.data.path))
-    return Plan(config, splits, splits.fingerprint())
+    if (config.diffusion.wrong_labels or 0) >= (most := 1 - 1 / len(splits.train.classes)):
+        raise DiscretaError(f"diffusion.wrong_labels must be below {most:.3g}, which is guessing")
+    return Plan(config, splits, splits.fingerprint(), earlier)
 
 
-def _with_defaults(config: Config, splits: Splits, stock: Any, demo: bool) -> Config:
+def _refuse_unused_keys(config: Config) -> None:
+    model, usual = config.model, dict(flatten(Config().model_dump()))
+    changed = [key for key, value in flatten(config.model_dump()) if value != usual[key]]
+    is_bayes = model.conditioning == "bayes"
+    if model.frozen and not is_bayes:
+        raise DiscretaError(
+            f"model.frozen needs model.conditioning=bayes, not {model.conditioning}"
+        )
+    if model.frozen and not (model.pretrained or model.init_from):
+        warn("the frozen backbone has random weights; did you mean model.pretrained=true?")
+    cases = [
+        (model.frozen, _TRAINING, "model.frozen fits the head alone, on features computed once"),
+        (is_bayes, (*_DRAWING, "train.early_epochs"), "the bayes head's loss needs no draws"),
+        (
+            not is_bayes or model.objective != "didicm",
+            ("diffusion.wrong_labels",),
+            "only DiDiCM with model.conditioning=bayes mends labels",
+        ),
+    ]
+    for applies, keys, reason in cases:
+        if applies and (unused := [key for key in changed if key.startswith(keys)]):
+            raise DiscretaError(f"{first_few(unused)} would have no effect: {reason}")
+
+
+def _with_defaults(config: Config, splits: Splits, stock: StockInput | None, demo: bool) -> Config:
     """Fill in the keys whose defaults depend on the data or the model."""
-    if demo:
+    if demo and not config.model.frozen:
         config = config.with_defaults(DEMO)
+    if config.model.conditioning == "bayes":
+        config = config.with_defaults(BAYES)
     if config.model.conditioning == "all":
         config = config.with_defaults(PAPER)
     data, model, train = config.data, config.model, splits.train
     values: dict[str, Any] = {
-        "data.mean": data.mean or (stock.mean if stock else IMAGENET_MEAN),
-        "data.std": data.std or (stock.std if stock else IMAGENET_STD),
+        "data.mean": data.mean or (stock and stock.mean) or IMAGENET_MEAN,
+        "data.std": data.std or (stock and stock.std) or IMAGENET_STD,
     }
     if model.dropout is None:
         has_head = model.objective == "didicm" and model.conditioning == "head"
         values["model.dropout"] = HEAD_DROPOUT if has_head and model.backbone != CUSTOM else 0
-    if data.image_size is None:
+    if config.train.balance is None:
+        counts = np.bincount(train.labels)
+        values["train.balance"] = bool(counts.max() >= _UNEQUAL * counts[counts > 0].min())
+    if data.image_size is None and stock and model.frozen:
+        values["data.image_size"] = stock.side
+    elif data.image_size is None:
         # Pretrained weights expect a few positions to be left after their stride of 32.
-        least, most = (64, stock.input_size[-1]) if stock and model.pretrained else (16, 64)
+        least, most = (64, stock.side) if stock and model.pretrained else (16, 64)
         values["data.image_size"] = min(most, max(least, typical_side(train.images, train.rows)))
     if not config.train.lengths:
         values["train.steps"] = min(3000, max(200, 60 * len(train) // config.train.batch_size))

@@ -16,11 +16,11 @@ from pydantic import Field
 
 from discreta.console import note
 from discreta.didicm.config import Config
-from discreta.didicm.evaluation.scoring import evaluate
+from discreta.didicm.evaluation.scoring import evaluate_run
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.run.plan import make_plan
 from discreta.didicm.run.study_tables import Result, check_tables, write_tables
-from discreta.didicm.run.task import calibrated
+from discreta.didicm.run.task import best_by, calibrated
 from discreta.didicm.run.workflow import fit
 from discreta.errors import DiscretaError
 from discreta.files import read_json, write_json
@@ -162,12 +162,12 @@ def _run(planned: Run) -> None:
     """Train one run, and evaluate both its best checkpoint and its last."""
     run, splits = fit(planned.config)
     classifier, checkpoints = Classifier.load(run, planned.config.device), Checkpoints(run)
-    best = last = evaluate(classifier, splits.final_name, splits.final)
+    best = last = evaluate_run(classifier, splits, run)
     step = checkpoints.steps()[-1]
     if step != classifier.step:
         classifier.network.load_state_dict(Checkpoint.read(checkpoints.path(step)).weights)
         classifier = calibrated(replace(classifier, step=step), splits.calibration)
-        last = evaluate(classifier, splits.final_name, splits.final)
-    validation = max(row.get("val_top1", 0) for row in read_rows(run))
+        last = evaluate_run(classifier, splits, run)
+    validation = max(row.get(best_by(classifier.config), 0) for row in read_rows(run))
     result = {"version": RESULT_VERSION, "validation": validation, "best": best, "last": last}
     write_json(planned.result_path, {**result, "scored_on": planned.final_fingerprint})

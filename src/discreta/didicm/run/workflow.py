@@ -10,21 +10,29 @@ from torch import nn
 
 from discreta.config import as_config
 from discreta.console import is_main_process, note
+from discreta.data.images import FileImages
 from discreta.data.labelled import Labelled
 from discreta.didicm.config import Config
 from discreta.didicm.data.preprocessing import Preprocessing
 from discreta.didicm.data.splits import Splits
-from discreta.didicm.evaluation.scoring import evaluate
-from discreta.didicm.networks.backbones import build_network
+from discreta.didicm.evaluation.audit import Audit
+from discreta.didicm.evaluation.scoring import evaluate_run
+from discreta.didicm.networks.backbones import architecture_of, build_network
 from discreta.didicm.prediction.classifier import Classifier
-from discreta.didicm.run.plan import make_plan
+from discreta.didicm.probe.linear import label_shares
+from discreta.didicm.run.earlier import take_over
+from discreta.didicm.run.plan import Plan, make_plan
+from discreta.didicm.run.probing import fit_frozen, probed, with_head
 from discreta.didicm.run.task import ClassifierTask
 from discreta.files import PathLike
 from discreta.randomness import Stream, borrowed_generators, seed_globals
 from discreta.training.budget import fitted_to_budget
 from discreta.training.loop import Trainer
 from discreta.training.run_folder import open_run
-from discreta.training.world import join_world
+from discreta.training.world import World, join_world
+
+_FEW = 5000
+_MOST_AUDITED = 10_000  # more training images are classified only when `audit` asks
 
 
 @borrowed_generators()
@@ -49,7 +57,9 @@ def train(
     run, splits = fit(config, given, network)
     if is_main_process():
         classifier = Classifier.load(run, config.device, network)
-        evaluate(classifier, splits.final_name, splits.final, report=run / "report")
+        if classifier.config.model.conditioning != "bayes" and len(splits.train) <= _MOST_AUDITED:
+            Audit.by_model(classifier, splits).write(run)
+        evaluate_run(classifier, splits, run, report=run / "report")
     return run
 
 
@@ -61,25 +71,64 @@ def fit(
     with join_world(config.device) as world:
         plan = make_plan(config, given, has_network=network is not None)
         config, splits = plan.config, plan.splits
-        size, classes = Preprocessing.of(config).size, splits.train.classes
-        seed_globals(config.seed, Stream.WEIGHTS)
-        model = build_network(config.model, len(classes), size, network)
+        model, size = _network(plan, network), Preprocessing.of(config).size
         if config.train.sync_batch_norm:
             model = world.synchronised(model)
         note(f"{splits}; {config.model.backbone} at {size} px, {config.model.objective}")
+        _suggest_photos(config, splits)
         if not config.data.skip_damaged:
-            for split in filter(None, vars(splits).values()):
+            for split in splits.parts.values():
                 split.checked(skip_damaged=False)
-        untrained = Classifier(
-            model, classes, config, data_fingerprint=None if given else plan.fingerprint
-        )
-        with open_run(config, world, plan.identity, plan.counts) as run:
-            if config.train.minutes:
-                task = ClassifierTask(untrained, splits, world)
-                config = fitted_to_budget(task, config, world, run)
-                untrained = replace(untrained, config=config)
-            if config.optimizer.scale_by_ratio:
-                lr = config.optimizer.lr / math.sqrt(config.data.ratio)
-                config = config.updated({"optimizer.lr": lr})
-            Trainer(ClassifierTask(untrained, splits, world), config, world, run).fit()
+        fingerprint = None if given else plan.fingerprint
+        untrained = Classifier(model, splits.train.classes, config, data_fingerprint=fingerprint)
+        if config.model.conditioning == "bayes":
+            model.to(world.device).eval()
+        with open_run(config, world, plan.identity, plan.counts, plan.may_change) as run:
+            if config.model.frozen:
+                world.on_first(lambda: fit_frozen(untrained, splits, run))
+            else:
+                _train_whole(untrained, splits, world, run)
     return run, splits
+
+
+def _suggest_photos(config: Config, splits: Splits) -> None:
+    has_few_files = isinstance(splits.train.images, FileImages) and len(splits.train) < _FEW
+    if has_few_files and not (
+        config.model.pretrained or config.model.frozen or config.model.init_from
+    ):
+        note(
+            "these are few images to train on from scratch. For photos, a pretrained backbone is "
+            f"usually far better: add --config photos output_dir={config.output_dir}-photos"
+        )
+
+
+def _network(plan: Plan, custom: nn.Module | None) -> nn.Module:
+    config, classes, earlier = plan.config, plan.splits.train.classes, plan.earlier
+    seed_globals(config.seed, Stream.WEIGHTS)
+    size = Preprocessing.of(config).size
+    if earlier is None:
+        return build_network(config.model, len(classes), size, custom)
+    model = config.model.model_copy(update={"pretrained": False})
+    network = build_network(model, len(classes), size, custom, architecture_of(earlier.network))
+    take_over(network, config, classes, earlier)
+    return network
+
+
+def _train_whole(untrained: Classifier, splits: Splits, world: World, run: Path) -> None:
+    config, mended = untrained.config, None
+    if config.model.conditioning == "bayes":
+        probe = world.on_first(lambda: probed(untrained, splits, run)[0])
+        untrained = with_head(untrained, probe)
+        mended = probe.agreement.clean if probe.wrong else None
+    elif config.train.balance:
+        shares = label_shares(splits.train.labels, len(untrained.classes))
+        untrained = replace(untrained, shares=shares.numpy())
+    if config.train.minutes:
+        task = ClassifierTask(untrained, splits, world, mended)
+        config = fitted_to_budget(task, config, world, run)
+        untrained = replace(untrained, config=config)
+    if config.optimizer.scale_by_ratio:
+        config = config.updated(
+            {"optimizer.lr": config.optimizer.lr / math.sqrt(config.data.ratio)}
+        )
+    Trainer(ClassifierTask(untrained, splits, world, mended), config, world, run).fit()

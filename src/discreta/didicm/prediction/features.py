@@ -1,0 +1,145 @@
+"""What a trunk makes of labelled images, and a cache that keeps it from run to run.
+
+The cache knows an image by its content, so a file may be renamed or moved to another class.
+"""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from discreta.console import note, warn
+from discreta.data.decoding import Held
+from discreta.data.images import FileImages, scan
+from discreta.data.labelled import Labelled
+from discreta.didicm.config import PREPARATION
+from discreta.didicm.prediction.inference import Model, device_of, encoded, prediction_dtype
+from discreta.errors import DiscretaError
+from discreta.tensor_file import Format, checksum
+
+FEATURES = Format("discreta.features", 1)
+SKETCH_SIDE = 16
+_SHARD_ROWS = 512
+_SHARD_NAME = re.compile(r"[0-9a-f]{24}\.safetensors")
+
+Row = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Features:
+    values: Tensor
+    """The trunk's pooled features, [N, D]."""
+    sketches: Tensor
+    """Each image at 16 x 16 pixels, as uint8 [N, 768]."""
+
+
+def sketch(pixels: Tensor) -> Tensor:
+    small = F.adaptive_avg_pool2d(pixels.permute(0, 3, 1, 2).float(), SKETCH_SIDE)
+    return small.round().byte().flatten(1)
+
+
+def cached_features(
+    model: Model, parts: Mapping[str, Labelled], batch_size: int | None = None
+) -> dict[str, Features]:
+    """Return the features of each part, and encode only the images that the cache lacks."""
+    folder, by_row = _folder(model), bool(model.config.degrade.noise)
+    keys = {name: _keys(data, by_row) for name, data in parts.items()}
+    every = [key for listed in keys.values() for key in listed]
+    known = dict(_stored(folder, set(every)))
+    if missing := sum(key not in known for key in every):
+        note(f"encoding {missing:,} of {len(every):,} images; the cache is in {folder.parent}")
+    can_write = True
+    for name, data in parts.items():
+        new = {key: place for place, key in enumerate(keys[name]) if key not in known}
+        lacking = data.subset(np.array(list(new.values()), int))
+        for shard in _shards(model, lacking, list(new), batch_size):
+            known |= shard
+            can_write = can_write and _store(folder, shard)
+    return {name: _stacked([known[key] for key in listed]) for name, listed in keys.items()}
+
+
+def _shards(
+    model: Model, data: Labelled, keys: list[str], batch_size: int | None
+) -> Iterator[dict[str, Row]]:
+    """Yield the rows some hundreds at a time, so that an interruption loses few."""
+    shard: dict[str, Row] = {}
+    remaining = iter(keys)
+    for pixels, values in encoded(model, data, batch_size, description="encoding"):
+        if not values.isfinite().all():
+            raise DiscretaError("the backbone's features are not finite; try train.precision=fp32")
+        shard |= {next(remaining): row for row in zip(values.cpu(), sketch(pixels), strict=True)}
+        if len(shard) >= _SHARD_ROWS:
+            yield shard
+            shard = {}
+    if shard:
+        yield shard
+
+
+def _stacked(rows: Sequence[Row]) -> Features:
+    return Features(*map(torch.stack, zip(*rows, strict=True)))
+
+
+def _folder(model: Model) -> Path:
+    """Return the folder for these weights and this preparation of the images."""
+    config, home = model.config, os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    trunk = model.network.get_submodule("trunk")
+    recipe = (
+        FEATURES.version,
+        config.data.model_dump_json(include=PREPARATION),
+        config.degrade.model_dump_json(),
+        config.seed if config.degrade.noise else None,
+        prediction_dtype(device_of(model), config.train.precision),
+    )
+    root = Path(config.data.cache_dir or Path(home, "discreta")).expanduser()
+    return root / f"features-{checksum(trunk.state_dict(), repr(recipe))[:24]}"
+
+
+def _keys(data: Labelled, by_row: bool) -> list[str]:
+    images = data.images
+
+    def key(row: int) -> str:
+        if not isinstance(images, FileImages):
+            picture = images.load(row)
+            content = b"%d %d " % picture.size + picture.tobytes()
+        elif isinstance(source := images.encoded(row), Held):
+            content = source.content
+        else:
+            try:
+                content = Path(source).read_bytes()
+            except OSError as error:
+                raise DiscretaError(f"{source}: {error.strerror}") from error
+        return hashlib.sha256(content).hexdigest()[:24] + (f"-{row}" if by_row else "")
+
+    if isinstance(images, FileImages):
+        return list(scan(key, data.rows, "reading"))
+    return [key(int(row)) for row in data.rows]  # a user's data set may not suit threads
+
+
+def _stored(folder: Path, wanted: set[str]) -> Iterator[tuple[str, Row]]:
+    for path in sorted(folder.glob("*.safetensors")):
+        with suppress(DiscretaError, KeyError):  # a damaged shard's images are encoded again
+            if _SHARD_NAME.fullmatch(path.name) and wanted.intersection(
+                FEATURES.peek(path)["keys"]
+            ):
+                tensors, config = FEATURES.read(path)
+                rows = zip(tensors["values"].clone(), tensors["sketches"].clone(), strict=True)
+                yield from zip(config["keys"], rows, strict=True)
+
+
+def _store(folder: Path, shard: Mapping[str, Row]) -> bool:
+    keys, features = list(shard), _stacked(list(shard.values()))
+    name = hashlib.sha256(" ".join(keys).encode()).hexdigest()[:24]
+    try:
+        FEATURES.write(folder / f"{name}.safetensors", vars(features), {"keys": keys})
+    except DiscretaError as error:
+        warn(f"{error}. The run goes on without the cache; data.cache_dir chooses another folder")
+        return False
+    return True

@@ -1,0 +1,101 @@
+"""A classifier as one ONNX file: from pixels, through the sampler, to calibrated probabilities."""
+
+import importlib.util
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from discreta.didicm.data.preprocessing import Preprocessing
+from discreta.didicm.prediction.calibration import PROBABILITY_FLOOR
+from discreta.didicm.prediction.classifier import Classifier
+from discreta.didicm.prediction.inference import encode, posterior
+from discreta.errors import DiscretaError, first_line
+from discreta.files import head, refuse_to_replace, replacing, writable_folder
+
+FORMAT, VERSION = "discreta.classifier.onnx", 1
+_MOST_BYTES = 2**31 - 2**24  # of a protobuf message, less room for the graph
+
+
+class _Whole(nn.Module):
+    def __init__(self, classifier: Classifier) -> None:
+        super().__init__()
+        self.classifier, self.network = classifier, classifier.network
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        probs = posterior(self.classifier, encode(self.classifier, pixels.float())).probs
+        if (temperature := self.classifier.calibration.temperature) == 1:
+            return probs
+        return (probs.clamp_min(PROBABILITY_FLOOR).log() / temperature).softmax(1)
+
+
+def export_onnx(classifier: Classifier, out: Path) -> None:
+    """Write a classifier that is on the CPU. Only an earlier export is ever replaced."""
+    _check(classifier, out)
+    config, size = classifier.config, Preprocessing.of(classifier.config).size
+    try:
+        with _quiet_exporter():
+            program = torch.onnx.export(
+                _Whole(classifier).eval(),
+                (torch.zeros(2, size, size, 3, dtype=torch.uint8),),
+                input_names=["pixels"],
+                output_names=["probabilities"],
+                dynamic_shapes=({0: "N"},),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = first_line(error.__cause__ or error)
+        raise DiscretaError(f"torch cannot export {config.model.backbone}: {cause}") from error
+    assert program is not None
+    model = program.model
+    for node in model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    crop = config.data.model_dump(include={"image_size", "crop", "crop_rule", "interpolation"})
+    model.producer_name = FORMAT
+    model.metadata_props.update(
+        format_version=str(VERSION),
+        classes=json.dumps(classifier.classes),
+        preparation=json.dumps({**crop, "resolution": config.degrade.resolution}),
+    )
+    with replacing(out) as scratch:
+        program.save(scratch, external_data=False)
+
+
+def _check(classifier: Classifier, out: Path) -> None:
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
+        raise DiscretaError(
+            "export needs the extra 'onnx': pip install onnx onnxscript onnxruntime"
+        )
+    sampler = classifier.config.sampler
+    if classifier.config.model.objective == "didicm" and (
+        sampler.method == "cl" or (sampler.method == "cp" and sampler.label_choice == "sample")
+    ):
+        raise DiscretaError(
+            "this model's sampler draws random labels, which no other runtime would repeat; run "
+            "its train command again with sampler.method=cp sampler.label_choice=argmin"
+        )
+    if sum(tensor.nbytes for tensor in classifier.network.state_dict().values()) > _MOST_BYTES:
+        raise DiscretaError("this model is larger than the 2 GB that one ONNX file can hold")
+    writable_folder(out.parent)
+    if os.path.lexists(out) and FORMAT.encode() not in head(out, 100):
+        refuse_to_replace([out])
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """The exporter tells of its own deprecations, and of packages that it does without."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)

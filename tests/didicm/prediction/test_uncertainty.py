@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+import torch
+from scipy.special import softmax
+from sklearn.neighbors import NearestNeighbors
+from sklearn.preprocessing import normalize
+
+from discreta import DiscretaError
+from discreta.didicm.prediction import novelty
+from discreta.didicm.prediction.calibration import Calibration
+from discreta.didicm.prediction.novelty import Familiar, references_among
+
+
+def test_sets_by_class_cover_a_hard_rare_class_that_plain_sets_miss():
+    generator = np.random.default_rng(0)
+
+    def draw(counts):
+        labels = np.repeat([0, 1, 2], counts)
+        logits = generator.normal(size=(len(labels), 3)) + np.diag([3, 3, 0.5])[labels]
+        return softmax(logits, 1), labels
+
+    def coverage(per_class):
+        calibration, (probs, labels) = Calibration.fit(*draw([200, 200, 19]), False), draw([30] * 3)
+        sets = calibration.sets(probs, 0.9, per_class)
+        return np.reshape([y in s for y, s in zip(labels, sets, strict=True)], (3, -1)).mean(1)
+
+    assert np.mean([coverage(True) for _ in range(200)], 0) == pytest.approx(0.9, abs=0.02)
+    assert np.mean([coverage(False) for _ in range(20)], 0)[2] < 0.5
+
+
+def test_a_model_without_calibration_labels_refuses_sets_by_class():
+    with pytest.raises(DiscretaError, match="too old"):
+        Calibration(1.0, np.linspace(0, 1, 20)).sets(np.eye(2), 0.9, per_class=True)
+
+
+def test_novelty_is_the_cosine_distance_to_neighbours_and_flags_one_in_twenty():
+    trained, fresh = (torch.randn(2, 2000, 8) * torch.arange(1, 9) + 2).unbind()
+    familiar, unit = Familiar.fit(trained, trained), normalize(trained)
+    spread = np.sqrt(unit.var(0) + unit.var(0).mean() / 10)
+    known, asked = ((normalize(rows) - unit.mean(0) / 2) / spread for rows in (trained, fresh))
+    distances, _ = NearestNeighbors(metric="cosine").fit(known).kneighbors(asked, 3)
+    assert familiar.novelty(fresh) == pytest.approx(distances.mean(1), abs=1e-3)
+    assert (familiar.novelty(fresh) > familiar.threshold).mean() == pytest.approx(0.05, abs=0.015)
+
+
+def test_large_classes_give_way_when_there_are_too_many_references(monkeypatch):
+    monkeypatch.setattr(novelty, "MOST_REFERENCES", 23)
+    labels = np.repeat([0, 1, 2], [100, 3, 50])
+    kept = references_among(labels, np.random.default_rng(0))
+    assert np.bincount(labels[kept]).tolist() == [10, 3, 10]
