@@ -1,0 +1,255 @@
+"""The recipe `photos` against logistic regression and cleanlab, on messy data.
+
+python benchmarks/didicm_photos.py contest | time | finetune      (pip install cleanlab)
+"""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from cleanlab.classification import CleanLearning
+from harness import FASHION_MNIST, hardware, print_table, seconds
+from photo_sets import SETS, PhotoSet, first_of_each, with_wrong_labels
+from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import StratifiedKFold, cross_val_predict
+from sklearn.preprocessing import StandardScaler
+
+from discreta.data.digits import digits
+from discreta.data.labelled import Labelled
+from discreta.didicm import Classifier, Config
+from discreta.didicm.evaluation.audit import Audit
+from discreta.didicm.evaluation.metrics import Outcomes
+from discreta.didicm.networks.backbones import build_network
+from discreta.didicm.prediction.calibration import Calibration, class_weights
+from discreta.didicm.prediction.features import cached_features
+from discreta.didicm.prediction.inference import classify, encoded, infer
+from discreta.didicm.prediction.novelty import Familiar
+from discreta.didicm.run.plan import make_plan
+from discreta.didicm.run.workflow import fit
+
+SEEDS = (0, 1, 2)
+NOISES = [(0, "uniform"), (0.15, "uniform"), (0.4, "uniform"), (0.25, "similar")]
+Scores = dict[str, Any]
+
+
+def recipe(images: PhotoSet, cache: str | None, **keys: Any) -> Config:
+    own = {"data.image_size": images.image_size, "data.cache_dir": cache, "device": "cpu"}
+    return Config.load("photos").updated({**own, **keys})
+
+
+def backbone(config: Config, data: Labelled) -> Classifier:
+    config = make_plan(config, {"train": data}).config
+    network = build_network(config.model, len(data.classes), config.data.image_size)
+    return Classifier(network.eval(), data.classes, config)
+
+
+def scored(name: str, probs: np.ndarray, labels: np.ndarray) -> Scores:
+    """Return the top-1 and the NLL, in which every class counts alike."""
+    outcomes, weights = Outcomes.of(probs, labels), class_weights(labels)
+    nll = np.average(-np.log(outcomes.true_probability.clip(1e-6)), weights=weights)
+    return {name: 100 * outcomes.summary()["balanced_top1"], f"{name} NLL": nll}
+
+
+def baselines(x: np.ndarray, given: np.ndarray, test: np.ndarray, seed: int) -> dict[str, Any]:
+    """Return the test probabilities of tempered logistic regression, and of cleanlab around it."""
+    scaler, folds = StandardScaler().fit(x), StratifiedKFold(5, shuffle=True, random_state=seed)
+    x, test = scaler.transform(x), scaler.transform(test)
+    common = {"class_weight": "balanced", "max_iter": 1000}
+
+    def searched() -> LogisticRegressionCV:
+        grid = np.logspace(-4.5, -0.5, 9)
+        return LogisticRegressionCV(Cs=grid, cv=folds, scoring="balanced_accuracy", **common)
+
+    plain = searched().fit(x, given)
+    chosen = LogisticRegression(C=float(np.ravel(plain.C_)[0]), **common)
+    held = cross_val_predict(chosen, x, given, cv=folds, method="predict_proba")
+    calibration = Calibration.fit(held, given, True, class_weights(given))
+    cleaned = CleanLearning(searched(), seed=seed, find_label_issues_kwargs={"n_jobs": 1})
+    cleaned.fit(x, given, pred_probs=held)
+    return {
+        "logistic": calibration.temper(plain.predict_proba(test)),
+        "cleanlab": cleaned.predict_proba(test),
+    }
+
+
+def ours(
+    config: Config, train: Labelled, truth: np.ndarray, test: Labelled, features: Any
+) -> Scores:
+    """Run the recipe, and score its probabilities, audit, sets and novelty."""
+    with tempfile.TemporaryDirectory() as folder:
+        run, _ = fit(config.updated({"output_dir": folder}), {"train": train})
+        classifier, audit = Classifier.load(run, "cpu"), Audit.read(run)
+    raw = classify(classifier, [features["test"]], len(test)).probs
+    scores = scored(name := config.model.objective, classifier.calibration.temper(raw), test.labels)
+    if name != "didicm":
+        return scores
+    rows, wrong = train.rows.tolist(), train.labels != truth
+    paths = getattr(train.images, "path", lambda row: f"data/train/{row}")
+    listed = np.isin([paths(row) for row in rows], [entry["path"] for entry in audit.suspects])
+    known, foreign = (classifier.familiar.novelty(features[k]) for k in ("test", "foreign"))
+
+    def coverage(per_class: bool) -> tuple[np.ndarray, float]:
+        """Return each class's coverage, and the sets' mean size."""
+        sets = classifier.calibration.sets(raw, 0.9, per_class)
+        covered = np.array([y in members for y, members in zip(test.labels, sets, strict=True)])
+        by_class = np.bincount(test.labels, covered) / np.bincount(test.labels)
+        return by_class, np.mean([len(members) for members in sets])
+
+    # A threshold is an order statistic of the class's images, and the test is a second sample.
+    error = np.sqrt(0.09 / (np.bincount(truth) + 2) + 0.09 / np.bincount(test.labels))
+    return scores | {
+        "listed": listed.mean(),
+        "precision": wrong[listed].mean() if wrong.any() and listed.any() else np.nan,
+        "recall": listed[wrong].mean() if wrong.any() else np.nan,
+        **dict(zip(("coverage", "size"), coverage(per_class=True), strict=True)),
+        "pooled": coverage(per_class=False)[0],
+        "error": error,
+        "auroc": auroc(known, foreign),
+        "flagged": np.average(known > classifier.familiar.threshold, 0, class_weights(test.labels)),
+    }
+
+
+def auroc(known: np.ndarray, foreign: np.ndarray) -> float:
+    return roc_auc_score([0] * len(known) + [1] * len(foreign), [*known, *foreign])
+
+
+def unseen_class(x: torch.Tensor, labels: np.ndarray, test: torch.Tensor, truth: Any) -> float:
+    """Return novelty's AUROC on a class that is left out of training, averaged over the classes."""
+    found = {k: Familiar.fit(rest := x[labels != k], rest).novelty(test) for k in np.unique(labels)}
+    return np.mean([auroc(values[truth != k], values[truth == k]) for k, values in found.items()])
+
+
+def contest(cache: str | None) -> None:
+    sets, results = {name: make() for name, make in SETS.items()}, defaultdict(list)
+    for name, images in sets.items():
+        # Clip art and stamps show the same things, so neither is foreign to the other.
+        other = sets["Stamps" if name == "Fashion-MNIST" else "Fashion-MNIST"].test
+        strangers = {"other": other, "digits": digits()["test"]}
+        parts = {key: data.subset(first_of_each(data, 10)) for key, data in strangers.items()}
+        parts |= {"pool": images.pool, "test": images.test}
+        found = cached_features(backbone(recipe(images, cache), images.pool), parts)
+        features = {key: part.values for key, part in found.items()}
+        features["foreign"] = torch.cat([features[key] for key in strangers])
+        for (share, kind), seed in ((noise, seed) for noise in NOISES for seed in SEEDS):
+            clean = images.pool.subset(places := images.draw(seed))
+            x = features["pool"][places].numpy()
+            train = replace(clean, labels=with_wrong_labels(clean.labels, share, kind, x, seed))
+            scores: Scores = {}
+            if not share:
+                tested = features["test"], images.test.labels
+                scores["unseen"] = unseen_class(features["pool"][places], clean.labels, *tested)
+            for method, probs in baselines(x, train.labels, features["test"].numpy(), seed).items():
+                scores |= scored(method, probs, images.test.labels)
+            for objective in ("didicm", "cross_entropy"):
+                config = recipe(images, cache, seed=seed, **{"model.objective": objective})
+                scores |= ours(config, train, clean.labels, images.test, features)
+            results[name, f"{share:.0%}, {kind}" if share else "None"].append(scores)
+    report(results)
+
+
+def report(results: dict[tuple[str, str], list[Scores]]) -> None:
+    def mean(runs: list[Scores], key: str, digits: int) -> str:
+        value = np.mean([run.get(key, np.nan) for run in runs])
+        return "" if np.isnan(value) else f"{value:.{digits}f}"
+
+    def lead(runs: list[Scores], over: str) -> str:
+        gaps = [run["didicm"] - run[over] for run in runs]
+        return f"{np.mean(gaps):+.1f} ± {np.std(gaps, ddof=1):.1f}"
+
+    def coverage(runs: list[Scores]) -> list[str]:
+        found, pooled, error = (
+            np.concatenate([run[key] for run in runs]) for key in ("coverage", "pooled", "error")
+        )
+        return [
+            f"{values.mean():.3f}, {values.min():.2f}, {(values < 0.9 - 2 * error).sum()}"
+            for values in (found, pooled)
+        ]
+
+    methods = ("logistic", "cleanlab", "cross_entropy", "didicm")
+    print_table(
+        ["Data", "Wrong labels", *methods, *(f"Lead over {method}" for method in methods[:3])],
+        (
+            [*task, *(mean(runs, m, 1) for m in methods), *(lead(runs, m) for m in methods[:3])]
+            for task, runs in results.items()
+        ),
+    )
+    tempered = ("logistic NLL", "cross_entropy NLL", "didicm NLL")
+    audit = ("listed", "precision", "recall")
+    print_table(
+        ["Data", "Wrong labels", *tempered, *audit],
+        (
+            [*task, *(mean(runs, key, 3) for key in (*tempered, *audit))]
+            for task, runs in results.items()
+        ),
+    )
+    sets = ["Coverage: mean, least, short by 2 errors", "Without per_class", "Set size"]
+    print_table(
+        ["Data", "Wrong labels", *sets, "AUROC, foreign", "AUROC, unseen class", "Flagged"],
+        (
+            [
+                *task,
+                *coverage(runs),
+                mean(runs, "size", 1),
+                *(mean(runs, key, 3) for key in ("auroc", "unseen", "flagged")),
+            ]
+            for task, runs in results.items()
+        ),
+    )
+
+
+def time_command(_: str | None) -> None:
+    """Time the whole command with an empty cache, against a warm pass over the same files."""
+    images = SETS["Clip art"]()
+    data = images.pool.subset(images.draw(0))
+    given = with_wrong_labels(data.labels, 0.15, "uniform", data.labels[:, None], 0)
+    model = backbone(recipe(images, None), data)
+    list(encoded(model, data.subset(np.arange(30))))
+    with tempfile.TemporaryDirectory() as folder:
+        for row, label in zip(data.rows, given, strict=True):
+            (home := Path(folder, "art", data.classes[label])).mkdir(parents=True, exist_ok=True)
+            shutil.copy(data.images.path(row), home / f"{row}.png")
+        command = [sys.executable, "-m", "discreta", "didicm", "train", "--config", "photos"]
+        command += ["data.path=art", f"data.image_size={images.image_size}", "data.cache_dir=cache"]
+        once = seconds(lambda: sum(len(values) for _, values in encoded(model, data)))
+        first, second = (
+            seconds(lambda: subprocess.run(command, cwd=folder, check=True)) for _ in "12"
+        )
+    row = [f"{once:.1f} s", f"{first:.1f} s", f"{first / once:.2f}", f"{second:.1f} s"]
+    print_table(["Encoding once", "The command", "Ratio", "The command again"], [row])
+
+
+def finetune(cache: str | None) -> None:
+    """Compare the recipe `finetune` with plain fine-tuning, on 50 Fashion-MNIST images a class."""
+    test = SETS["Fashion-MNIST"]().test
+    common = {"data.path": FASHION_MNIST, "data.ratio": 0.00834, "data.cache_dir": cache}
+    plain = {"model.objective": "cross_entropy", "model.conditioning": "head"}
+
+    def row(name: str, keys: dict[str, Any], seed: int) -> list[object]:
+        with tempfile.TemporaryDirectory() as folder:
+            own = {**common, **keys, "seed": seed, "output_dir": folder}
+            classifier = Classifier.load(fit(Config.load("finetune").updated(own))[0])
+        probs = classifier.calibration.temper(infer(classifier, test).probs)
+        return [name, seed, *(f"{v:.3f}" for v in scored(name, probs, test.labels).values())]
+
+    models = {"finetune": {}, "Cross-entropy, from a random head": plain}
+    rows = (row(*model, seed) for seed in SEEDS for model in models.items())
+    print_table(["Model", "Seed", "Top-1 %", "NLL"], rows)
+
+
+if __name__ == "__main__":
+    parts = {"contest": contest, "time": time_command, "finetune": finetune}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--cache", help="the folder for the features")
+    arguments = parser.parse_args()
+    print(hardware(torch.device("cpu")))
+    parts[arguments.part](arguments.cache)
