@@ -7,7 +7,9 @@ from sklearn.metrics import balanced_accuracy_score
 from sklearn.utils.estimator_checks import check_estimator
 
 from discreta.didicm import DiDiCMClassifier
+from discreta.didicm.diffusion.wrong_labels import transition_of
 from discreta.didicm.probe import fitting
+from discreta.didicm.probe.agreement import within_quota
 from discreta.didicm.probe.fitting import fit_probe
 from discreta.didicm.probe.lbfgs import minimize
 from discreta.didicm.probe.linear import fit_linear
@@ -53,6 +55,16 @@ def test_wrong_labels_are_counted_found_and_withstood(share, to_neighbour):
     plain = LogisticRegression(class_weight="balanced", C=0.01).fit(x, given)
     scores = [balanced_accuracy_score(test[1], m.predict(test[0])) for m in (ours, plain)]
     assert scores[0] > scores[1] + 0.04
+
+
+def test_a_small_class_loses_no_more_images_than_wrong_labels_could_have_brought_it():
+    given = torch.tensor([0] * 40 + [1] * 10)
+    doubt = torch.cat([torch.ones(40), torch.linspace(0.99, 0.5, 10)])
+    clean = torch.stack([doubt, 1 - doubt], 1)
+    kept = within_quota(clean, given, transition_of(0.05, torch.ones(2)))
+    assert float(kept[40:, 0].sum()) == pytest.approx(0.05 * float(doubt.sum()), abs=0.01)
+    assert kept[40:, 0].argmax() == 0
+    torch.testing.assert_close(kept[:40], clean[:40])
 
 
 def test_wrong_labels_are_found_between_two_small_classes_that_lie_far_apart():

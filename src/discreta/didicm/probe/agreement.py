@@ -79,6 +79,24 @@ def estimate_noise(logits: Tensor, given: Tensor, shares: Tensor) -> Agreement:
     return best if wrong_share(best.transition, shares) >= _LEAST_NOISE else clean
 
 
+def within_quota(clean: Tensor, given: Tensor, transition: Tensor) -> Tensor:
+    """Return soft labels, with no more of a label's images mended than the transition sends it.
+
+    Without this limit, a small class that looks like a large one is taken for wrong labels.
+    """
+    own = F.one_hot(given, clean.shape[1]).to(clean)
+    quota = clean.sum(0) @ transition.clone().fill_diagonal_(0)
+    others = clean * (1 - own)
+    odds = others.sum(1).clamp_min(1e-30).log() - (clean * own).sum(1).clamp_min(1e-30).log()
+    low, high = torch.zeros_like(quota), torch.full_like(quota, 64)
+    for _ in range(16):  # each label's log odds of being wrong are lowered by what it takes
+        middle = (low + high) / 2
+        is_over = (odds - middle[given]).sigmoid() @ own > quota
+        low, high = torch.where(is_over, middle, low), torch.where(is_over, high, middle)
+    wrong = (odds - low[given]).sigmoid()[:, None]
+    return torch.lerp(own, F.normalize(others, 1, eps=1e-30), wrong)
+
+
 def _least_scale(logits: Tensor) -> float:
     """Return how sure the model has to be, by how far the images keep from its boundaries.
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from discreta.didicm.diffusion.wrong_labels import transition_of, wrong_share
-from discreta.didicm.probe.agreement import Agreement, estimate_noise, fit_agreement
+from discreta.didicm.probe.agreement import Agreement, estimate_noise, fit_agreement, within_quota
 from discreta.didicm.probe.linear import Basis, class_shares, fit_linear
 
 FOLDS = 5
@@ -130,7 +130,7 @@ class _Folds:
         judge, targets, last = partial(fit_agreement, transition=transition), self.labels, None
         for _ in range(_ROUNDS):
             last = self._round(targets, penalty, True, judge, last)
-            targets = last.agreement.clean
+            targets = within_quota(last.agreement.clean, self.labels.argmax(1), transition)
         return targets
 
     def _round(
