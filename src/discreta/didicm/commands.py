@@ -1,6 +1,7 @@
 """What the `discreta didicm` commands do, and print."""
 
 import json
+import shlex
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -45,7 +46,7 @@ def train(arguments: Namespace) -> None:
             )
         print(_summary(metrics))
         if (found := Audit.read(run)) and (found.suspects or found.duplicates):
-            print(f"{found}: see discreta didicm audit {run}")
+            print(f"{found}\naudit:  discreta didicm audit {shlex.quote(str(run))}")
         print(f"model:  {run / 'model'}" + (f" ({weights})" if last else ""))
         print(f"report: {run / 'report' / 'report.html'}")
 
@@ -248,8 +249,6 @@ def _summary(metrics: Mapping[str, Any]) -> str:
         f"NLL {metrics['nll']:.3f}, Brier {metrics['brier']:.3f}, "
         f"ECE {metrics['ece']:.3f}, NFE {metrics['nfe']:.3g}"
     ]
-    if metrics["split"] == CROSS_VALIDATION:
-        lines.append("these figures take the labels as given, so wrong ones make them look worse")
     if metrics["temperature"] != 1:
         raw = metrics["uncalibrated"]
         lines.append(
@@ -261,4 +260,6 @@ def _summary(metrics: Mapping[str, Any]) -> str:
             f"{sets['target']:.0%} prediction sets cover {sets['coverage']:.1%}, "
             f"with {sets['mean_size']:.2f} classes on average"
         )
+    if metrics["split"] == CROSS_VALIDATION:
+        lines.append("these figures take the labels as given, so wrong ones make them look worse")
     return "\n".join(lines)

@@ -222,7 +222,7 @@ class Config(common.RunConfig):
         "train.sync_batch_norm": True,
     }
     revised: ClassVar[Mapping[str, Collection[str]]] = {
-        "finetune": ["model.conditioning", "optimizer.lr"],
+        "finetune": ["model.conditioning"],
         "imagenet_strong": ["diffusion.min_time", "model.label_smoothing"],
         "imagenet_weak": ["diffusion.min_time"],
     }

@@ -129,8 +129,8 @@ class Audit:
 
     def __str__(self) -> str:
         return (
-            f"{len(self.suspects):,} of {self.count:,} labels look wrong, and "
-            f"{len(self.duplicates):,} images have a near-duplicate in another split"
+            f"labels that look wrong: {len(self.suspects):,} of {self.count:,}; "
+            f"near-duplicates across splits: {len(self.duplicates):,}"
         )
 
 

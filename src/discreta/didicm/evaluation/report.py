@@ -130,7 +130,7 @@ def _audited(audit: Audit) -> list[Part]:
         ),
         Part(
             "Near-duplicates across splits",
-            told(f"{len(pairs):,} pairs. A held-out twin flatters the model.", pairs),
+            told(f"A held-out twin flatters the model. Pairs found: {len(pairs):,}.", pairs),
             figures=[
                 figure(pair[f"{side}path"], f"pair {n}, {pair[f'{side}split']}")
                 for n, pair in enumerate(pairs[:SHOWN], 1)
@@ -183,6 +183,7 @@ def _trajectories(classifier: Classifier, data: Labelled, confidence: np.ndarray
     figure = plots.trajectories(shown, data.labels[chosen], path.times, probs, classifier.classes)
     return Part(
         "Class probabilities over diffusion time",
-        "From a confident image to the least confident one. The true class is drawn thick.",
+        "From a confident image to the least confident one. The true class is drawn thick."
+        + " The classes are not yet balanced here." * (classifier.shares is not None),
         png=to_png(figure),
     )

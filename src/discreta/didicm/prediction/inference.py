@@ -161,14 +161,9 @@ def posterior(
     result = _sample(model, features, generator, trajectory)
     if model.shares is None:
         return result
-    shares = torch.from_numpy(model.shares).to(features.device)
-
-    def balanced(probs: Tensor) -> Tensor:
-        """Bayes' rule, from the classes' shares in training to equal ones."""
-        return probs / shares / (probs / shares).sum(-1, keepdim=True)
-
-    path = None if result.trajectory is None else balanced(result.trajectory)
-    return replace(result, probs=balanced(result.probs), trajectory=path)
+    # Bayes' rule, from the classes' shares in training to equal ones. The trajectory is as sampled.
+    odds = result.probs / torch.from_numpy(model.shares).to(features.device)
+    return replace(result, probs=odds / odds.sum(1, keepdim=True))
 
 
 def _sample(
