@@ -4,11 +4,12 @@ python benchmarks/didicm_photos.py contest | time | finetune      (pip install c
 """
 
 import argparse
-import shutil
+import os
 import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from sklearn.preprocessing import StandardScaler
 
+from discreta.data.dataset import read_labelled
 from discreta.data.digits import digits
 from discreta.data.labelled import Labelled
 from discreta.didicm import Classifier, Config
@@ -207,24 +209,44 @@ def report(results: dict[tuple[str, str], list[Scores]]) -> None:
 
 
 def time_command(_: str | None) -> None:
-    """Time the whole command with an empty cache, against a warm pass over the same files."""
-    images = SETS["Clip art"]()
+    """Time the whole command with an empty cache, against a warm pass over the same files.
+
+    These images are the quickest to encode, and so they show the rest of the work the most.
+    """
+    images = SETS["Fashion-MNIST"]()
     data = images.pool.subset(images.draw(0))
     given = with_wrong_labels(data.labels, 0.15, "uniform", data.labels[:, None], 0)
-    model = backbone(recipe(images, None), data)
-    list(encoded(model, data.subset(np.arange(30))))
+
+    def timed(function: Callable[[], object]) -> np.ndarray:
+        before = sum(os.times()[:4])
+        return np.array([seconds(function), sum(os.times()[:4]) - before])
+
     with tempfile.TemporaryDirectory() as folder:
-        for row, label in zip(data.rows, given, strict=True):
-            (home := Path(folder, "art", data.classes[label])).mkdir(parents=True, exist_ok=True)
-            shutil.copy(data.images.path(row), home / f"{row}.png")
+        for index, label in enumerate(given):
+            (home := Path(folder, "data", data.classes[label])).mkdir(parents=True, exist_ok=True)
+            data.load(index).save(home / f"{index}.png")
+        files = read_labelled(Path(folder, "data")).splits["train"]
+        model = backbone(recipe(images, None), files)
+        list(encoded(model, files.subset(np.arange(40))))
+        once = timed(lambda: sum(len(values) for _, values in encoded(model, files)))
         command = [sys.executable, "-m", "discreta", "didicm", "train", "--config", "photos"]
-        command += ["data.path=art", f"data.image_size={images.image_size}", "data.cache_dir=cache"]
-        once = seconds(lambda: sum(len(values) for _, values in encoded(model, data)))
+        command += ["data.path=data", f"data.image_size={images.image_size}", "data.cache_dir=kept"]
         first, second = (
-            seconds(lambda: subprocess.run(command, cwd=folder, check=True)) for _ in "12"
+            timed(lambda: subprocess.run(command, cwd=folder, check=True)) for _ in "12"
         )
-    row = [f"{once:.1f} s", f"{first:.1f} s", f"{first / once:.2f}", f"{second:.1f} s"]
-    print_table(["Encoding once", "The command", "Ratio", "The command again"], [row])
+    print_table(
+        ["Seconds", "Encoding once", "The command", "Ratio", "The command again"],
+        (
+            [
+                clock,
+                f"{once[n]:.1f}",
+                f"{first[n]:.1f}",
+                f"{first[n] / once[n]:.2f}",
+                f"{second[n]:.1f}",
+            ]
+            for n, clock in enumerate(["On the clock", "Of the CPU"])
+        ),
+    )
 
 
 def finetune(cache: str | None) -> None:
@@ -233,16 +255,15 @@ def finetune(cache: str | None) -> None:
     common = {"data.path": FASHION_MNIST, "data.ratio": 0.00834, "data.cache_dir": cache}
     plain = {"model.objective": "cross_entropy", "model.conditioning": "head"}
 
-    def row(name: str, keys: dict[str, Any], seed: int) -> list[object]:
+    def row(name: str, keys: dict[str, Any]) -> list[object]:
         with tempfile.TemporaryDirectory() as folder:
-            own = {**common, **keys, "seed": seed, "output_dir": folder}
+            own = {**common, **keys, "output_dir": folder}
             classifier = Classifier.load(fit(Config.load("finetune").updated(own))[0])
         probs = classifier.calibration.temper(infer(classifier, test).probs)
-        return [name, seed, *(f"{v:.3f}" for v in scored(name, probs, test.labels).values())]
+        return [name, *(f"{v:.3f}" for v in scored(name, probs, test.labels).values())]
 
     models = {"finetune": {}, "Cross-entropy, from a random head": plain}
-    rows = (row(*model, seed) for seed in SEEDS for model in models.items())
-    print_table(["Model", "Seed", "Top-1 %", "NLL"], rows)
+    print_table(["Model", "Top-1 %", "NLL"], (row(*model) for model in models.items()))
 
 
 if __name__ == "__main__":

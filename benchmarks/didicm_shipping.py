@@ -55,14 +55,17 @@ def start(commit: str) -> None:
             },
             rounds=3,
         )
-    print_table(
-        ["Model", commit, "Today", "Ratio"],
-        (
-            [run, f"{old:.1f} s", f"{new:.1f} s", f"{new / old:.2f}"]
-            for run in runs
-            for old, new in [[times.get(f"{run}, {name}", np.nan) for name in sources]]
-        ),
-    )
+
+    def row(run: str) -> list[str]:
+        old, new = times.get(f"{run}, {commit}"), times[f"{run}, today"]
+        return [
+            run,
+            f"{old:.1f} s" if old else "",
+            f"{new:.1f} s",
+            f"{new / old:.2f}" if old else "",
+        ]
+
+    print_table(["Model", commit, "Today", "Ratio"], map(row, runs))
 
 
 def onnx(images: str, runs: list[str]) -> None:
