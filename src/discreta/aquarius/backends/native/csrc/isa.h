@@ -6,7 +6,7 @@
 //   path            registers   tile     sums
 //   AVX2            16          6 x 2    12, and one register for the product before it is added
 //   AVX-VNNI        16          6 x 2    12
-//   AVX-512 VNNI    32          12 x 2   24
+//   AVX-512 VNNI    32          6 x 4    24
 //   ARM sdot        32          6 x 4    24
 //
 // A path gives two products of the words in each lane, which add to a running sum:
@@ -18,7 +18,10 @@
 
 #if defined(PATH_AVX512_VNNI)
 #include <immintrin.h>
-constexpr int kLanes = 16, kRows = 12, kVectors = 2;
+constexpr int kLanes = 16, kRows = 6, kVectors = 4;
+#if defined(__AVX512BW__)  // the tests also compile this path for CPUs that lack it
+#define WIDE_BYTES
+#endif
 #elif defined(PATH_AVX2) || defined(PATH_AVX_VNNI)
 #include <immintrin.h>
 constexpr int kLanes = 8, kRows = 6, kVectors = 2;

@@ -37,17 +37,18 @@ class Panel {
     const Index total = job.rows * job.depth(), end = std::min(total, start + count * spans.length);
     int8_t* row = codes_ + 128 + slot * kRowBytes;
     // Whole blocks are written, from before the row's start: hence the gap between the rows.
-    for (Index block = start / 128; block * 128 < end; ++block) {
-      const Bytes packed = load<Bytes>(job.codes + 32 * block);
-      for (int quarter = 0; quarter < 4; ++quarter) {
-        store(row + (block * 128 - start) + 32 * quarter,
-              (Bytes(Pairs(packed) >> 2 * quarter) & 3) - 1);
-      }
-    }
+    const uint8_t* packed = job.codes + start / 128 * 32;
+    for (int8_t *to = row - start % 128, *stop = row + (end - start); to < stop; to += 128)
+      expand_block(packed, to), packed += 32;
     const Index size = job.group_size, last = job.last_group;
     Index group = start / size, offset = start % size;
+    const uint16_t* scales = job.scales;
+    if (spans.length == size && spans.passes == 1) {  // as in most layers
+      for (Index span = 0; span < count; ++span) scales_[span][slot] = from_half(scales[group++]);
+      return;
+    }
     for (Index span = 0; span < count; ++span) {
-      scales_[span][slot] = from_half(job.scales[std::min(group + pass, last)]);
+      scales_[span][slot] = from_half(scales[std::min(group + pass, last)]);
       if (spans.passes > 1)
         blank(row + span * spans.length, spans.length, pass * size - offset, size);
       for (offset += spans.length; offset >= size; offset -= size) ++group;
@@ -55,8 +56,21 @@ class Panel {
   }
 
  private:
-  using Bytes = int8_t __attribute__((vector_size(32)));
-  using Pairs = uint16_t __attribute__((vector_size(32)));
+  static void expand_block(const uint8_t* packed, int8_t* to) {
+#if defined(WIDE_BYTES)
+    using Bytes = int8_t __attribute__((vector_size(64)));
+    const Words twice = Words(_mm512_maskz_broadcast_i64x4(0xFF, load<__m256i>(packed)));
+    const Words two = twice >> Words{0, 0, 0, 0, 0, 0, 0, 0, 2, 2, 2, 2, 2, 2, 2, 2};
+    store(to, (Bytes(two) & 3) - 1), store(to + 64, (Bytes(two >> 4) & 3) - 1);
+#else
+    using Bytes = int8_t __attribute__((vector_size(32)));
+    using Pairs = uint16_t __attribute__((vector_size(32)));
+    const Pairs all = load<Pairs>(packed);
+#pragma GCC unroll 4
+    for (int quarter = 0; quarter < 4; ++quarter)
+      store(to + 32 * quarter, (Bytes(all >> 2 * quarter) & 3) - 1);
+#endif
+  }
 
   // Keeps the `kept` codes from `from` on, which may lie outside the span.
   static void blank(int8_t* span, Index length, Index from, Index kept) {

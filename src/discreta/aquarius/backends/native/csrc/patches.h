@@ -61,7 +61,7 @@ class Patches {
         lines[i] = line(channel, tap, gathered_ + i * width);
         if (++tap == job_.taps()) tap = 0, ++channel;
       }
-      for (Index j = 0; j < used; j += 16) {
+      for (Index j = 0; j < used; j += sizeof(Bytes)) {
         uint8_t* to = strips + j / kColumns * strip_bytes + step * kStepBytes + j % kColumns * 4;
         interleave(lines[0].at(j), lines[1].at(j), lines[2].at(j), lines[3].at(j), to);
       }
@@ -69,8 +69,11 @@ class Patches {
   }
 
  private:
+#if defined(WIDE_BYTES)
+  using Bytes = uint8_t __attribute__((vector_size(64)));
+#else
   using Bytes = uint8_t __attribute__((vector_size(16)));
-  using Shorts = uint16_t __attribute__((vector_size(16)));
+#endif
 
   // One depth of every column: the levels, and the zero level wherever the kernel overhangs.
   struct Line {
@@ -96,6 +99,22 @@ class Patches {
 
   // Writes a[0] b[0] c[0] d[0] a[1] b[1] and so on.
   static void interleave(Bytes a, Bytes b, Bytes c, Bytes d, uint8_t* to) {
+#if defined(WIDE_BYTES)
+    // Unpacking stays within each quarter of a vector, so the words are first transposed.
+    auto turned = [](Bytes x) {
+      return __m512i(
+          SHUFFLE(Ints, Ints(x), Ints(x), 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+    };
+    const __m512i w = turned(a), x = turned(b), y = turned(c), z = turned(d);
+    const __m512i ab[] = {_mm512_unpacklo_epi8(w, x), _mm512_unpackhi_epi8(w, x)};
+    const __m512i cd[] = {_mm512_unpacklo_epi8(y, z), _mm512_unpackhi_epi8(y, z)};
+#pragma GCC unroll 2
+    for (int half = 0; half < 2; ++half) {
+      store(to + 128 * half, _mm512_unpacklo_epi16(ab[half], cd[half]));
+      store(to + 128 * half + 64, _mm512_unpackhi_epi16(ab[half], cd[half]));
+    }
+#else
+    using Shorts = uint16_t __attribute__((vector_size(16)));
     const Shorts ab[] = {
         Shorts(SHUFFLE(Bytes, a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23)),
         Shorts(SHUFFLE(Bytes, a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31))};
@@ -106,6 +125,7 @@ class Patches {
       store(to + 32 * half, SHUFFLE(Shorts, ab[half], cd[half], 0, 8, 1, 9, 2, 10, 3, 11));
       store(to + 32 * half + 16, SHUFFLE(Shorts, ab[half], cd[half], 4, 12, 5, 13, 6, 14, 7, 15));
     }
+#endif
   }
 
   const Product& job_;

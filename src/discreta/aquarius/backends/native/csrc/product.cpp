@@ -6,7 +6,8 @@
 
 namespace {
 
-constexpr Index kColumnBlock = 192, kMostTilesInTask = 528 / kRows, kLeastTilesInTask = 96 / kRows;
+constexpr Index kColumnBlock = kLanes == 16 ? 256 : 192;  // by the size of the second-level cache
+constexpr Index kMostTilesInTask = 528 / kRows, kLeastTilesInTask = 96 / kRows;
 constexpr Index kStripBytes = kDepthBlock / 4 * kStepBytes + 64;  // off a power of two
 constexpr Index kSumsStride = kColumnBlock + kLanes;
 
@@ -15,29 +16,38 @@ Index outputs_in_tile(const Product& job) { return job.gated ? kRows / 2 : kRows
 
 // Returns the weight's row for a slot of a tile. A gated tile holds its own gates, in its second
 // half. Slots past the last row repeat that row, and are not stored.
-Index row_of(const Product& job, Index tile, Index slot) {
-  const Index width = outputs_in_tile(job), rows = output_rows(job);
-  return slot < width ? std::min(tile * width + slot, rows - 1)
-                      : rows + row_of(job, tile, slot - width);
+inline Index row_of(const Product& job, Index tile, Index slot) {
+  const Index width = outputs_in_tile(job), rows = output_rows(job), half = slot >= width;
+  return half * rows + std::min((tile - half) * width + slot, rows - 1);
 }
 
 // Adds one span's product with one strip of columns to `sums`. Inside a loop over the spans, the
 // compiler would run out of registers.
+template <bool IsFirst, int Vectors>
 __attribute__((noinline)) void multiply(const uint8_t* levels, const int8_t* codes,
                                         const float* scales, Index length, float* sums) {
-  Tile<Ints> tile;
-  tile.multiply<dot_bytes, true>(levels, codes, Panel::kRowBytes, length / 4);
+  Tile<Ints, kRows, Vectors> tile;
+  tile.template multiply<dot_bytes, true>(levels, codes, Panel::kRowBytes, length / 4);
   tile.each([&](int row, int column, Ints sum) {
     float* to = sums + row * kSumsStride + column;
-    store(to, load(to) + to_floats(widen(sum)) * load<float>(scales + row));
+    const Floats term = to_floats(widen(sum)) * load<float>(scales + row);
+    store(to, IsFirst ? term : load(to) + term);
   });
 }
 
+// The deepest layers have few pixels, so a strip may fill only some of a tile's vectors.
+template <bool IsFirst>
+auto multiplier(Index columns) {
+  if (columns <= kLanes) return multiply<IsFirst, 1>;
+  return columns <= 2 * kLanes ? multiply<IsFirst, 2> : multiply<IsFirst, kVectors>;
+}
+
 // Turns a tile's sums over levels into outputs.
-void finish(const Product& job, const Patches& patches, Index tile, const float* sums) {
+template <bool Gated>
+__attribute__((noinline)) void finish(const Product& job, const Patches& patches, Index tile,
+                                      const float* sums) {
   const Index pixels = job.pixels(), rows = output_rows(job), width = outputs_in_tile(job);
   const float *scales = patches.scales, *zeros = patches.zeros, *residual = job.residual;
-  const bool gated = job.gated;
   float* out = job.out;
   Index image = patches.first / pixels, pixel = patches.first % pixels;
   for (Index begin = 0, end; begin < patches.count; begin = end, ++image, pixel = 0) {
@@ -52,13 +62,16 @@ void finish(const Product& job, const Patches& patches, Index tile, const float*
       };
     };
     for (Index slot = 0; slot < std::min(width, rows - tile * width); ++slot) {
-      const auto value = values_of(slot), gate = values_of(gated ? slot + width : slot);
-      Index at = (image * rows + tile * width + slot) * pixels + pixel;
-      for (Index j = begin; j < end; j += kLanes, at += kLanes) {
-        Floats result = gated ? value(j) * gelu(gate(j)) : value(j);
-        if (residual) result += load_some(residual + at, end - j);
-        store_some(out + at, result, end - j);
-      }
+      const auto value = values_of(slot), gate = values_of(Gated ? slot + width : slot);
+      const Index at = (image * rows + tile * width + slot) * pixels + pixel - begin;
+      auto write = [&](Index j, Index count) __attribute__((always_inline)) {
+        Floats result = Gated ? value(j) * gelu(gate(j)) : value(j);
+        if (residual) result += load_some(residual + at + j, count);
+        store_some(out + at + j, result, count);
+      };
+      Index j = begin;
+      for (; j + kLanes <= end; j += kLanes) write(j, kLanes);
+      if (j < end) write(j, end - j);
     }
   }
 }
@@ -105,8 +118,6 @@ void run_task(const Product& job, Index first_column, Index columns, Index first
       const Index row = tile * outputs_in_tile(job),
                   rows = std::min(outputs_in_tile(job), output_rows(job) - row);
       float* sums = all_sums + (tile - first_tile) * tile_stride;
-      for (int slot = 0; depth == 0 && slot < kRows; ++slot)
-        std::fill_n(sums + slot * kSumsStride, patches.padded, 0.0f);
       for (Index pass = 0; pass < spans.passes; ++pass) {
         for (int slot = 0; slot < kRows; ++slot) {
           panel.expand(job, spans, slot, row_of(job, tile, slot) * job.depth() + depth, count,
@@ -116,13 +127,16 @@ void run_task(const Product& job, Index first_column, Index columns, Index first
         for (Index strip = 0; strip < strip_count; ++strip) {
           if (is_last && pixel + (strip + 1) * kColumns <= job.pixels())
             prefetch_outputs(job, corner + row * job.pixels() + strip * kColumns, rows);
+          const Index left = columns - strip * kColumns;
+          auto add = depth + pass == 0 ? multiplier<true>(left) : multiplier<false>(left);
           for (Index span = 0, at = 0; span < count; ++span, at += spans.length) {
-            multiply(strips + strip * kStripBytes + at * kColumns, panel.codes() + at,
-                     panel.scales(span), spans.length, sums + strip * kColumns);
+            add(strips + strip * kStripBytes + at * kColumns, panel.codes() + at,
+                panel.scales(span), spans.length, sums + strip * kColumns);
+            add = multiplier<false>(left);
           }
         }
       }
-      if (is_last) finish(job, patches, tile, sums);
+      if (is_last) (job.gated ? finish<true> : finish<false>)(job, patches, tile, sums);
     }
   }
 }

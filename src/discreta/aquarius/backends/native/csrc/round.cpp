@@ -42,7 +42,9 @@ struct Grid {
   }
 
   static Bytes narrow(Ints words) {
-#if defined(PATH_AVX2) || defined(PATH_AVX_VNNI)  // compilers make a long job of the plain form
+#if defined(WIDE_BYTES)  // compilers make a long job of the plain form
+    return Bytes(_mm512_maskz_cvtepi32_epi8(0xFFFF, __m512i(words)));
+#elif defined(PATH_AVX2) || defined(PATH_AVX_VNNI)
     const __m256i low = _mm256_shuffle_epi8(__m256i(words), _mm256_set1_epi32(0x0C080400));
     const __m128i both =
         _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));

@@ -81,7 +81,13 @@ inline Floats exp2(Floats x) {
 
 // Returns x / (1 + 2^t). The clamps drop a NaN in t, but x carries it on.
 inline Floats damped(Floats x, Floats t) {
-  return x / (1 + exp2(min(max(t, splat(-126)), splat(126))));
+  const Floats divisor = 1 + exp2(min(max(t, splat(-126)), splat(126)));
+#if defined(WIDE_BYTES)  // where a division takes as long as all the rest
+  const Floats rough = _mm512_maskz_rcp14_ps(0xFFFF, divisor);
+  return x * (rough * (2 - divisor * rough));
+#else
+  return x / divisor;
+#endif
 }
 
 constexpr float kLog2E = 1.442695041f;
@@ -94,8 +100,12 @@ inline Floats gelu(Floats x) { return damped(x, x * (-2.302208f - 0.1029432f * x
 
 // Returns an IEEE half-precision number as a float. It must be finite.
 inline float from_half(uint16_t bits) {
+#if defined(__F16C__) && !defined(PATH_PORTABLE)
+  return _cvtsh_ss(bits);
+#else
   const uint32_t moved = uint32_t(bits & 0x8000) << 16 | uint32_t(bits & 0x7FFF) << 13;
   return load<float>(&moved) * 0x1p112f;
+#endif
 }
 
 inline Floats load_halves(const uint16_t* from) {

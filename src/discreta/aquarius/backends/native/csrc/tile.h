@@ -6,9 +6,9 @@
 constexpr Index kColumns = kLanes * kVectors;
 constexpr Index kStepBytes = 4 * kColumns;
 
-template <class Vector, int Rows = kRows>
+template <class Vector, int Rows = kRows, int Vectors = kVectors>
 struct Tile {
-  Vector sums[Rows][kVectors] = {};
+  Vector sums[Rows][Vectors] = {};
 
   // Takes `steps` steps. In each, `columns` gives one 32-bit word for each column, each row gives
   // one word, and `dot` adds the product of every such pair to its sum. A caller that knows
@@ -32,7 +32,7 @@ struct Tile {
 #pragma GCC unroll 12
     for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) visit(r, v * kLanes, sums[r][v]);
+      for (int v = 0; v < Vectors; ++v) visit(r, v * kLanes, sums[r][v]);
     }
   }
 
@@ -40,14 +40,14 @@ struct Tile {
   template <Vector dot(Vector, Vector, Vector)>
   __attribute__((always_inline)) void step(const char* column, const char* row, Index row_bytes) {
     using Word = std::decay_t<decltype(sums[0][0][0])>;
-    Vector operands[kVectors];
+    Vector operands[Vectors];
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) operands[v] = load<Vector>(column + v * sizeof(Vector));
+    for (int v = 0; v < Vectors; ++v) operands[v] = load<Vector>(column + v * sizeof(Vector));
 #pragma GCC unroll 12
     for (int r = 0; r < Rows; ++r) {
       const Vector word = load<Word>(row + r * row_bytes) - Vector{};
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = dot(sums[r][v], operands[v], word);
+      for (int v = 0; v < Vectors; ++v) sums[r][v] = dot(sums[r][v], operands[v], word);
     }
   }
 };
