@@ -1,94 +1,111 @@
-"""Aquarius on Fashion-MNIST at equal steps: the weight modes, or the options of the diffusion."""
+"""Aquarius on Fashion-MNIST, at equal training time on one thread.
+
+`recipes` sets today's recipe against the first release's, and against full precision, on the test
+images. `changes` tries one change at a time on a smaller problem, on validation images.
+"""
 
 import argparse
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
 
+import fashion
 import numpy as np
 import torch
 from harness import hardware, print_table
-from PIL import Image
 
-from discreta.aquarius import AquariusPipeline, Config
-from discreta.aquarius.data.splits import make_splits
-from discreta.aquarius.evaluation.judges import LabelJudge
-from discreta.aquarius.evaluation.report import write_grid
-from discreta.aquarius.evaluation.scoring import prompt_agreement
+from discreta.aquarius import AquariusPipeline
+from discreta.aquarius.data.batches import CachedBatches
+from discreta.aquarius.lowbit import quantizer
 from discreta.aquarius.run.workflow import fit
-from discreta.aquarius.storage.stored import StoredModel
-from discreta.devices import resolve_device
+from discreta.data.captioned import Captioned
+from discreta.training import budget
 
-RUNS = {
-    "modes": {mode: {"model.mode": mode} for mode in ("ternary", "binary", "float")},
-    "options": {
-        "ternary": {},
-        "v": {"diffusion.prediction": "v"},
-        "min-snr": {"diffusion.min_snr": 5},
-        "unnormalised": {"text.normalize": False},
-        "unmasked": {"text.mask": False},
-    },
+ADAMW = {"optimizer.name": "adamw"}
+NO_HEAD, UNWEIGHTED = {"model.head_channels": 0}, {"diffusion.largest_weight": 1}
+RELEASE = {**ADAMW, **NO_HEAD, **UNWEIGHTED, "sampling": {"solver": "ddim", "steps": 20}}
+SMALL = {"data.path": None, "data.image_size": 16, "model.channels": [64, 64]}
+_usual_draw, _usual_scales = CachedBatches._draw, quantizer._codes_and_scales
+
+
+def middle_timesteps(*arguments: Any) -> dict[str, torch.Tensor]:
+    """Logit-normal ones, as in Stable Diffusion 3."""
+    batch = _usual_draw(*arguments)
+    normal = torch.special.ndtri((batch["timesteps"] + 0.5) / 1000)
+    return batch | {"timesteps": (1000 * normal.sigmoid()).long()}
+
+
+def least_squares(weight: torch.Tensor, mode: str, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    codes, _ = _usual_scales(weight, mode, size)
+    matched = (quantizer.as_groups(weight, size) * codes).sum(1, keepdim=True)
+    return codes, (matched / codes.abs().sum(1, keepdim=True).clamp_min(1)).half()
+
+
+# Each change is config keys, or a patch for what Discreta does not offer.
+CHANGES: dict[str, Any] = {
+    "The default": {},
+    "AdamW": ADAMW,
+    "No head": NO_HEAD,
+    "No loss weight": UNWEIGHTED,
+    "Middle timesteps": mock.patch.object(CachedBatches, "_draw", middle_timesteps),
+    "Least-squares scales": mock.patch.object(quantizer, "_codes_and_scales", least_squares),
 }
 
 
-def train(config: Config) -> None:
-    fit(config)
+def trained(out: Path, keys: dict[str, Any], given: Any = None) -> AquariusPipeline:
+    """`train.minutes` counts this process's own time here, so other work takes none of it."""
+    places = {"output_dir": out, "data.cache_dir": out.parent / "cache", "train.eval_every": 10**6}
+    if not (out / "model" / "unet.safetensors").exists():
+        with mock.patch.object(budget, "time", SimpleNamespace(perf_counter=time.process_time)):
+            fit(fashion.RECIPE.updated(places | keys), given)
+    return AquariusPipeline.from_pretrained(out, "dense", dtype=torch.float32)
 
 
-def evaluate(
-    name: str, file: Path, config: Config, options: argparse.Namespace
-) -> tuple[list, list]:
-    """Return table rows and sample images. Options are a choice, so validation data judges them."""
-    device = resolve_device(config.device)
-    splits = make_splits(config)
-    real, held_out = splits.labelled
-    if options.what == "options":
-        held_out, real = real.divide(0.1, [0])
-    pipeline = AquariusPipeline.from_pretrained(file, "dense", device=device)
-    judge = LabelJudge(real, pipeline.settings.height, device)
-    scales = options.guidance or sorted({1, pipeline.settings.sampling.guidance_scale})
-    rows = []
-    for scale in scales:
-        found, images = prompt_agreement(
-            pipeline, judge, held_out, config, config.evaluation.count, guidance_scale=scale
-        )
-        shares = (f"{found[key]:.1%}" for key in ("prompt_agreement", "judge_accuracy"))
-        size = f"{file.stat().st_size / 1e6:.2f}"
-        rows.append([name, f"{scale:g}", *shares, f"{found['frechet_distance']:.1f}", size])
-    return rows, [np.asarray(image) for image in images[:10]]
+def recipes(options: argparse.Namespace) -> Iterator[list[Any]]:
+    minutes = {"train.minutes": options.minutes or 10}
+    runs = {"release": RELEASE, "ternary": minutes, "float": minutes | {"model.mode": "float"}}
+    shown = []
+    for name in options.only or runs:
+        pipeline = trained(options.out / name, runs[name])
+        distance, agreement, images = fashion.score(pipeline, "test", 1000, guidance_scale=1)
+        shown.append(images[:10])
+        yield [name, pipeline.unet.file.training["step"], f"{distance:.1f}", f"{agreement:.1%}"]
+    test = fashion.splits()["test"]
+    real = [test.load(int(np.argmax(test.labels == label))) for label in range(10)]
+    fashion.write_rows(options.out / "recipes.png", [*shown, real])
+
+
+def changes(options: argparse.Namespace) -> Iterator[list[Any]]:
+    some = fashion.splits()["train"].subset(np.arange(6000))
+    given = {"train": Captioned.from_labels(some, fashion.RECIPE.data.caption_template)}
+    for name in options.only or CHANGES:
+        change, results = CHANGES[name], []
+        keys, patch = (change, nullcontext()) if isinstance(change, dict) else ({}, change)
+        for seed in range(3):
+            own = {**SMALL, **keys, "seed": seed, "train.minutes": options.minutes or 0.7}
+            with patch:
+                pipeline = trained(options.out / f"{name}-{seed}".replace(" ", "-"), own, given)
+            distance, agreement, _ = fashion.score(pipeline, "validation", 300, guidance_scale=1)
+            results.append([pipeline.unet.file.training["step"], distance, 100 * agreement])
+        spreads = zip(np.mean(results, 0), np.std(results, 0, ddof=1), strict=True)
+        yield [name, *(f"{mean:.0f} ± {deviation:.0f}" for mean, deviation in spreads)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=list(RUNS))
-    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument("what", choices=["recipes", "changes"])
+    parser.add_argument("--minutes", type=float, help="of each run; by default 10, or 0.7")
+    parser.add_argument("--only", nargs="+", metavar="ROW")
     parser.add_argument("--out", type=Path, default=Path("runs/aquarius-compare"))
-    parser.add_argument("--guidance", nargs="+", type=float, help="by default 1 and the recipe's")
-    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
-    options = parser.parse_intermixed_args()
-    base = Config.load("fashion_mnist", options.overrides)
-    configs = {
-        name: base.updated({**keys, "output_dir": options.out / name})
-        for name, keys in RUNS[options.what].items()
-    }
-    threads = max(1, torch.get_num_threads() // options.jobs)
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(options.jobs, context, torch.set_num_threads, (threads,)) as pool:
-        list(pool.map(train, configs.values()))
-        files = {name: options.out / name / "model" / "unet.safetensors" for name in configs}
-        if options.what == "modes":
-            name, stored = "ternary after training", StoredModel.open(options.out / "float")
-            files[name], configs[name] = options.out / "float-to-ternary.safetensors", base
-            stored.parts.write_file(stored.packed("ternary"), files[name])
-        jobs = [pool.submit(evaluate, name, files[name], configs[name], options) for name in files]
-        results = [job.result() for job in jobs]
-    print(hardware(resolve_device(base.device)))
-    header = ["", "guidance", "agreement", "judge on real", "Fréchet", "file, MB"]
-    print_table(header, (row for rows, _ in results for row in rows))
-    images = [Image.fromarray(pixels) for _, samples in results for pixels in samples]
-    write_grid(
-        options.out / f"{options.what}.png", images, [name for name in files for _ in range(10)]
-    )
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    print(hardware(torch.device("cpu")))
+    rows = recipes(options) if options.what == "recipes" else changes(options)
+    print_table(["", "steps", "Fréchet distance", "prompt agreement"], rows)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,12 @@ model:
   heads: 8
 diffusion:
   caption_dropout: 0
+  largest_weight: 1
+sampling:
+  solver: ddim
+  steps: 20
 optimizer:
+  name: adamw
   lr: 2e-5  # in the original's trials 1e-4 ran away, and 5e-4 collapsed
   warmup_steps: 6000
   decay_steps: 452900

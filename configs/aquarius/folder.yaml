@@ -4,7 +4,7 @@ data:
   image_size: 320
   min_side: 192
 latents:
-  vae: stable-diffusion-v1-5/stable-diffusion-v1-5/vae
+  vae: stabilityai/sd-vae-ft-mse
 model:
   channels: [128, 256, 384]
 optimizer:

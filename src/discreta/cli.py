@@ -168,6 +168,14 @@ def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
             "--backend", default="auto", help="auto, native, dense, int8, unpack or int4"
         )
 
+    distill = add("distill", "train a student that samples in a few steps, without guidance")
+    distill.add_argument("run", metavar="RUN", help="the teacher: a run folder, or a model")
+    distill.add_argument(
+        "--out", type=_path, required=True, metavar="DIR", help="the student's run"
+    )
+    distill.add_argument("--steps", type=_count, required=True, metavar="N", help="from 1 to 4")
+    distill.add_argument("overrides", nargs="*", metavar="key=value", help="as in train.minutes=10")
+
     pack = add("pack", "a run, checkpoint or model, to one base-3 file")
     pack.add_argument("run", metavar="RUN", help="a run folder, a checkpoint in one, or a model")
     pack.add_argument("--out", type=_path, required=True, metavar="FILE")

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -20,3 +21,8 @@ def import_quickly(module: str, unneeded: Sequence[str] = ()) -> None:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def granted_cores() -> int:
+    """A scheduler such as Slurm grants a job only some of the machine's cores."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

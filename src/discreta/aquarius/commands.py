@@ -17,6 +17,7 @@ from discreta.aquarius.evaluation.report import write_results
 from discreta.aquarius.evaluation.scoring import generate_each
 from discreta.aquarius.pipeline import AquariusPipeline, EncodedPrompts, picture_size
 from discreta.aquarius.run import workflow
+from discreta.aquarius.run.distilling import student_config
 from discreta.aquarius.serving.records import file_name, recorded_png
 from discreta.aquarius.serving.studio import Studio
 from discreta.aquarius.storage.model_file import PACKED, find_model_file
@@ -34,7 +35,15 @@ _LONG_SECONDS = 10
 
 
 def train(arguments: Namespace) -> None:
-    run = workflow.train(Config.load(arguments.config, arguments.overrides))
+    _train(Config.load(arguments.config, arguments.overrides))
+
+
+def distill(arguments: Namespace) -> None:
+    _train(student_config(arguments.run, arguments.out, arguments.steps, arguments.overrides))
+
+
+def _train(config: Config) -> None:
+    run = workflow.train(config)
     if is_main_process():
         metrics = read_json(run / "report" / "metrics.json")
         print(*_summary(metrics), sep="\n")

@@ -27,7 +27,6 @@ DEMO: dict[str, Any] = {
     "text.max_tokens": 8,
     "train.steps": 800,
     "train.eval_every": 400,
-    "sampling.steps": 10,
     "evaluation.count": 150,
 }
 """Further defaults without `data.path`, for the embedded digits."""
@@ -100,6 +99,8 @@ class ModelSection(Section):
     """Residual blocks at each level. The original has 2."""
     heads: int = Field(4, ge=1)
     """Attention heads. The original has 8."""
+    head_channels: int | None = Field(None, ge=0, le=1024)
+    """The width of the head that refines a model in pixels. By default 16; 0 is no head."""
     init_from: str | None = Field(None, min_length=1)
     """An earlier run or model to fine-tune. Its architecture and encoders become the defaults."""
     gradient_checkpointing: bool = False
@@ -119,8 +120,16 @@ class DiffusionSection(Section):
     """What the UNet predicts."""
     min_snr: float | None = Field(None, gt=0)
     """Weight the loss by the signal-to-noise ratio, capped at this. The original does not."""
+    largest_weight: float | None = Field(None, ge=1)
+    """Weight x0's error by 1 / (1 - ᾱ), up to this. By default 4; the original's is 1."""
     caption_dropout: float = Field(0.1, ge=0, lt=1)
     """The share of captions replaced by an empty one, which guidance needs. The original's is 0."""
+
+    @model_validator(mode="after")
+    def _one_weighting(self) -> Self:
+        if (self.largest_weight or 1) > 1 and (self.min_snr or self.prediction != "x0"):
+            raise ValueError("diffusion.largest_weight must be 1 with min_snr, or to predict v")
+        return self
 
     @property
     def process(self) -> Process:
@@ -128,10 +137,10 @@ class DiffusionSection(Section):
 
 
 class SamplingSection(Section):
-    steps: int = Field(20, ge=1, le=1000)
+    steps: int = Field(8, ge=1, le=1000)
     """The pipeline's default number of denoising steps."""
-    solver: str = "ddim"
-    """The pipeline's default sampler: `ddim`, `dpmpp_2m` or `dpmpp_2m_sde`."""
+    solver: str = "dpmpp_2m"
+    """The pipeline's default sampler: `dpmpp_2m`, `dpmpp_2m_sde`, `ddim` or `distilled`."""
     guidance_scale: float = Field(3.0, ge=0)
     """The pipeline's default guidance. 1 is none, and is the default without caption dropout."""
     guidance_interval: tuple[Timestep, Timestep] = EVERY_TIMESTEP
@@ -150,6 +159,15 @@ class SamplingSection(Section):
         if interval[0] > interval[1]:
             raise ValueError("give the lower timestep first")
         return interval
+
+
+class TeacherSection(Section):
+    path: str | None = Field(None, min_length=1)
+    """A model whose pictures this run learns to draw in `sampling.steps`. `distill` sets it."""
+    steps: int = Field(8, ge=1, le=1000)
+    """The teacher's steps for a whole picture, rounded up to a multiple of the student's."""
+    guidance_scale: float | None = Field(None, ge=1)
+    """The guidance that the student learns. By default, the teacher's own."""
 
 
 class EvaluationSection(Section):
@@ -179,6 +197,10 @@ class TrainSection(common.TrainSection):
 
 
 class OptimizerSection(common.OptimizerSection):
+    name: Literal["adamw", "lamb", "muon"] = "muon"
+    """The optimizer. `muon` steps the hidden matrices with Muon, and the rest with AdamW."""
+    lr: float = Field(2e-3, gt=0)
+    """The peak learning rate. With `muon`, the default is 0.008."""
     weight_decay: float = Field(0.0, ge=0)
     """Decoupled weight decay. Biases and norms have none."""
 
@@ -189,12 +211,20 @@ class Config(common.RunConfig):
     recipes: ClassVar[str] = "aquarius"
     absent: ClassVar[Mapping[str, Any]] = {
         "data.pixel_range": None,
+        "diffusion.largest_weight": 1,
         "evaluation.feature_model": _FEATURE_MODEL,
+        "model.head_channels": 0,
         "sampling.guidance_interval": EVERY_TIMESTEP,
         "sampling.solver": "ddim",
+        "teacher.guidance_scale": None,
+        "teacher.path": None,
+        "teacher.steps": 8,
         "train.minutes": None,
     }
-    revised: ClassVar[Mapping[str, Collection[str]]] = {"coco": ["train.accumulation"]}
+    revised: ClassVar[Mapping[str, Collection[str]]] = {
+        "coco": ["train.accumulation"],
+        "folder": ["latents.vae"],
+    }
 
     train: TrainSection = TrainSection()
     optimizer: OptimizerSection = OptimizerSection()
@@ -204,6 +234,7 @@ class Config(common.RunConfig):
     model: ModelSection = ModelSection()
     diffusion: DiffusionSection = DiffusionSection()
     sampling: SamplingSection = SamplingSection()
+    teacher: TeacherSection = TeacherSection()
     evaluation: EvaluationSection = EvaluationSection()
 
 

@@ -15,6 +15,7 @@ from discreta.data.folders import Folder
 from discreta.data.labelled import Labelled, plain_label
 from discreta.data.layouts import CAPTION_READERS, LABEL_READERS
 from discreta.data.layouts.coco import from_coco
+from discreta.data.layouts.emoji import from_font
 from discreta.data.layouts.listings import from_table
 from discreta.data.layouts.packed import FORMATS, from_shards
 from discreta.data.layouts.reader import Reading, Survey, Unused
@@ -99,6 +100,8 @@ def _read(root: Path, folder: Folder, survey: Survey) -> Reading | None:
         reading := from_shards({"train": [file]}, Folder(root.parent), survey)
     ):
         return reading
+    if suffix == ".ttf" and survey.target is CAPTIONS:
+        return from_font(root)
     if suffix == ".json" and survey.target is CAPTIONS:
         return from_coco(file, survey)
     if file.lower().endswith(TABLE_SUFFIXES) and row_values(survey.table(file), survey.target):

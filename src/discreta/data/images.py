@@ -16,6 +16,7 @@ from discreta.data.decoding import Encoded, check_image, read_image, to_image, u
 from discreta.data.depth import PixelRange
 from discreta.errors import DiscretaError
 from discreta.files import PathLike
+from discreta.startup import granted_cores
 
 T = TypeVar("T")
 _FILE_NAMES = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
@@ -137,7 +138,7 @@ class DatasetImages(Images):
 
 def scan(function: Callable[[int], T], rows: np.ndarray, description: str) -> Iterator[T]:
     """Yield `function(row)` for each row, from threads that hide the latency of a slow disk."""
-    threads, chunk = min(16, os.cpu_count() or 1), 128
+    threads, chunk = min(16, granted_cores()), 128
 
     def run(start: int) -> list[T]:
         return [function(int(row)) for row in rows[start : start + chunk]]

@@ -53,8 +53,8 @@ class TrainSection(Section):
 
 
 class OptimizerSection(Section):
-    name: Literal["adamw", "lamb"] = "adamw"
-    """The optimizer."""
+    name: Literal["adamw", "lamb", "muon"] = "adamw"
+    """The optimizer. `muon` steps the hidden matrices with Muon, and the rest with AdamW."""
     lr: float = Field(2e-3, gt=0)
     """The peak learning rate."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from discreta.errors import DiscretaError
 from discreta.randomness import Stream, seed_globals
+from discreta.startup import granted_cores
 from discreta.training.task import Batch, Batches
 
 
@@ -40,9 +41,7 @@ def default_workers(reads_files: bool, device: torch.device) -> int:
     """Return a count of workers. On the CPU, they would mostly take cores from the model."""
     if device.type != "cuda" and sys.platform != "linux":
         return 0  # without fork, workers cannot see a notebook's classes
-    # A scheduler such as Slurm grants a job only some of the machine's cores.
-    granted = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = (granted or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cores = granted_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return min(8, cores // (2 if device.type == "cuda" else 4) or 1) if reads_files else 0
 
 

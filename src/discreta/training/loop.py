@@ -134,15 +134,16 @@ class Trainer:
             torch.cuda.default_generators[device.index].manual_seed(torch.initial_seed())
         self.task.before_step(step)
         losses = []
-        for index, (share, batch) in enumerate(loaded, 1):
-            batch = {key: value.to(device, non_blocking=True) for key, value in batch.items()}
-            exchange = index == len(loaded) or parallel is self.model
-            with nullcontext() if exchange else parallel.no_sync():
-                with autocast(device, self.dtype):
-                    # DDP averages over ranks, and the shares already sum to one over them.
-                    loss = self.task.loss(forward, batch) * (share * self.world.size)
-                self.scaler.scale(loss).backward()
-            losses.append(loss.detach())
+        with self.task.around_passes():
+            for index, (share, batch) in enumerate(loaded, 1):
+                batch = {key: value.to(device, non_blocking=True) for key, value in batch.items()}
+                exchange = index == len(loaded) or parallel is self.model
+                with nullcontext() if exchange else parallel.no_sync():
+                    with autocast(device, self.dtype):
+                        # DDP averages over ranks, and the shares already sum to one over them.
+                        loss = self.task.loss(forward, batch) * (share * self.world.size)
+                    self.scaler.scale(loss).backward()
+                losses.append(loss.detach())
         if self.config.optimizer.clip_norm:
             self.scaler.unscale_(self.optimizer)
             trained = [p for group in self.optimizer.param_groups for p in group["params"]]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from discreta.training.config import OptimizerSection
+from discreta.training.muon import Muon, is_hidden_matrix
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class WarmupCosine:
 
 def build_optimizer(model: nn.Module, config: OptimizerSection) -> Optimizer:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    hidden = [p for p in trained if config.name == "muon" and is_hidden_matrix(p)]
+    trained = [p for p in trained if not (hidden and is_hidden_matrix(p))]
     groups = [
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": config.weight_decay},
         {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
@@ -44,7 +47,8 @@ def build_optimizer(model: nn.Module, config: OptimizerSection) -> Optimizer:
         from timm.optim import Lamb  # timm takes seconds to import
 
         return Lamb(groups, config.lr, betas=config.betas, max_grad_norm=None)
-    return torch.optim.AdamW(groups, config.lr, config.betas, fused=config.fused or None)
+    adamw = torch.optim.AdamW(groups, config.lr, config.betas, fused=config.fused or None)
+    return Muon(hidden, config.weight_decay, adamw) if hidden else adamw
 
 
 def optimizer_state(optimizer: Optimizer, model: nn.Module) -> dict[str, Tensor]:

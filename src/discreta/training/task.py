@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -54,6 +55,10 @@ class Task(ABC):
 
     def before_step(self, step: int) -> None:  # noqa: B027
         """Adjust to a step, counted from 0. For exact resumes, depend on nothing else."""
+
+    def around_passes(self) -> AbstractContextManager[object]:
+        """Return the context of a step's forward and backward passes."""
+        return nullcontext()
 
     def inspect(self, history: Sequence[Row]) -> Row:
         """Return further values for a row of the log, or raise to stop the run."""

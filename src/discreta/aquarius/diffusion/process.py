@@ -79,10 +79,12 @@ class Process:
         noise: Tensor,
         timesteps: Tensor,
         min_snr: float | None = None,
+        largest_weight: float = 1,
     ) -> Tensor:
         """Return the mean squared error [B] of the network's prediction.
 
         With `min_snr`, the error in x0 has the weight min(SNR, `min_snr`) (Hang et al., 2023).
+        Otherwise it has the weight 1 / (1 - ᾱ), up to `largest_weight`, which favours fine detail.
         """
         alpha_bar = self.alpha_bars(clean.device)[timesteps]
         signal, spread = (share.sqrt().view(-1, 1, 1, 1) for share in (alpha_bar, 1 - alpha_bar))
@@ -90,6 +92,6 @@ class Process:
         output = network(signal * clean + spread * noise, timesteps)
         error = (output.float() - target).square().mean((1, 2, 3))
         if min_snr is None:
-            return error
+            return error * (1 / (1 - alpha_bar)).clamp_max(largest_weight)
         snr = alpha_bar / (1 - alpha_bar)
         return error * snr.clamp_max(min_snr) / (1 if self.prediction == "x0" else snr + 1)

@@ -18,6 +18,8 @@ from discreta.errors import DiscretaError
 Denoise = Callable[[Tensor, int], Tensor]
 AfterStep = Callable[[Tensor, int], Tensor]
 Draw = Callable[[], Tensor]
+DISTILLED = "distilled"
+"""The solver whose steps a distilled model has learned."""
 
 
 def ddim(
@@ -83,6 +85,7 @@ SAMPLERS = {
     "ddim": Sampler(ddim, trailing=False),
     "dpmpp_2m": Sampler(dpmpp_2m),
     "dpmpp_2m_sde": Sampler(dpmpp_2m_sde),
+    DISTILLED: Sampler(ddim),
 }
 
 

@@ -1,11 +1,13 @@
 """The UNet, which is diffusers' own. This module alone knows what its layers are called."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from diffusers import UNet2DConditionModel
 from torch import Tensor
 
+from discreta.aquarius.diffusion.pixel_unet import PixelUNet
 from discreta.aquarius.lowbit.blueprint import Blueprint, Family
 from discreta.aquarius.lowbit.layers import low_bit_layers
 from discreta.errors import DiscretaError, first_line
@@ -25,7 +27,7 @@ def build_unet(
 ) -> UNet2DConditionModel:
     """Return the 558M-parameter UNet, or with `overrides` another `UNet2DConditionModel`."""
     try:
-        return Blueprint(UNET, architecture(overrides), mode, group_size).build()
+        return Blueprint(family_of(overrides), architecture(overrides), mode, group_size).build()
     except (TypeError, ValueError) as error:
         raise DiscretaError(f"cannot build this UNet: {first_line(error)}") from error
 
@@ -34,7 +36,12 @@ def describe(unet: UNet2DConditionModel) -> Blueprint:
     """Return the blueprint of a UNet that holds latent weights."""
     config = {key: value for key, value in unet.config.items() if not key.startswith("_")}
     layer = next(iter(low_bit_layers(unet).values()), None)
-    return Blueprint(UNET, config, *((layer.mode, layer.group_size) if layer else ("float", 128)))
+    kind = (layer.mode, layer.group_size) if layer else ("float", 128)
+    return Blueprint(family_of(config), config, *kind)
+
+
+def family_of(config: Mapping[str, Any]) -> Family:
+    return PIXEL_UNET if "head_channels" in config else UNET
 
 
 def residual_blocks(unet: UNet2DConditionModel) -> dict[str, Any]:
@@ -99,3 +106,4 @@ def _numbers(value: Any) -> Iterator[float]:
 
 _TIME_PATH = frozenset({"time_embedding", "time_emb_proj"})
 UNET = Family(UNet2DConditionModel, _check_sizes, _TIME_PATH | {"conv_in", "conv_out"}, _TIME_PATH)
+PIXEL_UNET = replace(UNET, model_class=PixelUNet, full_precision=UNET.full_precision | {"head"})

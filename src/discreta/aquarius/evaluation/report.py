@@ -27,18 +27,20 @@ _MOST_GRIDS = 8
 _SHOWN_SIDE, _MOST_SHOWN_SIDE, _GAP = 96, 224, 4
 
 
-def write_grid(path: Path, images: Sequence[Image.Image], prompts: Sequence[str]) -> None:
+def write_grid(
+    path: Path, images: Sequence[Image.Image], prompts: Sequence[str], lines: int = 2
+) -> None:
     small = max(images[0].size) <= 64
     columns, side, wrap = (
         (min(10, len(images)), 0.95, 16) if small else (min(4, len(images)), 2.4, 42)
     )
     rows = -(-len(images) // columns)
     with plotting():
-        figure = new_figure(side * columns, (side + 0.35) * rows)
+        figure = new_figure(side * columns, (side + 0.11 + 0.12 * lines) * rows)
         for index, (image, prompt) in enumerate(zip(images, prompts, strict=True), 1):
             axes = figure.add_subplot(rows, columns, index)
             axes.imshow(image, interpolation="nearest" if small else None)
-            axes.set_title(textwrap.fill(prompt, wrap, max_lines=2, placeholder="…"), size=7)
+            axes.set_title(textwrap.fill(prompt, wrap, max_lines=lines, placeholder="…"), size=7)
             axes.axis("off")
         write_png(path, to_png(figure))
 

@@ -1,11 +1,14 @@
 """Linear and Conv2d layers that train with low-bit weights."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import groupby
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from discreta.aquarius.lowbit.quantizer import fake_quantize
+from discreta.aquarius.lowbit.quantizer import fake_quantize, quantized_together, straight_through
 
 Layer = nn.Linear | nn.Conv2d
 
@@ -16,8 +19,12 @@ class LowBit(nn.Module):
     weight: Tensor
     mode: str
     group_size: int
+    ahead: Tensor | None = None
+    """The quantized weight, inside `quantized_ahead`."""
 
     def low_bit_weight(self) -> Tensor:
+        if self.ahead is not None:
+            return straight_through(self.weight, self.ahead)
         return fake_quantize(self.weight, self.mode, self.group_size)
 
 
@@ -37,6 +44,40 @@ def weight_layers(model: nn.Module) -> dict[str, Layer]:
 
 def low_bit_layers(model: nn.Module) -> dict[str, LowBit]:
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, LowBit)}
+
+
+@contextmanager
+def quantized_ahead(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Quantize many layers at once, for passes between which the weights do not change.
+
+    Layer by layer, quantizing takes more operations than the rest of a forward pass, and on a GPU
+    each costs a launch. The gradients still arrive layer by layer, so DDP can send them early.
+    """
+    layers = [m for m in low_bit_layers(model).values() if not m.weight.numel() % m.group_size]
+    try:
+        for run in _runs(layers):
+            weights, first = [layer.weight for layer in run], run[0]
+            values = quantized_together(weights, first.mode, first.group_size, dtype)
+            for layer, value in zip(run, values, strict=True):
+                layer.ahead = value
+        yield
+    finally:
+        for layer in layers:
+            layer.ahead = None
+
+
+def _runs(layers: list[LowBit]) -> Iterator[list[LowBit]]:
+    """Yield neighbours of one kind, as many as fit a CPU's cache or a bounded buffer on a GPU."""
+    for _, alike in groupby(layers, lambda layer: (layer.mode, layer.group_size)):
+        run, size = [], 0
+        for layer in alike:
+            run.append(layer)
+            size += layer.weight.numel()
+            if size >= (2**17 if layer.weight.is_cpu else 2**25):
+                yield run
+                run, size = [], 0
+        if run:
+            yield run
 
 
 def make_low_bit(model: nn.Module, layers: Mapping[str, Layer], mode: str, group_size: int) -> None:

@@ -1,5 +1,6 @@
 """The group quantizer. Training and packing share it, so the packed model is the trained one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,7 +57,26 @@ def quantize(weight: Tensor, mode: str = "ternary", group_size: int = 128) -> Qu
 
 def fake_quantize(weight: Tensor, mode: str = "ternary", group_size: int = 128) -> Tensor:
     """Return the dequantized weight, through which the gradient passes unchanged."""
-    return weight if mode == "float" else _StraightThrough.apply(weight, mode, group_size)
+    if mode == "float":
+        return weight
+    codes, scales = _codes_and_scales(weight.detach(), mode, group_size)
+    return straight_through(weight, from_groups(codes.mul_(scales), weight.shape).to(weight.dtype))
+
+
+@torch.no_grad()
+def quantized_together(
+    weights: Sequence[Tensor], mode: str, group_size: int, dtype: torch.dtype
+) -> list[Tensor]:
+    """Return what `fake_quantize` gives for weights of whole groups, all in one go."""
+    flat = torch.cat([weight.reshape(-1) for weight in weights])
+    codes, scales = _codes_and_scales(flat, mode, group_size)
+    pieces = codes.mul_(scales).to(dtype).view(-1).split([weight.numel() for weight in weights])
+    return [piece.view(weight.shape) for piece, weight in zip(pieces, weights, strict=True)]
+
+
+def straight_through(weight: Tensor, quantized: Tensor) -> Tensor:
+    """Return `quantized`, whose gradient goes to `weight` unchanged."""
+    return _StraightThrough.apply(weight, quantized)
 
 
 def _codes_and_scales(weight: Tensor, mode: str, group_size: int) -> tuple[Tensor, Tensor]:
@@ -79,10 +99,9 @@ class _StraightThrough(torch.autograd.Function):
     """Unlike w + (q - w).detach(), this gives exactly the quantized values."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, mode: str, group_size: int) -> Tensor:
-        codes, scales = _codes_and_scales(weight, mode, group_size)
-        return from_groups(codes.mul_(scales), weight.shape).to(weight.dtype)
+    def forward(ctx: Any, weight: Tensor, quantized: Tensor) -> Tensor:
+        return quantized.view_as(quantized)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return gradients[0], None, None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0], None

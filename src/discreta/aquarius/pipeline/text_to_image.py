@@ -19,7 +19,7 @@ from discreta.aquarius.diffusion.guidance import (
     checked_interval,
     guided_network,
 )
-from discreta.aquarius.diffusion.samplers import find_sampler
+from discreta.aquarius.diffusion.samplers import DISTILLED, find_sampler
 from discreta.aquarius.encoders.codec import Codec, VaeCodec, load_codec, to_images
 from discreta.aquarius.encoders.text import TextEncoder
 from discreta.aquarius.pipeline.first_images import as_pictures, resized, steps_to_skip
@@ -273,8 +273,12 @@ class AquariusPipeline(DiffusionPipeline):
         self, solver: str | None, steps: int, skipped: int
     ) -> Iterator[SolverSteps | SchedulerSteps]:
         process, scheduler = self.settings.diffusion.process, self._assigned_scheduler
+        own = self.settings.sampling
+        is_as_taught = scheduler is None and steps == own.steps and solver in (None, DISTILLED)
+        if own.solver == DISTILLED and not is_as_taught:
+            warn(f"this model was distilled for {own.steps} steps of its own solver, and no others")
         if scheduler is None:
-            sampler = find_sampler(self.settings.sampling.solver if solver is None else solver)
+            sampler = find_sampler(own.solver if solver is None else solver)
             yield SolverSteps(process, sampler, steps, skipped)
             return
         if solver is not None:

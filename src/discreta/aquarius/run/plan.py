@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from discreta.aquarius.config import DEMO, SEEDED, Config, DataSection, ModelSection, Settings
+from discreta.aquarius.config import DEMO, SEEDED, Config, DataSection, Settings
 from discreta.aquarius.data.splits import Splits, make_splits
-from discreta.aquarius.diffusion.unet import UNET, architecture
+from discreta.aquarius.diffusion.unet import architecture, family_of
 from discreta.aquarius.encoders.codec import Codec, load_codec
 from discreta.aquarius.encoders.sources import Source
 from discreta.aquarius.encoders.text import TextEncoder, write_seeded_encoder
@@ -22,6 +22,8 @@ from discreta.data.images import typical_side
 from discreta.errors import DiscretaError
 from discreta.training.resuming import range_to_train_in, resumed
 from discreta.training.run_folder import with_paths
+
+_HEAD_CHANNELS, _LARGEST_WEIGHT, _MUON_RATE = 16, 4, 8e-3
 
 
 @dataclass(frozen=True)
@@ -98,8 +100,8 @@ def make_plan(
     side = _sample_side(config.data)
     sections = config.model_dump(include={"text", "latents", "diffusion", "sampling"})
     parts = Components(Settings(**sections, height=side, width=side), sources)
-    unet = _unet_keywords(config.model, text.width, codec.channels, earlier)
-    blueprint = Blueprint(UNET, unet, config.model.mode, config.model.group_size)
+    unet = _unet_keywords(config, text.width, codec.channels, earlier)
+    blueprint = Blueprint(family_of(unet), unet, config.model.mode, config.model.group_size)
     return Plan(
         config, splits, text, codec, parts, blueprint, earlier, splits.fingerprint(), bool(given)
     )
@@ -125,6 +127,7 @@ def _inherited(earlier: StoredModel) -> dict[str, Any]:
             "channels": blueprint.config["block_out_channels"],
             "layers_per_block": blueprint.config.get("layers_per_block", 2),
             "heads": blueprint.config["attention_head_dim"],
+            "head_channels": blueprint.config.get("head_channels", 0),
         },
         "text": settings.text.model_dump(exclude={"encoder", "revision"}),
         "latents": {"patch": settings.latents.patch},
@@ -158,6 +161,15 @@ def _with_defaults(config: Config, splits: Splits, codec: Codec) -> Config:
         values["data.image_size"] = side // codec.factor * codec.factor
     if not config.train.lengths:
         values["train.steps"] = min(2000, max(500, 100 * len(train) // config.train.batch_size))
+    if config.model.head_channels is None:
+        values["model.head_channels"] = 0 if codec.source else _HEAD_CHANNELS
+    elif config.model.head_channels and codec.source:
+        raise DiscretaError("model.head_channels is for a model in pixels, and this one has a VAE")
+    if config.diffusion.largest_weight is None:
+        is_plain = config.diffusion.prediction == "x0" and not config.diffusion.min_snr
+        values["diffusion.largest_weight"] = _LARGEST_WEIGHT if is_plain else 1
+    if config.optimizer.name == "muon":
+        config = config.with_defaults({"optimizer.lr": _MUON_RATE})
     if not config.diffusion.caption_dropout:
         config = config.with_defaults({"sampling.guidance_scale": 1})
     return config.updated(values)
@@ -172,9 +184,10 @@ def _sample_side(data: DataSection) -> int:
 
 
 def _unet_keywords(
-    model: ModelSection, text_width: int, channels: int, earlier: StoredModel | None
+    config: Config, text_width: int, channels: int, earlier: StoredModel | None
 ) -> dict[str, Any]:
-    keywords = {
+    model = config.model
+    keywords: dict[str, Any] = {
         "block_out_channels": model.channels,
         "layers_per_block": model.layers_per_block,
         "attention_head_dim": model.heads,
@@ -182,12 +195,14 @@ def _unet_keywords(
         "in_channels": channels,
         "out_channels": channels,
     }
+    head = {"head_channels": model.head_channels, "bounded": config.diffusion.prediction == "x0"}
     if earlier is None:
-        return architecture(keywords)
-    before = earlier.file.blueprint.config
+        return architecture(keywords | head if model.head_channels else keywords)
+    unet = earlier.file.blueprint.config
+    before, keywords = {"head_channels": 0, **unet}, keywords | head
     if changed := [key for key, value in keywords.items() if before.get(key, value) != value]:
         raise DiscretaError(
             f"model.init_from: the earlier UNet has {changed[0]} {before[changed[0]]}, "
             f"and this config needs {keywords[changed[0]]}"
         )
-    return before
+    return unet

@@ -1,6 +1,7 @@
 """Aquarius as a task for the trainer."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from discreta.aquarius.config import TrainSection
 from discreta.aquarius.data.batches import CachedBatches
+from discreta.aquarius.lowbit.layers import quantized_ahead
 from discreta.aquarius.run.monitors import CodeWatch, enforce_guards, probe
 from discreta.aquarius.run.previews import Previews
 from discreta.aquarius.storage.components import Components
@@ -50,7 +52,11 @@ class DiffusionTask(Task):
             batch["noise"],
             batch["timesteps"],
             settings.diffusion.min_snr,
+            settings.diffusion.largest_weight or 1,
         )
+
+    def around_passes(self) -> AbstractContextManager[None]:
+        return quantized_ahead(self.model, autocast_dtype(self.world.device, self.train.precision))
 
     def inspect(self, history: Sequence[Row]) -> Row:
         row = probe(self.model, self.example["latents"].shape[1:], self.example["context"])

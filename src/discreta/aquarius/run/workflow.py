@@ -1,15 +1,16 @@
 """A whole Aquarius run: from a config and data to a packed model and its report."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from discreta.aquarius import backends
-from discreta.aquarius.config import Config
+from discreta.aquarius.config import Config, TeacherSection
 from discreta.aquarius.data.batches import CachedBatches
 from discreta.aquarius.data.encoded import encode
 from discreta.aquarius.data.splits import Splits
@@ -18,6 +19,7 @@ from discreta.aquarius.evaluation.judges import LabelJudge
 from discreta.aquarius.evaluation.report import write_results
 from discreta.aquarius.evaluation.scoring import generate, grid_prompts, prompt_agreement
 from discreta.aquarius.pipeline import AquariusPipeline
+from discreta.aquarius.run.distilling import DistillationTask, load_teacher
 from discreta.aquarius.run.plan import Plan, make_plan
 from discreta.aquarius.run.previews import Previews
 from discreta.aquarius.run.task import DiffusionTask
@@ -25,6 +27,7 @@ from discreta.aquarius.storage.model_file import FILE_NAME
 from discreta.config import as_config
 from discreta.console import is_main_process, note
 from discreta.data.captioned import Captioned
+from discreta.errors import DiscretaError
 from discreta.files import PathLike
 from discreta.randomness import Stream, borrowed_generators, seed_globals
 from discreta.training.budget import fitted_to_budget
@@ -64,6 +67,11 @@ def fit(
         plan = make_plan(config, given, world.device, Path(scratch))
         config = plan.config
         backends.choose(_final_backend(config), config.model.mode, world.device, None)  # or refuse
+        make_task: Callable[..., DiffusionTask] = DiffusionTask
+        if config.teacher.path:
+            make_task = partial(DistillationTask, teacher=load_teacher(config, world.device))
+        elif config.teacher != TeacherSection():
+            raise DiscretaError("the keys under teacher need teacher.path; see `distill`")
         note(f"{plan.splits}; {config.data.image_size} px; text encoder {config.text.encoder}")
         with open_run(config, world, plan.identity, plan.counts, aquarius=plan.header) as run:
             world.on_first(lambda: plan.parts.copy_encoders(run / "model"))
@@ -71,7 +79,7 @@ def fit(
             previews = world.keep_on_first(lambda: _previews(plan, unet, run))
             batches, validation = _cached_batches(plan, unet, world, run)
             plan.text.release()
-            task = DiffusionTask(
+            task = make_task(
                 unet,
                 plan.parts,
                 batches,

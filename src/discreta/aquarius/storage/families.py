@@ -9,13 +9,13 @@ from typing import Any
 import diffusers
 from torch import nn
 
-from discreta.aquarius.diffusion.unet import UNET, describe
+from discreta.aquarius.diffusion.unet import PIXEL_UNET, UNET, describe, family_of
 from discreta.aquarius.lowbit.blueprint import Blueprint, Family
 from discreta.aquarius.lowbit.layers import Layer, low_bit_layers
 from discreta.console import warn
 from discreta.errors import DiscretaError, first_line
 
-OWN = (UNET,)
+OWN = (UNET, PIXEL_UNET)
 _MAX_NUMBER = 2**24
 _MAX_TABLE_VALUES = 2**28
 
@@ -31,7 +31,7 @@ def blueprint_header(blueprint: Blueprint) -> dict[str, Any]:
 def take_blueprint(header: dict[str, Any]) -> Blueprint:
     """Return the blueprint that `header` states, and remove its keys."""
     config, layers = header.pop("unet"), header.pop("layers", None)
-    family = foreign_family(header.pop("class")) if "class" in header else UNET
+    family = foreign_family(header.pop("class")) if "class" in header else family_of(config)
     return Blueprint(family, config, header.pop("mode"), header.pop("group_size"), layers)
 
 

@@ -14,7 +14,8 @@ from discreta.aquarius.backends.native import library, structs
 from discreta.aquarius.backends.native.blocks import StandIn, is_plain_resnet
 from discreta.aquarius.backends.native.structs import pointer
 
-_CHANNELS_STEP, _CHUNK = 32, 256
+_CHANNELS_STEP = 64  # the columns of the widest tile
+_CHUNK = 256
 
 
 class WinogradResnet(StandIn, ResnetBlock2D):

@@ -1,0 +1,12 @@
+# Noto's colour emoji at 32 px, captioned with their Unicode names. Get the data with
+#   apt-get install fonts-noto-color-emoji unicode-data
+# or set data.path to your own NotoColorEmoji.ttf, with Unicode's emoji-test.txt beside it.
+output_dir: runs/aquarius-emoji
+data:
+  path: /usr/share/fonts/truetype/noto/NotoColorEmoji.ttf
+  image_size: 32
+text:
+  max_tokens: 20
+train:
+  minutes: 30
+  eval_every: 1000

@@ -1,0 +1,82 @@
+"""Muon (Jordan et al., 2024): momentum, made orthogonal, for a network's hidden matrices.
+
+torch's own takes no convolutions, goes through the matrices one by one, and computes in bf16,
+which most CPUs emulate slowly.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+_SMALLEST_SIDE, _MOST_AT_ONCE = 32, 2**25
+_QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+_MOMENTUM = 0.9
+
+
+def is_hidden_matrix(parameter: Tensor) -> bool:
+    """A layer with few inputs or outputs is a network's first or last, and does better on AdamW."""
+    return parameter.ndim > 1 and min(parameter.shape[:2]) >= _SMALLEST_SIDE
+
+
+def orthogonalized(matrices: Tensor) -> Tensor:
+    """Return matrices [B, m, n] with their singular values moved to about 1, by Newton-Schulz.
+
+    Each iteration multiplies X by a polynomial in XXᵀ. The polynomials are gathered at that small
+    size, so that the wide matrix is touched only twice.
+    """
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalized(matrices.mT).mT
+    a, b, c = _QUINTIC
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-20)
+    gram, product = x @ x.mT, None
+    for remaining in reversed(range(_ITERATIONS)):
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        product = factor if product is None else factor @ product
+        if remaining:
+            gram = factor @ gram @ factor
+    return product @ x
+
+
+class Muon(Optimizer):
+    """Steps `matrices` itself, and has `others` step the remaining parameters.
+
+    The updates have the size of AdamW's (Liu et al., 2025), so one learning rate serves both.
+    """
+
+    def __init__(self, matrices: Sequence[Tensor], weight_decay: float, others: Optimizer) -> None:
+        own = {"params": list(matrices), "weight_decay": weight_decay}
+        super().__init__([own, *others.param_groups], others.defaults)
+        self.others, others.state = others, self.state
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        self.others.step()
+        group, by_shape = self.param_groups[0], defaultdict(list)
+        for parameter in group["params"]:
+            if parameter.grad is not None:
+                by_shape[parameter.shape].append(parameter)
+        for shape, alike in by_shape.items():
+            count = max(1, _MOST_AT_ONCE // shape.numel())
+            for start in range(0, len(alike), count):
+                self._update(alike[start : start + count], group["lr"], group["weight_decay"])
+
+    def _update(self, parameters: list[Any], lr: float, weight_decay: float) -> None:
+        for parameter in parameters:
+            if not self.state[parameter]:
+                self.state[parameter]["momentum"] = torch.zeros_like(parameter)
+        gradients = [parameter.grad for parameter in parameters]
+        momenta = [self.state[parameter]["momentum"] for parameter in parameters]
+        torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+        ahead = torch.stack(torch._foreach_lerp(gradients, momenta, _MOMENTUM))  # Nesterov's
+        matrices = ahead.flatten(2)
+        updates = orthogonalized(matrices).reshape(ahead.shape)
+        if weight_decay:
+            torch._foreach_mul_(parameters, 1 - lr * weight_decay)
+        size = 0.2 * math.sqrt(max(matrices.shape[1:]))
+        torch._foreach_add_(parameters, updates.unbind(), alpha=-lr * size)

@@ -1,0 +1,41 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import relative_error
+
+from discreta.aquarius.diffusion import guidance
+from discreta.aquarius.diffusion.distillation import Teacher, student_points
+from discreta.aquarius.diffusion.process import CLEAN, Process
+from discreta.aquarius.diffusion.samplers import ddim
+
+DEVIATION, PROCESS = 0.4, Process()
+
+
+def exact_denoiser(_, timesteps, context, mask):
+    """That of a Gaussian whose mean is the prompt."""
+
+    def denoise(x, step):
+        signal, spread = PROCESS.level(timesteps[step])
+        gain = signal * DEVIATION**2 / ((signal * DEVIATION) ** 2 + spread**2)
+        return context + gain * (x - signal * context)
+
+    return denoise
+
+
+@pytest.mark.parametrize("steps", [1, 2, 4])
+def test_a_student_that_meets_its_goals_draws_the_guided_teacher_s_picture(steps, monkeypatch):
+    monkeypatch.setattr(guidance, "Denoiser", exact_denoiser)
+    teacher = Teacher(SimpleNamespace(), PROCESS, guidance.Guidance(3), steps=200)
+    noise, means = torch.randn(2, 50, 1, dtype=torch.float64)
+    context = torch.stack([means, 0 * means])
+    levels = [*map(PROCESS.level, PROCESS.timesteps(steps, trailing=True)), CLEAN]
+
+    def perfect(x, step):
+        return teacher.goals([x] * steps, context, None)[step]
+
+    picture = ddim(perfect, noise, levels, lambda x, _: x, None)
+    assert relative_error(picture, 3 * means + DEVIATION * noise) < 0.005
+    points = student_points(perfect, noise, levels[:-1])
+    assert len(points) == steps
+    torch.testing.assert_close(perfect(points[-1], steps - 1), picture)
