@@ -8,8 +8,8 @@ demo: .venv/installed  ## train both models on the embedded digits
 	$(BIN)/discreta didicm train
 	$(BIN)/discreta aquarius train
 
-test: .venv/installed
-	$(BIN)/pytest -q
+test: .venv/installed  ## one process on each core, up to four
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 test-release: .venv/installed  ## what each release stored still opens, resumes and gives the same
 	$(BIN)/pytest -q tests/release

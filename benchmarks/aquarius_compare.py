@@ -27,8 +27,9 @@ from discreta.training import budget
 
 ADAMW = {"optimizer.name": "adamw"}
 NO_HEAD, UNWEIGHTED = {"model.head_channels": 0}, {"diffusion.largest_weight": 1}
-RELEASE = {**ADAMW, **NO_HEAD, **UNWEIGHTED, "sampling": {"solver": "ddim", "steps": 20}}
-SMALL = {"data.path": None, "data.image_size": 16, "model.channels": [64, 64]}
+FP32, DDIM = {"train.precision": "fp32"}, {"sampling": {"solver": "ddim", "steps": 20}}
+RELEASE = {**ADAMW, **NO_HEAD, **UNWEIGHTED, **FP32, **DDIM, "model.channels": [64, 128]}
+SMALL = {"data.path": None, "data.image_size": 16}
 _usual_draw, _usual_scales = CachedBatches._draw, quantizer._codes_and_scales
 
 
@@ -49,6 +50,7 @@ def least_squares(weight: torch.Tensor, mode: str, size: int) -> tuple[torch.Ten
 CHANGES: dict[str, Any] = {
     "The default": {},
     "AdamW": ADAMW,
+    "fp32": FP32,
     "No head": NO_HEAD,
     "No loss weight": UNWEIGHTED,
     "Middle timesteps": mock.patch.object(CachedBatches, "_draw", middle_timesteps),

@@ -1,4 +1,4 @@
-"""Fashion-MNIST for Aquarius's benchmarks: one fixed judge, and the images that it compares with."""
+"""Fashion-MNIST for Aquarius's benchmarks: one fixed judge, and the real images to compare."""
 
 from functools import cache
 from pathlib import Path

@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -45,6 +46,25 @@ def write_vae(folder: Path) -> Path:
         sample_size=512,
     ).save_pretrained(folder)
     return folder
+
+
+def clip_text_parts(width: int, tokens: int, layers: int = 2) -> tuple[Any, Any]:
+    """Return a CLIP text encoder and its tokenizer, which has bytes for tokens."""
+    alphabet = sorted(ByteLevel.alphabet())
+    words = [*alphabet, *(f"{byte}</w>" for byte in alphabet), "<|startoftext|>", "<|endoftext|>"]
+    vocabulary = {word: number for number, word in enumerate(words)}
+    tokenizer = transformers.CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=tokens)
+    config = transformers.CLIPTextConfig(
+        vocab_size=len(words),
+        hidden_size=width,
+        intermediate_size=2 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=4,
+        max_position_embeddings=tokens,
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    return transformers.CLIPTextModel(config).eval(), tokenizer
 
 
 def write_qwen(folder: Path, layers: int = 4) -> Path:

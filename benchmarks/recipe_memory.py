@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
+from diffusers import UNet2DConditionModel
 from harness import print_table
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
@@ -24,6 +25,7 @@ HARDWARE = {
     "imagenet_weak": (8, 40),
     "coco": (1, 32),
     "folder": (1, 8),
+    "convert_sd15": (1, 40),
 }
 TEXT_WIDTHS = {"Qwen/Qwen3.5-0.8B": 1024, "sentence-transformers/all-MiniLM-L6-v2": 384}
 VAE_FACTOR = 8
@@ -60,6 +62,15 @@ def aquarius_step(config: aquarius.Config, gpus: int) -> Step:
     return unet, batch, lambda: unet(torch.empty(batch, 4, side, side), torch.ones(batch), context)
 
 
+def stable_diffusion_step(config: aquarius.Config, gpus: int) -> Step:
+    """The teacher's pass saves nothing."""
+    batch = config.train.batch_size // gpus // config.train.accumulation
+    unet = UNet2DConditionModel(cross_attention_dim=768)
+    aquarius.make_lowbit(unet, skip=["conv_in", "conv_out", "time_emb*"])
+    inputs = torch.empty(batch, 4, 64, 64), torch.ones(batch), torch.empty(batch, 77, 768)
+    return unet, batch, lambda: unet(*inputs)
+
+
 def _fused_attention(query: Tensor, key: Tensor, value: Tensor, **_: object) -> Tensor:
     """The kernel that a GPU would use; torch asks the real device which one that is."""
     inputs = (tensor.bfloat16() for tensor in (query, key, value))
@@ -86,6 +97,7 @@ def fake_cuda() -> Iterator[None]:
 def estimate(recipe: str, overrides: list[str]) -> tuple[int, float, float, float]:
     """Return a pass's batch, and the GiB of activations, of weights and state, and in all."""
     package, step = (didicm, didicm_step) if "imagenet" in recipe else (aquarius, aquarius_step)
+    step = stable_diffusion_step if recipe == "convert_sd15" else step
     config, saved = package.Config.load(recipe, overrides), {}
 
     def count(tensor: Tensor) -> Tensor:
@@ -99,6 +111,9 @@ def estimate(recipe: str, overrides: list[str]) -> tuple[int, float, float, floa
     weights = {id(p.untyped_storage()): p.nbytes for p in network.parameters()}
     activations = sum(storage.nbytes() for key, storage in saved.items() if key not in weights)
     copies = 5 if config.train.ema_decay else 4  # weights, gradients, two moments, the average
+    # Muon has one moment less, and a conversion holds its teacher in 16 bits and its own weights
+    # once more, quantized.
+    copies += 1.5 * (recipe == "convert_sd15") - (config.optimizer.name == "muon")
     state = copies * sum(weights.values())
     return batch, activations / GIB, state / GIB, (MARGIN * (activations + state) + CONTEXT) / GIB
 

@@ -84,6 +84,7 @@ def aquarius_config(run, data, keys=None):
     from discreta import aquarius
 
     own = {
+        "train.precision": "fp32",
         "model.channels": [32],
         "text": {"encoder": "seeded", "max_tokens": 8},
         "latents.patch": 2,

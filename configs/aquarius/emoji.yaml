@@ -7,6 +7,16 @@ data:
   image_size: 32
 text:
   max_tokens: 20
+evaluation:
+  prompts:
+    - grinning face
+    - red heart
+    - "flag: Japan"
+    - "thumbs up: dark skin tone"
+    - "woman cook: light skin tone"
+    - "man running: medium skin tone"
+    - rocket
+    - cat face
 train:
   minutes: 30
   eval_every: 1000

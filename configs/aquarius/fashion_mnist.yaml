@@ -1,6 +1,8 @@
 # Fashion-MNIST on a laptop. Get the data with: apt-get install dataset-fashion-mnist
 data:
   path: /usr/share/datasets/fashion-mnist
+model:
+  channels: [64, 64]
 text:
   max_tokens: 12
 train:

@@ -129,7 +129,8 @@ def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
 
     sample = _run_arguments(add("sample", "one PNG for each prompt; RUN may be a packed file"))
     sample.set_defaults(unneeded=("scipy", "sklearn", "torchvision"))
-    sample.add_argument("prompts", nargs="+", metavar="PROMPT")
+    sample.add_argument("prompts", nargs="*", metavar="PROMPT", help="none if it is unconditional")
+    sample.add_argument("--count", type=_count, default=1, metavar="N", help="of each prompt (1)")
     sample.add_argument("--out", type=_path, default="samples", metavar="DIR", help="(samples)")
     sample.add_argument("--negative-prompt", metavar="TEXT", help="what guidance steers away from")
     sample.add_argument("--height", type=_count, metavar="N", help="in pixels")
@@ -167,6 +168,14 @@ def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
         parser.add_argument(
             "--backend", default="auto", help="auto, native, dense, int8, unpack or int4"
         )
+
+    convert = add("convert", "make a pretrained model ternary, with itself as the teacher")
+    convert.add_argument("source", metavar="SOURCE", help="a diffusers pipeline, or a float model")
+    convert.add_argument("--out", type=_path, required=True, metavar="DIR", help="the run folder")
+    convert.add_argument(
+        "--prompts", dest="prompts_file", type=_path, metavar="FILE", help="one on each line"
+    )
+    _config_arguments(convert)
 
     distill = add("distill", "train a student that samples in a few steps, without guidance")
     distill.add_argument("run", metavar="RUN", help="the teacher: a run folder, or a model")

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
+import torch
 from PIL import Image
 from support import aquarius_config, didicm_config
 
@@ -118,7 +119,7 @@ def test_a_run_whose_record_lacks_the_key_keeps_its_scaling():
 
 def test_aquarius_finds_the_range_and_its_cache_notices_another(tmp_path):
     config = aquarius_config("run", write_scans(0, 4095, "u2", each=2))
-    found = make_plan(config, None, "cpu", tmp_path / "encoder")
+    found = make_plan(config, None, torch.device("cpu"), tmp_path / "encoder")
     assert found.config.data.pixel_range == (0, 4095)
     assert found.splits.train.images.stamp(0) != train_split((0, 5000)).images.stamp(0)
 

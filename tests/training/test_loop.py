@@ -54,7 +54,7 @@ def snapshot(run):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("optimizer", ["adamw", "lamb"])
+@pytest.mark.parametrize("optimizer", ["adamw", "lamb", "muon"])
 def test_a_signal_saves_and_the_resumed_run_is_the_unbroken_one(
     fit, monkeypatch, optimizer, device
 ):
@@ -75,7 +75,7 @@ def test_a_signal_saves_and_the_resumed_run_is_the_unbroken_one(
 
 
 def test_a_resume_takes_and_prints_a_new_rate_and_length(fit, capsys):
-    fit("run")
+    fit("run", {"optimizer.lr": 0.002})
     run = fit("run", {"train.steps": 5, "optimizer.lr": 1e-5, "optimizer.final_lr_ratio": 1})
     assert [(row["step"], row["lr"]) for row in read_rows(run)][1:] == [(5, 1e-5)]
     assert "optimizer.lr was 0.002 and is now 1e-05" in capsys.readouterr().err

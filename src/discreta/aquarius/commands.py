@@ -10,6 +10,8 @@ from typing import Any
 
 from discreta.aquarius import backends
 from discreta.aquarius.config import Config
+from discreta.aquarius.conversion import workflow as conversion
+from discreta.aquarius.conversion.request import Request
 from discreta.aquarius.encoders.sources import offline_if_possible
 from discreta.aquarius.evaluation.duration import seconds_a_step
 from discreta.aquarius.evaluation.finished import evaluate, own_prompts
@@ -42,12 +44,22 @@ def distill(arguments: Namespace) -> None:
     _train(student_config(arguments.run, arguments.out, arguments.steps, arguments.overrides))
 
 
+def convert(arguments: Namespace) -> None:
+    asked = arguments.source, arguments.prompts_file, arguments.config, arguments.overrides
+    conversion.convert(Request.check(*asked), arguments.out)
+    _print_run(arguments.out)
+
+
 def _train(config: Config) -> None:
-    run = workflow.train(config)
+    _print_run(workflow.train(config))
+
+
+def _print_run(run: Path) -> None:
     if is_main_process():
         metrics = read_json(run / "report" / "metrics.json")
         print(*_summary(metrics), sep="\n")
-        weights = f"the last checkpoint, of step {metrics['step']:,}"
+        step = metrics["step"]
+        weights = f"the last checkpoint, of step {step:,}" if step else "rounded, and not trained"
         size = f"packed UNet: {metrics['file_bytes'] / 1e6:.2f} MB"
         print(f"model:   {run / 'model'} ({weights}; {size})")
         print(f"samples: {run / 'report' / 'samples.png'}")
@@ -63,13 +75,16 @@ def sample(arguments: Namespace) -> None:
     pipeline = _open(arguments, backend)
     if arguments.low_memory:
         pipeline.enable_vae_tiling()
-    prompts = pipeline.encode_prompt(arguments.prompts, arguments.negative_prompt)
+    if not arguments.prompts and pipeline.text_encoder.width:
+        raise DiscretaError("this model draws from text; give a prompt after it")
+    texts = [text for text in arguments.prompts or [""] for _ in range(arguments.count)]
+    prompts = pipeline.encode_prompt(texts, arguments.negative_prompt)
     pipeline.release_text_encoder()
     asked = {"height": arguments.height, "width": arguments.width, **_sampling_options(arguments)}
     _announce_long_work(pipeline, prompts, arguments)
     images = generate_each(pipeline, prompts, batch_size=arguments.batch_size, **asked)
     asked["negative_prompt"] = arguments.negative_prompt
-    for index, (image, prompt) in enumerate(zip(images, arguments.prompts, strict=True)):
+    for index, (image, prompt) in enumerate(zip(images, texts, strict=True)):
         path = _free_name(arguments.out, index, prompt)
         png = recorded_png(image, pipeline, prompt, **asked | {"seed": arguments.seed + index})
         with replacing(path) as scratch:
@@ -191,6 +206,12 @@ def _free_name(folder: Path, index: int, prompt: str) -> Path:
 def _summary(metrics: Mapping[str, Any]) -> Iterator[str]:
     if "val_loss" in metrics:
         yield f"validation loss {metrics['val_loss']:.4g} at step {metrics['step']:,}"
+    for stage in ("teacher", "rounded", "student"):
+        if f"{stage}_bytes" in metrics:
+            size, seconds = metrics[f"{stage}_bytes"] / 1e6, metrics[f"{stage}_seconds"]
+            near = metrics.get(f"{stage}_psnr")
+            against = f", {near:.1f} dB PSNR against the teacher" if near else ""
+            yield f"{stage}: {size:.2f} MB, {seconds:.3g} s a picture{against}"
     if "prompt_agreement" in metrics:
         made = f"{metrics['count']:,} samples on the {metrics['backend']} backend"
         yield f"prompt agreement {metrics['prompt_agreement']:.1%}, over {made}"

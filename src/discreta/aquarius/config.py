@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from discreta.aquarius.diffusion.guidance import EVERY_TIMESTEP
-from discreta.aquarius.diffusion.process import TRAIN_STEPS, Process
+from discreta.aquarius.diffusion.process import TRAIN_STEPS, USUAL_BETAS, Process
 from discreta.aquarius.diffusion.samplers import SAMPLERS
 from discreta.config import Interval, Section
 from discreta.data.captioned import CAPTION_TEMPLATE
@@ -17,6 +17,7 @@ SEEDED = "seeded"
 MAX_SIDE = 4096
 _FEATURE_MODEL = "facebook/dinov2-small"
 Channels = Annotated[int, Field(ge=1)]
+Beta = Annotated[float, Field(gt=0, lt=1)]
 Timestep = Annotated[int, Field(ge=0, lt=TRAIN_STEPS)]
 
 DEMO: dict[str, Any] = {
@@ -25,11 +26,13 @@ DEMO: dict[str, Any] = {
     "data.unseen_classes": UNSEEN_PAIRS,
     "text.encoder": SEEDED,
     "text.max_tokens": 8,
-    "train.steps": 800,
-    "train.eval_every": 400,
+    "model.channels": [64, 64],
+    "train.steps": 750,
+    "train.eval_every": 750,
     "evaluation.count": 150,
 }
 """Further defaults without `data.path`, for the embedded digits."""
+DEMO_WITH_MUON = {"optimizer.lr": 0.016}
 
 
 class DataSection(Section):
@@ -67,7 +70,7 @@ class DataSection(Section):
 
 
 class TextSection(Section):
-    encoder: str = Field("sentence-transformers/all-MiniLM-L6-v2", min_length=1)
+    encoder: str | None = Field("sentence-transformers/all-MiniLM-L6-v2", min_length=1)
     """A transformers model by hub name or folder, or `seeded` for a tiny random one."""
     revision: str | None = None
     """The hub's commit, or a folder's digest. It is filled in, and then held to."""
@@ -77,6 +80,8 @@ class TextSection(Section):
     """Give each token's embedding zero mean and unit variance. The original does not."""
     mask: bool = True
     """Hide padding from cross-attention. The original does not."""
+    encoder_mask: bool = True
+    """Hide padding from the encoder itself. Stable Diffusion does not."""
 
 
 class LatentsSection(Section):
@@ -86,6 +91,8 @@ class LatentsSection(Section):
     """The hub's commit, or a folder's digest. It is filled in, and then held to."""
     patch: int = Field(4, ge=1, le=64)
     """Without a VAE, the side of the squares of pixels that become one position."""
+    grey: bool = False
+    """Without a VAE, give each pixel one channel in place of three."""
 
 
 class ModelSection(Section):
@@ -100,7 +107,7 @@ class ModelSection(Section):
     heads: int = Field(4, ge=1)
     """Attention heads. The original has 8."""
     head_channels: int | None = Field(None, ge=0, le=1024)
-    """The width of the head that refines a model in pixels. By default 16; 0 is no head."""
+    """The width of the head that refines a model in pixels. By default 32; 0 is no head."""
     init_from: str | None = Field(None, min_length=1)
     """An earlier run or model to fine-tune. Its architecture and encoders become the defaults."""
     gradient_checkpointing: bool = False
@@ -114,10 +121,14 @@ class ModelSection(Section):
 
 
 class DiffusionSection(Section):
-    schedule: Literal["cosine"] = "cosine"
+    schedule: Literal["cosine", "linear", "scaled_linear"] = "cosine"
     """The noise schedule, over 1,000 timesteps."""
-    prediction: Literal["x0", "v"] = "x0"
-    """What the UNet predicts."""
+    betas: tuple[Beta, Beta] = USUAL_BETAS
+    """The noise that the first and the last timestep of a linear schedule add."""
+    prediction: Literal["x0", "v", "epsilon"] = "x0"
+    """What the UNet predicts: the clean image, the velocity or the noise."""
+    clip: bool = False
+    """In sampling, hold each estimate of the clean image to the range of pixels."""
     min_snr: float | None = Field(None, gt=0)
     """Weight the loss by the signal-to-noise ratio, capped at this. The original does not."""
     largest_weight: float | None = Field(None, ge=1)
@@ -128,12 +139,14 @@ class DiffusionSection(Section):
     @model_validator(mode="after")
     def _one_weighting(self) -> Self:
         if (self.largest_weight or 1) > 1 and (self.min_snr or self.prediction != "x0"):
-            raise ValueError("diffusion.largest_weight must be 1 with min_snr, or to predict v")
+            raise ValueError("diffusion.largest_weight needs prediction x0, and no min_snr")
+        if self.schedule == "cosine" and self.betas != USUAL_BETAS:
+            raise ValueError("diffusion.betas are for the schedules linear and scaled_linear")
         return self
 
     @property
     def process(self) -> Process:
-        return Process(self.schedule, self.prediction)
+        return Process(self.schedule, self.prediction, self.betas, self.clip)
 
 
 class SamplingSection(Section):
@@ -163,11 +176,22 @@ class SamplingSection(Section):
 
 class TeacherSection(Section):
     path: str | None = Field(None, min_length=1)
-    """A model whose pictures this run learns to draw in `sampling.steps`. `distill` sets it."""
+    """A model that this run learns from. `distill` and `convert` set it."""
+    goal: Literal["steps", "outputs"] = "steps"
+    """Draw its pictures in `sampling.steps`, as in `distill`, or match it, as in `convert`."""
     steps: int = Field(8, ge=1, le=1000)
-    """The teacher's steps for a whole picture, rounded up to a multiple of the student's."""
+    """The teacher's steps for a picture. `distill` rounds up to a multiple of the student's."""
     guidance_scale: float | None = Field(None, ge=1)
-    """The guidance that the student learns. By default, the teacher's own."""
+    """The guidance with which the teacher draws. By default, its own."""
+
+
+class ConversionSection(Section):
+    samples: int | None = Field(None, ge=2, le=10**7)
+    """Pictures that the teacher draws to train on: 1,024, or fewer within `train.minutes`."""
+    calibration: int = Field(128, ge=0, le=4096)
+    """Noised pictures that guide the rounding. With 0, each weight goes to its nearest code."""
+    max_mb: float | None = Field(None, gt=0)
+    """Keep the most fragile layers in 16 bits, as far as a file of this size allows."""
 
 
 class EvaluationSection(Section):
@@ -190,6 +214,8 @@ class EvaluationSection(Section):
 
 
 class TrainSection(common.TrainSection):
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is 16 bits on CUDA alone. On a CPU with BF16, the default is `bf16`."""
     batch_size: int = Field(32, ge=1, le=2**20)
     """Samples in a step, over all ranks and accumulations; with `latent_pixels`, the most."""
     latent_pixels: int | None = Field(None, ge=1)
@@ -199,10 +225,16 @@ class TrainSection(common.TrainSection):
 class OptimizerSection(common.OptimizerSection):
     name: Literal["adamw", "lamb", "muon"] = "muon"
     """The optimizer. `muon` steps the hidden matrices with Muon, and the rest with AdamW."""
-    lr: float = Field(2e-3, gt=0)
-    """The peak learning rate. With `muon`, the default is 0.008."""
+    lr: float = Field(8e-3, gt=0)
+    """The peak learning rate. With another optimizer than `muon`, the default is 0.002."""
     weight_decay: float = Field(0.0, ge=0)
     """Decoupled weight decay. Biases and norms have none."""
+
+    @model_validator(mode="after")
+    def _usual_rate(self) -> Self:
+        if self.name != "muon" and "lr" not in self.model_fields_set:
+            vars(self)["lr"] = common.OptimizerSection().lr  # and it still counts as not set
+        return self
 
 
 class Config(common.RunConfig):
@@ -210,19 +242,31 @@ class Config(common.RunConfig):
 
     recipes: ClassVar[str] = "aquarius"
     absent: ClassVar[Mapping[str, Any]] = {
+        "conversion.calibration": 128,
+        "conversion.max_mb": None,
+        "conversion.samples": None,
         "data.pixel_range": None,
+        "diffusion.betas": USUAL_BETAS,
+        "diffusion.clip": False,
         "diffusion.largest_weight": 1,
         "evaluation.feature_model": _FEATURE_MODEL,
+        "latents.grey": False,
         "model.head_channels": 0,
         "sampling.guidance_interval": EVERY_TIMESTEP,
         "sampling.solver": "ddim",
+        "teacher.goal": "steps",
         "teacher.guidance_scale": None,
         "teacher.path": None,
         "teacher.steps": 8,
+        "text.encoder_mask": True,
         "train.minutes": None,
     }
     revised: ClassVar[Mapping[str, Collection[str]]] = {
-        "coco": ["train.accumulation"],
+        "coco": [
+            *("diffusion.largest_weight", "optimizer.name", "sampling.solver", "sampling.steps"),
+            "train.accumulation",
+        ],
+        "fashion_mnist": ["model.channels"],
         "folder": ["latents.vae"],
     }
 
@@ -235,6 +279,7 @@ class Config(common.RunConfig):
     diffusion: DiffusionSection = DiffusionSection()
     sampling: SamplingSection = SamplingSection()
     teacher: TeacherSection = TeacherSection()
+    conversion: ConversionSection = ConversionSection()
     evaluation: EvaluationSection = EvaluationSection()
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,9 @@ import numpy as np
 
 from discreta.console import warn
 from discreta.data.accounting import paths_of, unused_files
-from discreta.data.folders import Folder
+from discreta.data.captioned import Captioned
+from discreta.data.folders import Folder, expand
+from discreta.data.images import FileImages
 from discreta.data.labelled import Labelled, plain_label
 from discreta.data.layouts import CAPTION_READERS, LABEL_READERS
 from discreta.data.layouts.coco import from_coco
@@ -66,6 +68,23 @@ def read_captioned(path: PathLike) -> DataSet:
     data = _data_set(root, folder, reading, survey)
     refuse_unread_captions(folder, data.unused, survey)
     return data
+
+
+def read_pictures(path: PathLike) -> DataSet:
+    """Read images for a model that takes no text, each with the empty caption.
+
+    Data with captions or labels keeps its splits. Any other folder is all for training.
+    """
+    try:
+        data = read_captioned(path)
+        found = {name: (split.images, split.rows) for name, split in data.splits.items()}
+    except DiscretaError:
+        if not (root := existing(path).resolve()).is_dir():
+            raise
+        data, files = DataSet(root, "pictures", {}, []), FileImages(root, expand([root]))
+        found = {"train": (files, np.arange(len(files)))}
+    splits = {name: Captioned(*split, [("",)] * len(split[1])) for name, split in found.items()}
+    return replace(data, splits=splits)
 
 
 def trainable(splits: Mapping[str, Any], source: object, is_classifier: bool) -> dict[str, Any]:

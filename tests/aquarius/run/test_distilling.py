@@ -7,7 +7,7 @@ from support import aquarius_config, last_checkpoint, relative_error, seeded
 from discreta import DiscretaError, aquarius
 from discreta.aquarius import AquariusPipeline
 
-QUICK = ["device=cpu", "train.batch_size=4", "teacher.steps=4", "train.workers=0"]
+QUICK = ["device=cpu", "train.batch_size=4", "teacher.steps=4", "train.precision=bf16"]
 
 
 def test_a_student_comes_nearer_its_teacher_in_one_pass_a_step_and_resumes_exactly(

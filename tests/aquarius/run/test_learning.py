@@ -16,7 +16,7 @@ def test_a_short_run_draws_the_colour_that_the_caption_names():
     keys = {
         "data.image_size": 4,
         "latents.patch": 1,
-        "optimizer.lr": 5e-3,
+        "optimizer.lr": 2e-2,
         "train": {"steps": 150, "batch_size": 12, "ema_decay": 0},
     }
     run, *_ = fit(aquarius_config("run", None, keys), {"train": Captioned.from_dataset(pairs)})

@@ -86,7 +86,8 @@ class _Pictures:
 def _embedding_job(texts: list[str], folder: Path, text: TextEncoder) -> tuple[Shards, Compute]:
     tokens = text.settings.max_tokens
     row = np.dtype([("context", np.float16, (tokens, text.width)), ("mask", bool, tokens)])
-    recipe = (text.source.revision, text.settings.normalize)
+    unmasked = () if text.settings.encoder_mask else ("unmasked",)
+    recipe = (text.source.revision, text.settings.normalize, *unmasked)
     shards = Shards.plan(folder, recipe, map(str.encode, texts), row)
     return shards, partial(_embed, texts, text, row)
 

@@ -9,7 +9,7 @@ import numpy as np
 from discreta.aquarius.config import Config, DataSection
 from discreta.data.captioned import Captioned
 from discreta.data.carving import S, carve
-from discreta.data.dataset import read_captioned, trainable
+from discreta.data.dataset import read_captioned, read_pictures, trainable
 from discreta.data.digits import tinted_digits
 from discreta.data.labelled import Labelled
 from discreta.data.ranging import Setting, in_range
@@ -51,9 +51,8 @@ def make_splits(
 ) -> Splits:
     """Return the splits of `given`, or of the config's data, by default in its pixel range."""
     path, skip = config.data.path, config.data.skip_damaged
-    found: Mapping[str, Any] = given or (
-        announced(read_captioned(path)) if path else tinted_digits()
-    )
+    read = read_captioned if config.text.encoder else read_pictures
+    found: Mapping[str, Any] = given or (announced(read(path)) if path else tinted_digits())
     found = {name: split.checked(skip) for name, split in found.items()}
     found = trainable(found, path or "the data", is_classifier=False)
     found = in_range(found, pixel_range or config.data.pixel_range)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from discreta.aquarius.diffusion.unet import text_outputs, time_outputs
+from discreta.aquarius.diffusion.unet import predict, text_outputs, time_outputs
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,7 @@ class Denoiser:
     def run(self, inputs: StepInputs) -> Tensor:
         pieces = inputs.time_row.split(list(self._widths.values()), 1)
         unet = _answering(self.unet, inputs.text | dict(zip(self._widths, pieces, strict=True)))
-        arguments = (inputs.sample, inputs.timestep, inputs.context)
-        return unet(*arguments, encoder_attention_mask=inputs.mask).sample
+        return predict(unet, inputs.sample, inputs.timestep, inputs.context, inputs.mask)
 
 
 class _Answer(nn.Module):

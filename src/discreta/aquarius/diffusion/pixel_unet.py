@@ -31,7 +31,7 @@ class PixelUNet(UNet2DConditionModel):
         if {self.config.in_channels, self.config.out_channels} != {_COLOURS * patch**2}:
             raise ValueError("a head needs the channels of square patches of colour pixels")
         guesses = (_COLOURS + _FEATURES) * patch**2
-        self.conv_out = nn.Conv2d(self.conv_out.in_channels, guesses, 3, padding=1)
+        self.conv_out = nn.Conv2d(self.config.block_out_channels[0], guesses, 3, padding=1)
         self.head = _Head(head_channels, self.time_embedding.linear_2.out_features, patch)
         for part in self.children():
             part.to(memory_format=torch.channels_last)  # it trains a tenth faster so
@@ -56,6 +56,7 @@ class _Head(nn.Module):
         self.patch, self.time_parts = patch, [width, width, _COLOURS]
         self.time_emb_proj = nn.Linear(time_width, sum(self.time_parts))
         self.first = nn.Conv2d(2 * _COLOURS + _FEATURES, width, 3, padding=1)
+        self.middle = nn.Conv2d(width, width, 3, padding=1)
         self.last = nn.Conv2d(width, _COLOURS, 3, padding=1)
         for parameter in (*self.time_emb_proj.parameters(), *self.last.parameters()):
             nn.init.zeros_(parameter)
@@ -66,5 +67,6 @@ class _Head(nn.Module):
         scale, shift, share = timed.split(self.time_parts, 1)
         both = torch.cat([guess, noisy], 1).contiguous(memory_format=torch.channels_last)
         hidden = F.silu(torch.addcmul(shift, self.first(both), 1 + scale))
+        hidden = hidden + F.silu(self.middle(hidden))
         output = self.last(hidden) + guess[:, :_COLOURS] + share * noisy
         return F.pixel_unshuffle(output, self.patch)

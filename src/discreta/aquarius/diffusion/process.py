@@ -12,6 +12,10 @@ from torch import Tensor
 from discreta.errors import DiscretaError
 
 TRAIN_STEPS = 1000
+USUAL_BETAS = (1e-4, 0.02)
+PREDICTIONS = {"x0": "sample", "v": "v_prediction", "epsilon": "epsilon"}
+SCHEDULES = {"cosine": "squaredcos_cap_v2", "linear": "linear", "scaled_linear": "scaled_linear"}
+"""Our names, with diffusers' for the same."""
 
 
 class Level(NamedTuple):
@@ -30,26 +34,31 @@ CLEAN = Level(1.0, 0.0)
 
 
 @cache
-def _cosine(device: torch.device | None) -> Tensor:
-    """Return ᾱ at each timestep of the cosine schedule (Nichol and Dhariwal, 2021)."""
-    t = torch.arange(TRAIN_STEPS + 1, dtype=torch.float64) / TRAIN_STEPS
-    level = torch.cos((t + 0.008) / 1.008 * math.pi / 2) ** 2
-    betas = (1 - level[1:] / level[:-1]).clamp_max(0.999)
+def _alpha_bars(schedule: str, ends: tuple[float, float], device: torch.device | None) -> Tensor:
+    if schedule == "cosine":  # Nichol and Dhariwal, 2021
+        t = torch.arange(TRAIN_STEPS + 1, dtype=torch.float64) / TRAIN_STEPS
+        level = torch.cos((t + 0.008) / 1.008 * math.pi / 2) ** 2
+        betas = (1 - level[1:] / level[:-1]).clamp_max(0.999)
+    else:
+        power = {"linear": 1, "scaled_linear": 2}[schedule]
+        first, last = (beta ** (1 / power) for beta in ends)
+        betas = torch.linspace(first, last, TRAIN_STEPS, dtype=torch.float64) ** power
     return torch.cumprod(1 - betas, 0).float().to(device)
-
-
-_SCHEDULES = {"cosine": _cosine}
 
 
 @dataclass(frozen=True)
 class Process:
     schedule: str = "cosine"
     prediction: str = "x0"
-    """What the network gives: the clean image "x0", or the velocity "v"."""
+    """What the network gives: the clean image "x0", the velocity "v" or the noise "epsilon"."""
+    betas: tuple[float, float] = USUAL_BETAS
+    """The first and the last β of the schedules "linear" and "scaled_linear"."""
+    clip: bool = False
+    """Whether each estimate of x0 is held to [-1, 1]."""
 
     def alpha_bars(self, device: torch.device | None = None) -> Tensor:
         """Return ᾱ, the share of signal power, at each timestep."""
-        return _SCHEDULES[self.schedule](device)
+        return _alpha_bars(self.schedule, self.betas, device)
 
     def level(self, timestep: int) -> Level:
         alpha_bar = float(self.alpha_bars()[timestep])
@@ -70,7 +79,20 @@ class Process:
 
     def to_clean(self, x: Tensor, output: Tensor, level: Level) -> Tensor:
         """Return the x0 that the network's `output` for `x` stands for."""
-        return output if self.prediction == "x0" else level.signal * x - level.spread * output
+        if self.prediction == "v":
+            output = level.signal * x - level.spread * output
+        elif self.prediction == "epsilon":
+            output = (x - level.spread * output) / level.signal
+        return output.clamp(-1, 1) if self.clip else output
+
+    def noised(self, clean: Tensor, noise: Tensor, timesteps: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the network's input at these timesteps, and the output that would be right."""
+        alpha_bar = self.alpha_bars(clean.device)[timesteps].view(-1, 1, 1, 1)
+        signal, spread = alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
+        noisy = signal * clean + spread * noise
+        if self.prediction == "v":
+            return noisy, signal * noise - spread * clean
+        return noisy, clean if self.prediction == "x0" else noise
 
     def loss(
         self,
@@ -87,11 +109,11 @@ class Process:
         Otherwise it has the weight 1 / (1 - ᾱ), up to `largest_weight`, which favours fine detail.
         """
         alpha_bar = self.alpha_bars(clean.device)[timesteps]
-        signal, spread = (share.sqrt().view(-1, 1, 1, 1) for share in (alpha_bar, 1 - alpha_bar))
-        target = clean if self.prediction == "x0" else signal * noise - spread * clean
-        output = network(signal * clean + spread * noise, timesteps)
-        error = (output.float() - target).square().mean((1, 2, 3))
+        noisy, target = self.noised(clean, noise, timesteps)
+        error = (network(noisy, timesteps).float() - target).square().mean((1, 2, 3))
         if min_snr is None:
             return error * (1 / (1 - alpha_bar)).clamp_max(largest_weight)
         snr = alpha_bar / (1 - alpha_bar)
-        return error * snr.clamp_max(min_snr) / (1 if self.prediction == "x0" else snr + 1)
+        return (
+            error * snr.clamp_max(min_snr) / {"v": snr + 1, "epsilon": snr}.get(self.prediction, 1)
+        )

@@ -44,6 +44,13 @@ def family_of(config: Mapping[str, Any]) -> Family:
     return PIXEL_UNET if "head_channels" in config else UNET
 
 
+def predict(unet: Any, x: Tensor, at: Any, context: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Return a UNet's output. For one that takes no text, the context has no width."""
+    if not context.shape[-1]:
+        return unet(x, at).sample
+    return unet(x, at, context, encoder_attention_mask=mask).sample
+
+
 def residual_blocks(unet: UNet2DConditionModel) -> dict[str, Any]:
     return {name: m for name, m in unet.named_modules() if name.split(".")[-2:-1] == ["resnets"]}
 
@@ -52,9 +59,9 @@ def time_outputs(unet: UNet2DConditionModel, timesteps: Tensor) -> dict[str, Ten
     """Return the outputs [steps, width] of the layers that depend on the timestep alone."""
     embedding = unet.time_embedding(unet.time_proj(timesteps).to(unet.dtype))
     outputs = {"time_embedding": embedding}
-    if unet.config.addition_embed_type or unet.class_embedding is not None:
+    if unet.config.get("addition_embed_type") or unet.class_embedding is not None:
         return outputs  # the blocks see more than the time
-    if unet.time_embed_act is not None:
+    if getattr(unet, "time_embed_act", None) is not None:
         embedding = unet.time_embed_act(embedding)
     for name, block in residual_blocks(unet).items():
         if getattr(block, "time_emb_proj", None) is not None:
@@ -65,6 +72,8 @@ def time_outputs(unet: UNet2DConditionModel, timesteps: Tensor) -> dict[str, Ten
 
 def text_outputs(unet: UNet2DConditionModel, context: Tensor) -> dict[str, Tensor]:
     """Return the outputs of the layers that depend on the text alone: its keys and values."""
+    if not context.shape[-1]:
+        return {}
     context = unet.process_encoder_hidden_states(context, {})
     ends = ("attn2.to_k", "attn2.to_v")
     return {name: layer(context) for name, layer in unet.named_modules() if name.endswith(ends)}

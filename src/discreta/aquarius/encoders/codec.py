@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from discreta.aquarius.config import LatentsSection
 from discreta.aquarius.encoders.sources import Source
 from discreta.devices import frozen_dtype
 from discreta.errors import DiscretaError
@@ -20,14 +21,15 @@ class PixelCodec:
 
     source = None
 
-    def __init__(self, patch: int) -> None:
-        self.factor, self.channels = patch, 3 * patch**2
+    def __init__(self, patch: int, grey: bool = False) -> None:
+        self.factor, self.channels, self.grey = patch, (1 if grey else 3) * patch**2, grey
 
     def encode(self, images: Tensor) -> Tensor:
-        return F.pixel_unshuffle(images, self.factor)
+        return F.pixel_unshuffle(images.mean(1, True) if self.grey else images, self.factor)
 
     def decode(self, latents: Tensor) -> Tensor:
-        return F.pixel_shuffle(latents, self.factor)
+        images = F.pixel_shuffle(latents, self.factor)
+        return images.repeat(1, 3, 1, 1) if self.grey else images
 
     def to(self, device: torch.device) -> Self:
         return self
@@ -82,8 +84,8 @@ class VaeCodec:
 Codec = PixelCodec | VaeCodec
 
 
-def load_codec(vae: Source | None, patch: int, device: torch.device) -> Codec:
-    return VaeCodec(vae).to(device) if vae else PixelCodec(patch)
+def load_codec(vae: Source | None, settings: LatentsSection, device: torch.device) -> Codec:
+    return VaeCodec(vae).to(device) if vae else PixelCodec(settings.patch, settings.grey)
 
 
 def to_tensor(images: Sequence[Image.Image], size: tuple[int, int]) -> Tensor:

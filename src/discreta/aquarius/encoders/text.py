@@ -93,7 +93,8 @@ class TextEncoder:
     def embed(self, model: Any, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         # To many tokenizers the empty caption is no token at all.
         mask = F.pad(mask[:, 1:], (1, 0), value=1)
-        hidden = model(input_ids=ids, attention_mask=mask).last_hidden_state.float()
+        shown = mask if self.settings.encoder_mask else None
+        hidden = model(input_ids=ids, attention_mask=shown).last_hidden_state.float()
         return F.layer_norm(hidden, hidden.shape[-1:]) if self.settings.normalize else hidden, mask
 
     def _tokenize(self, texts: Sequence[str], **options: Any) -> Any:
@@ -122,6 +123,27 @@ class TextEncoder:
         model = getattr(model, "text_model", model)  # CLIP's text tower
         model.config.use_cache = False
         return model.to(self.device)
+
+
+class NoText(TextEncoder):
+    """For a model that takes no prompt. It knows the empty text alone, as a token of no width."""
+
+    def __init__(self, settings: TextSection, device: torch.device) -> None:
+        self.source, self.settings, self.device = Source("text encoder", "", ""), settings, device
+        self.width = 0
+
+    def warn_of_losses(self, texts: Sequence[str]) -> None:
+        pass
+
+    def __call__(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        if any(texts):
+            raise DiscretaError("this model is unconditional, and takes no prompt")
+        mask = torch.ones(len(texts), self.settings.max_tokens, dtype=torch.bool).to(self.device)
+        return torch.zeros(*mask.shape, 0, device=self.device), mask
+
+
+def load_text(source: Source | None, settings: TextSection, device: torch.device) -> TextEncoder:
+    return TextEncoder(source, settings, device) if source else NoText(settings, device)
 
 
 def write_seeded_encoder(folder: Path, captions: Iterable[str], seed: int) -> None:

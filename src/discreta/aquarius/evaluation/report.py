@@ -52,11 +52,12 @@ def write_results(
     history: Sequence[Row],
     metrics: Mapping[str, Any],
     neighbours: Neighbours | None,
+    further: Sequence[Part] = (),
 ) -> None:
     write_grid(folder / "samples.png", images, prompts)
     write_json(folder / "metrics.json", metrics)
     copying = [_nearest_images(images, prompts, neighbours)] if neighbours else []
-    write_run_report(folder, history, metrics, copying)
+    write_run_report(folder, history, metrics, [*further, *copying])
 
 
 def write_run_report(

@@ -53,7 +53,8 @@ def grid_prompts(settings: EvaluationSection, data: DataSection, splits: Splits)
     if splits.labelled:
         return class_prompts(splits.labelled[0].classes[:GRID_MOST], data)
     captions = (splits.validation.captions[i][0] for i in _shuffled(splits.validation))
-    return list(dict.fromkeys(captions))[:_GRID_CAPTIONS]
+    different = list(dict.fromkeys(captions))[:_GRID_CAPTIONS]
+    return different if any(different) else [""] * _GRID_CAPTIONS
 
 
 def prompt_agreement(

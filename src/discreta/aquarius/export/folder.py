@@ -43,10 +43,12 @@ def export(location: Path, out: Path, sides: list[int | None], sampling: Mapping
     file = ModelFile.read(location)
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as scratch:
-        if file.pipeline is not None:
+        if file.pipeline is not None and file.pipeline["text"]["encoder"]:
             _write_pipeline(file, Components.find(file, location), Path(scratch), sides, sampling)
         elif sampling:
-            raise DiscretaError(f"{location} holds a UNet alone, which has no sampler to set")
+            raise DiscretaError(
+                f"{location} takes no prompt, so its UNet is exported without a sampler"
+            )
         else:
             own = file.blueprint.config.get("sample_size") or _USUAL_LATENT_SIDE
             usual = own if isinstance(own, list) else [own, own]
@@ -97,7 +99,7 @@ def _write_pipeline(
     settings = parts.settings
     own = {"guidance_scale": max(1, settings.sampling.guidance_scale)}  # less acts as 1
     steps = _steps(settings, settings.sampling.model_copy(update={**own, **sampling}))
-    codec = load_codec(parts.sources.get("vae"), settings.latents.patch, CPU)
+    codec = load_codec(parts.sources.get("vae"), settings.latents, CPU)
     pixels = _sides(sides, [settings.height, settings.width], codec.factor)
     latents = [codec.channels, *(side // codec.factor for side in pixels)]
     _write_text_encoder(TextEncoder(parts.sources["text_encoder"], settings.text, CPU), folder)

@@ -8,7 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from discreta.aquarius.lowbit.quantizer import fake_quantize, quantized_together, straight_through
+from discreta.aquarius.lowbit import scales
+from discreta.aquarius.lowbit.quantizer import (
+    Quantized,
+    fake_quantize,
+    quantize,
+    quantized_together,
+    straight_through,
+)
 
 Layer = nn.Linear | nn.Conv2d
 
@@ -22,7 +29,19 @@ class LowBit(nn.Module):
     ahead: Tensor | None = None
     """The quantized weight, inside `quantized_ahead`."""
 
+    @property
+    def learned(self) -> Tensor | None:
+        """The logarithms of the scales, after `learn_scales`."""
+        return self._parameters.get(scales.LOG_SCALES)
+
+    def quantized(self) -> Quantized:
+        if self.learned is not None:
+            return scales.with_scales(self.weight, self.learned, self.mode, self.group_size)
+        return quantize(self.weight, self.mode, self.group_size)
+
     def low_bit_weight(self) -> Tensor:
+        if self.learned is not None:
+            return scales.Scaled.apply(self.weight, self.learned, self.mode, self.group_size)
         if self.ahead is not None:
             return straight_through(self.weight, self.ahead)
         return fake_quantize(self.weight, self.mode, self.group_size)
@@ -46,6 +65,15 @@ def low_bit_layers(model: nn.Module) -> dict[str, LowBit]:
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, LowBit)}
 
 
+@torch.no_grad()
+def learn_scales(model: nn.Module) -> None:
+    """Make the scales of each low-bit layer parameters. The model computes what it did before."""
+    for layer in low_bit_layers(model).values():
+        weight, log_scales = scales.as_learned(layer.quantized(), layer.mode)
+        layer.weight.copy_(weight)
+        layer.register_parameter(scales.LOG_SCALES, nn.Parameter(log_scales))
+
+
 @contextmanager
 def quantized_ahead(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """Quantize many layers at once, for passes between which the weights do not change.
@@ -53,7 +81,11 @@ def quantized_ahead(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     Layer by layer, quantizing takes more operations than the rest of a forward pass, and on a GPU
     each costs a launch. The gradients still arrive layer by layer, so DDP can send them early.
     """
-    layers = [m for m in low_bit_layers(model).values() if not m.weight.numel() % m.group_size]
+    layers = [
+        layer
+        for layer in low_bit_layers(model).values()
+        if layer.learned is None and not layer.weight.numel() % layer.group_size
+    ]
     try:
         for run in _runs(layers):
             weights, first = [layer.weight for layer in run], run[0]

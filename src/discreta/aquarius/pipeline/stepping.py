@@ -17,12 +17,17 @@ from diffusers import DDIMScheduler
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
-from discreta.aquarius.diffusion.process import CLEAN, TRAIN_STEPS, Level, Process
+from discreta.aquarius.diffusion.process import (
+    CLEAN,
+    PREDICTIONS,
+    SCHEDULES,
+    TRAIN_STEPS,
+    Level,
+    Process,
+)
 from discreta.aquarius.diffusion.samplers import AfterStep, Denoise, Sampler
 from discreta.errors import DiscretaError, first_line
 
-_PREDICTIONS = {"x0": "sample", "v": "v_prediction"}
-_SCHEDULES = {"cosine": "squaredcos_cap_v2"}
 _IN_USE: WeakKeyDictionary[Any, threading.RLock] = WeakKeyDictionary()
 
 
@@ -30,9 +35,11 @@ def describing_scheduler(process: Process) -> Any:
     """Return a scheduler whose config states the process, to make other schedulers from."""
     return DDIMScheduler(
         num_train_timesteps=TRAIN_STEPS,
-        beta_schedule=_SCHEDULES[process.schedule],
-        prediction_type=_PREDICTIONS[process.prediction],
-        clip_sample=False,
+        beta_start=process.betas[0],
+        beta_end=process.betas[1],
+        beta_schedule=SCHEDULES[process.schedule],
+        prediction_type=PREDICTIONS[process.prediction],
+        clip_sample=process.clip,
         timestep_spacing="trailing",
     )
 
@@ -97,7 +104,7 @@ class SchedulerSteps:
 
     def _translated(self, x: Tensor, output: Tensor, level: Level) -> Tensor:
         wanted = self.scheduler.config.get("prediction_type", "epsilon")
-        if wanted == _PREDICTIONS[self.process.prediction]:
+        if wanted == PREDICTIONS[self.process.prediction]:
             return output
         clean = self.process.to_clean(x, output, level)
         noise = (x - level.signal * clean) / level.spread

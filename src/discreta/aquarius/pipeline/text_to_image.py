@@ -21,7 +21,7 @@ from discreta.aquarius.diffusion.guidance import (
 )
 from discreta.aquarius.diffusion.samplers import DISTILLED, find_sampler
 from discreta.aquarius.encoders.codec import Codec, VaeCodec, load_codec, to_images
-from discreta.aquarius.encoders.text import TextEncoder
+from discreta.aquarius.encoders.text import TextEncoder, load_text
 from discreta.aquarius.pipeline.first_images import as_pictures, resized, steps_to_skip
 from discreta.aquarius.pipeline.prompts import EncodedPrompts, Text, encode_prompts, gather_prompts
 from discreta.aquarius.pipeline.stepping import (
@@ -55,7 +55,7 @@ class AquariusPipeline(DiffusionPipeline):
     ) -> None:
         super().__init__()
         self.register_to_config(**parts.settings.model_dump(mode="json"))
-        found = (unet.config.cross_attention_dim, unet.config.in_channels)
+        found = (unet.config.get("cross_attention_dim", 0), unet.config.in_channels)
         if found != (text_encoder.width, codec.channels):
             raise DiscretaError(
                 f"the UNet takes text {found[0]} wide and {found[1]} latent channels, but the "
@@ -93,8 +93,8 @@ class AquariusPipeline(DiffusionPipeline):
         file = ModelFile.read(location)
         parts = Components.find(file, location, text_encoder=text_encoder, vae=vae)
         unet = PackedModel.build(file, backend, target, dtype or torch_dtype)
-        text = TextEncoder(parts.sources["text_encoder"], parts.settings.text, target)
-        codec = load_codec(parts.sources.get("vae"), parts.settings.latents.patch, target)
+        text = load_text(parts.sources.get("text_encoder"), parts.settings.text, target)
+        codec = load_codec(parts.sources.get("vae"), parts.settings.latents, target)
         pipeline = cls(unet, text, codec, parts)
         pipeline.scheduler = scheduler
         return pipeline
@@ -229,6 +229,7 @@ class AquariusPipeline(DiffusionPipeline):
             raise DiscretaError("output_type is pil, np, pt or latent, for one image or more")
         steps = self.settings.sampling.steps if num_inference_steps is None else num_inference_steps
         skipped = steps_to_skip(steps, strength, image is not None)
+        prompt = "" if prompt is None and not self.text_encoder.width else prompt
         embedded = (prompt_embeds, prompt_attention_mask)
         negative = (negative_prompt_embeds, negative_prompt_attention_mask)
         prompts = gather_prompts(self.text_encoder, prompt, negative_prompt, embedded, negative)
@@ -321,6 +322,8 @@ class AquariusPipeline(DiffusionPipeline):
         scale = own.guidance_scale if scale is None else scale
         if not 0 <= scale < math.inf:
             raise DiscretaError(f"the guidance scale must be 0 or more, and is {scale}")
+        if scale > 1 and not self.text_encoder.width:
+            raise DiscretaError("this model is unconditional, so there is nothing to guide it to")
         if scale < 1:
             warn(f"a guidance scale of {scale:g} acts as 1, which is no guidance, as in diffusers")
             scale = 1

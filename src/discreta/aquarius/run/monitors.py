@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from discreta.aquarius.diffusion.process import TRAIN_STEPS
-from discreta.aquarius.diffusion.unet import residual_blocks
+from discreta.aquarius.diffusion.unet import predict, residual_blocks
 from discreta.aquarius.lowbit.layers import low_bit_layers
 from discreta.aquarius.lowbit.packing import pack_base3, unpack_base3
-from discreta.aquarius.lowbit.quantizer import quantize
 from discreta.errors import DiscretaError
 
 MAX_ACTIVATION, MIN_DEPENDENCE, STRIKES = 1e4, 1e-4, 3
@@ -28,7 +27,7 @@ class CodeWatch:
         """Return the share of codes that are zero, and that changed since the last call."""
         total, zeros, flips = 0, [], []
         for name, layer in self.layers.items():
-            codes = quantize(layer.weight, layer.mode, layer.group_size).codes.view(-1)
+            codes = layer.quantized().codes.reshape(-1)
             total += len(codes)
             zeros.append(len(codes) - codes.count_nonzero())
             if name in self.previous:
@@ -49,7 +48,7 @@ def probe(unet: Any, shape: torch.Size, context: Tensor) -> dict[str, float]:
         for block in residual_blocks(unet).values():
             hook = block.register_forward_hook(lambda _, __, out: peaks.append(out.abs().max()))
             hooks.enter_context(hook)
-        first, second = unet(noise, TRAIN_STEPS // 4, context.to(noise).expand(2, -1, -1)).sample
+        first, second = predict(unet, noise, TRAIN_STEPS // 4, context.to(noise).expand(2, -1, -1))
     dependence = (first - second).norm() / first.norm().clamp_min(1e-12)
     return {
         "max_activation": float(torch.stack(peaks).max().nan_to_num(3e38)),

@@ -1,29 +1,44 @@
 """What a config comes to: its data, its encoders, and the UNet whose sizes follow from them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 
-from discreta.aquarius.config import DEMO, SEEDED, Config, DataSection, Settings
+from discreta.aquarius.config import (
+    DEMO,
+    DEMO_WITH_MUON,
+    SEEDED,
+    Config,
+    DataSection,
+    ModelSection,
+    Settings,
+)
 from discreta.aquarius.data.splits import Splits, make_splits
 from discreta.aquarius.diffusion.unet import architecture, family_of
 from discreta.aquarius.encoders.codec import Codec, load_codec
 from discreta.aquarius.encoders.sources import Source
-from discreta.aquarius.encoders.text import TextEncoder, write_seeded_encoder
+from discreta.aquarius.encoders.text import TextEncoder, load_text, write_seeded_encoder
 from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.storage.components import Components, naming
 from discreta.aquarius.storage.families import blueprint_header
 from discreta.aquarius.storage.stored import StoredModel
 from discreta.data.captioned import Captioned, caption_for
 from discreta.data.images import typical_side
+from discreta.devices import fastest_dtype
 from discreta.errors import DiscretaError
 from discreta.training.resuming import range_to_train_in, resumed
 from discreta.training.run_folder import with_paths
 
-_HEAD_CHANNELS, _LARGEST_WEIGHT, _MUON_RATE = 16, 4, 8e-3
+_HEAD_CHANNELS, _LARGEST_WEIGHT = 32, 4
+_SHAPE = {
+    "channels": "block_out_channels",
+    "layers_per_block": "layers_per_block",
+    "heads": "attention_head_dim",
+}
 
 
 @dataclass(frozen=True)
@@ -53,7 +68,7 @@ class Plan:
             "encoders": {part: source.revision for part, source in self.parts.sources.items()},
             "text": config.text.model_dump(exclude={"encoder", "revision"}),
             "latents": {"factor": self.codec.factor},
-            "diffusion": config.diffusion.model_dump(include={"schedule", "prediction"}),
+            "diffusion": config.diffusion.model_dump(include={"schedule", "betas", "prediction"}),
         }
 
     @property
@@ -87,21 +102,24 @@ def make_plan(
     if earlier:
         config = config.with_defaults(_inherited(earlier))
     if not (given or config.data.path):
-        config = config.with_defaults(DEMO)
+        config = config.with_defaults(
+            DEMO | DEMO_WITH_MUON if config.optimizer.name == "muon" else DEMO
+        )
     config, sources = _find_sources(config, earlier)
     splits = make_splits(config, given, range_to_train_in(config, config.data.pixel_range))
     config = config.updated({"data.pixel_range": splits.train.images.pixel_range})
-    if "text_encoder" not in sources:
+    if config.text.encoder and "text_encoder" not in sources:
         write_seeded_encoder(scratch, _vocabulary(config.data, splits), config.seed)
         sources["text_encoder"] = Source.find("text encoder", str(scratch))
-    text = TextEncoder(sources["text_encoder"], config.text, device)
-    codec = load_codec(sources.get("vae"), config.latents.patch, device)
+    text = load_text(sources.get("text_encoder"), config.text, device)
+    codec = load_codec(sources.get("vae"), config.latents, device)
     config = _with_defaults(config, splits, codec)
+    if device.type == "cpu" and fastest_dtype(device) == torch.bfloat16:
+        config = config.with_defaults({"train.precision": "bf16"})
     side = _sample_side(config.data)
     sections = config.model_dump(include={"text", "latents", "diffusion", "sampling"})
     parts = Components(Settings(**sections, height=side, width=side), sources)
-    unet = _unet_keywords(config, text.width, codec.channels, earlier)
-    blueprint = Blueprint(family_of(unet), unet, config.model.mode, config.model.group_size)
+    blueprint = _blueprint(config, text.width, codec.channels, earlier)
     return Plan(
         config, splits, text, codec, parts, blueprint, earlier, splits.fingerprint(), bool(given)
     )
@@ -120,27 +138,41 @@ def _found_anew(config: Config) -> list[str]:
 def _inherited(earlier: StoredModel) -> dict[str, Any]:
     """Return the defaults that fine-tuning takes from the earlier model."""
     blueprint, settings = earlier.file.blueprint, earlier.parts.settings
+    kind = {"mode": blueprint.mode, "group_size": blueprint.group_size}
+    head = {"head_channels": blueprint.config.get("head_channels", 0)}
+    no_text = {} if settings.text.encoder else {"encoder": None}
+    process = {"schedule", "betas", "prediction", "clip"}
     return {
-        "model": {
-            "mode": blueprint.mode,
-            "group_size": blueprint.group_size,
-            "channels": blueprint.config["block_out_channels"],
-            "layers_per_block": blueprint.config.get("layers_per_block", 2),
-            "heads": blueprint.config["attention_head_dim"],
-            "head_channels": blueprint.config.get("head_channels", 0),
-        },
-        "text": settings.text.model_dump(exclude={"encoder", "revision"}),
-        "latents": {"patch": settings.latents.patch},
-        "diffusion": {"prediction": settings.diffusion.prediction},
+        "model": kind | head | _shape_keys(blueprint),
+        "text": settings.text.model_dump(exclude={"encoder", "revision"}) | no_text,
+        "latents": settings.latents.model_dump(include={"patch", "grey"}),
+        "diffusion": settings.diffusion.model_dump(include=process),
         "data": {"image_size": settings.height},
     }
+
+
+def _shape_keys(blueprint: Blueprint) -> dict[str, Any]:
+    """Return the `model` keys that state a UNet's shape, or none if they cannot state this one."""
+    found = {"layers_per_block": 2, **blueprint.config}
+    keys = {key: found.get(keyword) for key, keyword in _SHAPE.items()}
+    try:
+        ModelSection.model_validate(keys)
+    except ValidationError:
+        return {}
+    return keys
 
 
 def _find_sources(config: Config, earlier: StoredModel | None) -> tuple[Config, dict[str, Source]]:
     """Check, before any long work, that the encoders can be had; record their revisions."""
     sources = dict(earlier.parts.sources) if earlier else {}
     text, latents = config.text, config.latents
-    if text.encoder != SEEDED and (not earlier or "encoder" in text.model_fields_set):
+    if text.encoder is None and (not earlier or "text_encoder" in sources):
+        raise DiscretaError("text.encoder is null, which only an unconditional source's model is")
+    if (
+        text.encoder
+        and text.encoder != SEEDED
+        and (not earlier or "encoder" in text.model_fields_set)
+    ):
         sources["text_encoder"] = Source.find("text encoder", text.encoder, text.revision)
     if latents.vae:
         sources["vae"] = Source.find("VAE", latents.vae, latents.revision)
@@ -161,15 +193,16 @@ def _with_defaults(config: Config, splits: Splits, codec: Codec) -> Config:
         values["data.image_size"] = side // codec.factor * codec.factor
     if not config.train.lengths:
         values["train.steps"] = min(2000, max(500, 100 * len(train) // config.train.batch_size))
+    is_colour = not (codec.source or config.latents.grey)
     if config.model.head_channels is None:
-        values["model.head_channels"] = 0 if codec.source else _HEAD_CHANNELS
-    elif config.model.head_channels and codec.source:
-        raise DiscretaError("model.head_channels is for a model in pixels, and this one has a VAE")
+        values["model.head_channels"] = _HEAD_CHANNELS if is_colour else 0
+    elif config.model.head_channels and not is_colour:
+        raise DiscretaError("model.head_channels is for a model in colour pixels, without a VAE")
+    if codec.source and (config.latents.grey or config.diffusion.clip):
+        raise DiscretaError("latents.grey and diffusion.clip are for a model without a VAE")
     if config.diffusion.largest_weight is None:
         is_plain = config.diffusion.prediction == "x0" and not config.diffusion.min_snr
         values["diffusion.largest_weight"] = _LARGEST_WEIGHT if is_plain else 1
-    if config.optimizer.name == "muon":
-        config = config.with_defaults({"optimizer.lr": _MUON_RATE})
     if not config.diffusion.caption_dropout:
         config = config.with_defaults({"sampling.guidance_scale": 1})
     return config.updated(values)
@@ -183,26 +216,30 @@ def _sample_side(data: DataSection) -> int:
     return max(data.min_side, data.bucket_step * round(0.8 * data.image_size / data.bucket_step))
 
 
-def _unet_keywords(
+def _blueprint(
     config: Config, text_width: int, channels: int, earlier: StoredModel | None
-) -> dict[str, Any]:
+) -> Blueprint:
     model = config.model
-    keywords: dict[str, Any] = {
-        "block_out_channels": model.channels,
-        "layers_per_block": model.layers_per_block,
-        "attention_head_dim": model.heads,
+    shape = {keyword: getattr(model, key) for key, keyword in _SHAPE.items()}
+    keywords = shape | {
         "cross_attention_dim": text_width,
         "in_channels": channels,
         "out_channels": channels,
     }
     head = {"head_channels": model.head_channels, "bounded": config.diffusion.prediction == "x0"}
     if earlier is None:
-        return architecture(keywords | head if model.head_channels else keywords)
-    unet = earlier.file.blueprint.config
-    before, keywords = {"head_channels": 0, **unet}, keywords | head
+        unet = architecture(keywords | head if model.head_channels else keywords)
+        return Blueprint(family_of(unet), unet, model.mode, model.group_size)
+    blueprint = earlier.file.blueprint
+    before, keywords = (
+        {"head_channels": 0, "cross_attention_dim": 0, **blueprint.config},
+        keywords | head,
+    )
+    if not _shape_keys(blueprint):  # it keeps its shape, and the keys keep their defaults
+        before |= {keyword: getattr(ModelSection(), key) for key, keyword in _SHAPE.items()}
     if changed := [key for key, value in keywords.items() if before.get(key, value) != value]:
         raise DiscretaError(
             f"model.init_from: the earlier UNet has {changed[0]} {before[changed[0]]}, "
             f"and this config needs {keywords[changed[0]]}"
         )
-    return unet
+    return replace(blueprint, mode=model.mode, group_size=model.group_size)

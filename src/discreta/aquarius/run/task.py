@@ -1,7 +1,7 @@
 """Aquarius as a task for the trainer."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from discreta.aquarius.config import TrainSection
 from discreta.aquarius.data.batches import CachedBatches
+from discreta.aquarius.diffusion.unet import predict
 from discreta.aquarius.lowbit.layers import quantized_ahead
 from discreta.aquarius.run.monitors import CodeWatch, enforce_guards, probe
 from discreta.aquarius.run.previews import Previews
@@ -20,6 +22,8 @@ from discreta.aquarius.storage.model_file import ModelFile
 from discreta.devices import autocast, autocast_dtype
 from discreta.training.task import Batch, Row, Task
 from discreta.training.world import World
+
+_MOST_UNFUSED_POSITIONS = 1024
 
 
 @dataclass(eq=False)
@@ -47,7 +51,7 @@ class DiffusionTask(Task):
         settings = self.parts.settings
         context, mask = batch["context"].float(), batch["mask"] if settings.text.mask else None
         return settings.diffusion.process.loss(
-            lambda noisy, t: model(noisy, t, context, encoder_attention_mask=mask).sample,
+            lambda noisy, t: predict(model, noisy, t, context, mask),
             batch["latents"].float(),
             batch["noise"],
             batch["timesteps"],
@@ -55,8 +59,15 @@ class DiffusionTask(Task):
             settings.diffusion.largest_weight or 1,
         )
 
-    def around_passes(self) -> AbstractContextManager[None]:
-        return quantized_ahead(self.model, autocast_dtype(self.world.device, self.train.precision))
+    @contextmanager
+    def around_passes(self) -> Iterator[None]:
+        dtype = autocast_dtype(self.world.device, self.train.precision)
+        # In bf16 on a CPU, the fused attention's backward pass takes ten times its forward.
+        is_slow = self.world.device.type == "cpu" and dtype == torch.bfloat16
+        is_small = self.example["latents"].shape[2:].numel() <= _MOST_UNFUSED_POSITIONS
+        attention = sdpa_kernel(SDPBackend.MATH) if is_slow and is_small else nullcontext()
+        with quantized_ahead(self.model, dtype), attention:
+            yield
 
     def inspect(self, history: Sequence[Row]) -> Row:
         row = probe(self.model, self.example["latents"].shape[1:], self.example["context"])
@@ -85,8 +96,11 @@ class DiffusionTask(Task):
         return np.concatenate(losses)
 
     def export(self, model: nn.Module, folder: Path, step: int) -> None:
-        file = replace(ModelFile.from_unet(model), training={**self.training, "step": step})
+        file = replace(self._packed(model), training={**self.training, "step": step})
         self.parts.write_folder(file, folder)
+
+    def _packed(self, model: nn.Module) -> ModelFile:
+        return ModelFile.from_unet(model)
 
     def state_dict(self) -> dict[str, Tensor]:
         return self.codes.previous

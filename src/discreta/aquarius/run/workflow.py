@@ -1,16 +1,15 @@
 """A whole Aquarius run: from a config and data to a packed model and its report."""
 
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from discreta.aquarius import backends
-from discreta.aquarius.config import Config, TeacherSection
+from discreta.aquarius.config import Config
 from discreta.aquarius.data.batches import CachedBatches
 from discreta.aquarius.data.encoded import encode
 from discreta.aquarius.data.splits import Splits
@@ -19,15 +18,13 @@ from discreta.aquarius.evaluation.judges import LabelJudge
 from discreta.aquarius.evaluation.report import write_results
 from discreta.aquarius.evaluation.scoring import generate, grid_prompts, prompt_agreement
 from discreta.aquarius.pipeline import AquariusPipeline
-from discreta.aquarius.run.distilling import DistillationTask, load_teacher
 from discreta.aquarius.run.plan import Plan, make_plan
 from discreta.aquarius.run.previews import Previews
-from discreta.aquarius.run.task import DiffusionTask
+from discreta.aquarius.run.teaching import task_maker
 from discreta.aquarius.storage.model_file import FILE_NAME
 from discreta.config import as_config
 from discreta.console import is_main_process, note
 from discreta.data.captioned import Captioned
-from discreta.errors import DiscretaError
 from discreta.files import PathLike
 from discreta.randomness import Stream, borrowed_generators, seed_globals
 from discreta.training.budget import fitted_to_budget
@@ -67,17 +64,13 @@ def fit(
         plan = make_plan(config, given, world.device, Path(scratch))
         config = plan.config
         backends.choose(_final_backend(config), config.model.mode, world.device, None)  # or refuse
-        make_task: Callable[..., DiffusionTask] = DiffusionTask
-        if config.teacher.path:
-            make_task = partial(DistillationTask, teacher=load_teacher(config, world.device))
-        elif config.teacher != TeacherSection():
-            raise DiscretaError("the keys under teacher need teacher.path; see `distill`")
+        make_task = task_maker(config, plan.blueprint, world.device)
         note(f"{plan.splits}; {config.data.image_size} px; text encoder {config.text.encoder}")
         with open_run(config, world, plan.identity, plan.counts, aquarius=plan.header) as run:
             world.on_first(lambda: plan.parts.copy_encoders(run / "model"))
             unet = _initial_unet(plan).to(world.device)
             previews = world.keep_on_first(lambda: _previews(plan, unet, run))
-            batches, validation = _cached_batches(plan, unet, world, run)
+            batches, validation = cached_batches(plan, unet, world, run)
             plan.text.release()
             task = make_task(
                 unet,
@@ -105,7 +98,7 @@ def _previews(plan: Plan, unet: Any, run: Path) -> Previews:
     return Previews(pipeline, prompts, plan.splits.validation, config.evaluation, run / "report")
 
 
-def _cached_batches(
+def cached_batches(
     plan: Plan, unet: Any, world: World, run: Path
 ) -> tuple[CachedBatches, CachedBatches]:
     """Fill the cache, and return the training and the validation batches.

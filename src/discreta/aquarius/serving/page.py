@@ -23,7 +23,7 @@ def build_page(studio: Studio, name: str, examples: Sequence[str]) -> gr.Blocks:
         for shown in galleries(studio, Form(*values), report):
             yield shown, ""
 
-    first = studio.first_form
+    first, has_text = studio.first_form, bool(studio.pipeline.text_encoder.width)
     with gr.Blocks(title=f"Aquarius: {name}", analytics_enabled=False, fill_width=True) as page:
         with gr.Row():
             about = html.escape(_about(studio, name))
@@ -31,14 +31,16 @@ def build_page(studio: Studio, name: str, examples: Sequence[str]) -> gr.Blocks:
             bar = gr.HTML(elem_id="progress", scale=3, min_width=320)
         with gr.Row():
             with gr.Column(scale=2):
-                prompt = gr.Textbox(label="Prompt")
+                prompt = gr.Textbox(label="Prompt", visible=has_text)
                 negative = gr.Textbox(
-                    label="Negative prompt", placeholder="What to steer away from"
+                    label="Negative prompt", placeholder="What to steer away from", visible=has_text
                 )
                 # These fields have no bounds, so that the studio can say what is wrong, and where.
                 with gr.Row():
                     steps = gr.Number(first.steps, label="Steps", min_width=90)
-                    guidance = gr.Number(first.guidance, label="Guidance", step=0.5, min_width=90)
+                    guidance = gr.Number(
+                        first.guidance, label="Guidance", step=0.5, min_width=90, visible=has_text
+                    )
                     seed = gr.Textbox(label="Seed", placeholder="Random", max_lines=1, min_width=90)
                 with gr.Row():
                     factor = studio.pipeline.codec.factor
@@ -48,7 +50,7 @@ def build_page(studio: Studio, name: str, examples: Sequence[str]) -> gr.Blocks:
                 with gr.Row():
                     start = gr.Button("Draw", variant="primary", scale=3)
                     stop = gr.Button("Stop", min_width=80)
-                if examples:
+                if examples and has_text:
                     gr.Examples([[text] for text in examples], prompt, examples_per_page=30)
             with gr.Column(scale=3):
                 gallery = gr.HTML(EMPTY, elem_id="gallery")

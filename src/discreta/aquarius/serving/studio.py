@@ -69,7 +69,7 @@ class Studio:
             _text("prompt", form.prompt),
             _text("negative prompt", form.negative_prompt),
         )
-        if not prompt:
+        if not prompt and self.pipeline.text_encoder.width:
             raise DiscretaError("the prompt is empty; describe the picture that you want")
         options = {
             "num_inference_steps": _whole("number of steps", form.steps, 1, TRAIN_STEPS),

@@ -13,6 +13,7 @@ from discreta.aquarius.diffusion.unet import UNET
 from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.lowbit.packing import pack_base3, pack_signs, unpack_base3, unpack_signs
 from discreta.aquarius.lowbit.quantizer import Quantized, quantize
+from discreta.aquarius.lowbit.scales import LOG_SCALES, with_scales
 from discreta.aquarius.storage.families import (
     blueprint_header,
     blueprint_of,
@@ -26,7 +27,7 @@ from discreta.tensor_file import Format
 PACKED = Format("discreta.aquarius", 2)
 FILE_NAME = "unet.safetensors"
 ATTACHED = "files/"  # the prefix of tensors that hold an encoder's files
-_CODES_PER_BYTE = {"ternary": 5, "binary": 8}
+CODES_PER_BYTE = {"ternary": 5, "binary": 8}
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,15 @@ class ModelFile:
         """Pack the weights of `model`, which is by default the blueprint's own."""
         model = blueprint.skeleton() if model is None else model
         file, packed, types = cls(blueprint, {}), blueprint.low_bit(model), _stored_types(model)
+        low_bit = blueprint.mode, blueprint.group_size
         for key, weight in weights.items():
             name, _, kind = key.rpartition(".")
-            if name in packed and kind == "weight":
-                file.store(name, quantize(weight, blueprint.mode, blueprint.group_size))
-            else:
+            learned = weights.get(f"{name}.{LOG_SCALES}")
+            if name in packed and kind == "weight" and learned is not None:
+                file.store(name, with_scales(weight, learned, *low_bit))
+            elif name in packed and kind == "weight":
+                file.store(name, quantize(weight, *low_bit))
+            elif name not in packed or kind != LOG_SCALES:
                 file.tensors[key] = weight.detach().to("cpu", types.get(key), copy=True)
         file.check(model)
         halves = {key: t for key, t in file.tensors.items() if t.dtype == torch.float16}
@@ -151,7 +156,7 @@ class ModelFile:
         for key, tensor in stored_tensors(model).items():
             if name := packed.get(key):
                 count = tensor.numel()
-                needed[f"{name}.codes"] = torch.uint8, (-(-count // _CODES_PER_BYTE[self.mode]),)
+                needed[f"{name}.codes"] = torch.uint8, (-(-count // CODES_PER_BYTE[self.mode]),)
                 needed[f"{name}.scales"] = torch.float16, (-(-count // group_size),)
             elif self.compact and self._is_compactable(key, tensor.ndim, types[key]):
                 needed[key] = torch.int8, tuple(tensor.shape)
@@ -210,5 +215,5 @@ def refuse_diffusers_folder(folder: Path, shown: PathLike) -> None:
     if (folder / "model_index.json").is_file() or b"_class_name" in head(folder / "config.json"):
         raise DiscretaError(
             f"{shown}: a model of diffusers, whose weights are not low-bit. Rounding alone would "
-            "ruin it: train it after aquarius.make_lowbit, and write it with aquarius.save_packed"
+            f"ruin it; use: discreta aquarius convert {shown} --out DIR"
         )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from discreta.aquarius.lowbit.scales import LOG_SCALES
 from discreta.aquarius.storage.components import Components
 from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile, find_model_file
 from discreta.errors import DiscretaError
@@ -42,6 +43,9 @@ class StoredModel:
         return cls(file, Components.find(file, run / "model" / FILE_NAME), checkpoint.weights)
 
     def latent_weights(self) -> dict[str, Tensor]:
+        """Return weights to train on from. Learned scales pass into the weights' sizes."""
+        if self.latent and any(key.endswith(LOG_SCALES) for key in self.latent):
+            return self.packed().latent_weights()
         return self.latent or self.file.latent_weights()
 
     def packed(self, mode: str | None = None) -> ModelFile:
@@ -51,5 +55,6 @@ class StoredModel:
             raise DiscretaError(f"this model is {file.mode}; only a float one takes another mode")
         if self.latent is None and mode == file.mode:
             return file
-        packed = ModelFile.from_weights(replace(file.blueprint, mode=mode), self.latent_weights())
+        weights = self.latent or file.latent_weights()
+        packed = ModelFile.from_weights(replace(file.blueprint, mode=mode), weights)
         return replace(packed, pipeline=file.pipeline, training=file.training)

@@ -1,0 +1,103 @@
+"""What `convert` is asked for: the source, the prompts and the config, all checked at once."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from discreta.aquarius.config import Config
+from discreta.aquarius.storage.hub import here_or_on_hub, is_hub_id
+from discreta.aquarius.storage.pretrained import INDEX, Pretrained
+from discreta.aquarius.storage.stored import StoredModel
+from discreta.config import chosen_keys
+from discreta.data.captioned import clean_captions
+from discreta.errors import DiscretaError
+from discreta.files import existing, head, read_text
+
+_NO_TRAINING = "train.steps=0"
+_THE_SOURCE_S = (
+    *("text.", "latents.", "diffusion.", "model.channels", "model.layers_per_block", "model.head"),
+    *("output_dir", "model.init_from", "teacher.path", "teacher.goal"),
+)
+_FOR_DRAWING = ("conversion.samples", "teacher.guidance_scale")
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    """The source's hub name or absolute path."""
+    source: Pretrained | StoredModel
+    prompts: list[str]
+    config: Config
+    trains: bool
+
+    @classmethod
+    def check(
+        cls, source: str, prompts: Path | None, recipe: str | None, overrides: Sequence[str]
+    ) -> Self:
+        words = [word for word in overrides if word.replace(" ", "") != _NO_TRAINING]
+        config, trains = Config.load(recipe, words), len(words) == len(overrides)
+        chosen = chosen_keys(config)
+        for key in chosen.keys() - {"diffusion.caption_dropout"}:
+            if key.startswith(_THE_SOURCE_S):
+                raise DiscretaError(f"convert sets {key} itself, from the source or from --out")
+        if config.model.mode == "float":
+            raise DiscretaError("convert makes a model ternary or binary, and model.mode is float")
+        if not trains and any(w.startswith(("train.minutes", "train.epochs")) for w in words):
+            raise DiscretaError(f"{_NO_TRAINING} leaves out the training, so give it no length")
+        if config.data.path and (prompts or chosen.keys() & set(_FOR_DRAWING)):
+            raise DiscretaError(
+                f"with data.path the teacher draws nothing, so --prompts, {_FOR_DRAWING[0]} and "
+                f"{_FOR_DRAWING[1]} have no use"
+            )
+        if config.data.path:
+            existing(config.data.path)
+        lines = list(clean_captions(read_text(prompts).split("\n"))) if prompts else []
+        if prompts and not lines:
+            raise DiscretaError(f"{prompts}: there is no prompt in it; write one on each line")
+        name = source if is_hub_id(source) else str(existing(source).resolve())
+        request = cls(name, _open(name), lines or [""], config, trains)
+        if prompts and not request.takes_text:
+            raise DiscretaError(f"{source} is unconditional, and takes no --prompts")
+        if request.takes_text and not (prompts or config.data.path):
+            raise DiscretaError(
+                f"{source} draws from text: give --prompts FILE, with a prompt on each line, "
+                "or data.path"
+            )
+        return request
+
+    @property
+    def takes_text(self) -> bool:
+        if isinstance(self.source, Pretrained):
+            return self.source.takes_text
+        return bool(self.source.parts.settings.text.encoder)
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        digest = hashlib.sha256("\n".join(self.prompts).encode()).hexdigest()[:16]
+        data = self.config.data.path and str(existing(self.config.data.path).resolve())
+        return {"source": self.name, "the prompts' digest": digest, "data.path": data}
+
+    def write_teacher(self, folder: Path) -> None:
+        if isinstance(self.source, Pretrained):
+            self.source.write(folder)
+        else:
+            self.source.parts.write_folder(self.source.packed(), folder)
+
+    def with_defaults(self, values: dict[str, Any]) -> Self:
+        return replace(self, config=self.config.with_defaults(values))
+
+
+def _open(name: str) -> Pretrained | StoredModel:
+    found = here_or_on_hub(name, ["*.json"])
+    if (found / INDEX).is_file():
+        return Pretrained.check(name, found)
+    if is_hub_id(name) or b"_class_name" in head(found / "config.json") or found.suffix == ".ckpt":
+        raise DiscretaError(
+            f"{name}: convert takes a whole pipeline of diffusers, with its {INDEX}"
+        )
+    stored = StoredModel.open(name)
+    if stored.file.mode != "float":
+        raise DiscretaError(f"{name}: this model is {stored.file.mode} already")
+    return stored

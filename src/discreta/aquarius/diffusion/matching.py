@@ -1,0 +1,31 @@
+"""How far a student's output is from its teacher's, in terms of the finished picture.
+
+An error in the estimate of x0 moves the next point of a DDIM sampler by a known share. The later
+steps keep that move at the frequencies where the picture already stands out of the noise, and wash
+it out at the others. For pictures whose power falls as 1/f², both factors have a closed form.
+"""
+
+import torch
+from torch import Tensor
+
+from discreta.aquarius.diffusion.process import TRAIN_STEPS, Process
+
+_VARIANCE, _LARGEST_GAIN = 0.25, 160
+_POWER = 0.75  # with 1, errors of fine detail at high noise cost too little, and grow
+
+
+def picture_errors(process: Process, errors: Tensor, timesteps: Tensor, steps: int) -> Tensor:
+    """Return errors [B, C, H, W] of the network as they last in a picture that takes `steps`."""
+    alpha_bars = process.alpha_bars(errors.device)
+    noise = ((1 - alpha_bars) / alpha_bars).sqrt()  # relative to the signal
+    following = timesteps - TRAIN_STEPS // steps
+    now, then = noise[timesteps], noise[following.clamp_min(0)] * (following >= 0)
+    spread = (1 - alpha_bars[timesteps]).sqrt()
+    gain = {"x0": torch.ones_like(now), "v": spread, "epsilon": now}[process.prediction]
+    moved = (gain.clamp_max(_LARGEST_GAIN) * (1 - then / now)).view(-1, 1, 1, 1)
+    height, width = errors.shape[2:]
+    rows, columns = (torch.fft.fftfreq(n, device=errors.device) for n in (height, width))
+    power = 1 / (rows[:, None] ** 2 + columns**2 + 0.25 / (height * width))
+    power = (power * (_VARIANCE / power.mean()))[:, : width // 2 + 1]
+    kept = (power / (power + then.view(-1, 1, 1, 1) ** 2)).sqrt()
+    return torch.fft.irfft2(torch.fft.rfft2(errors) * (moved * kept) ** _POWER, (height, width))

@@ -1,0 +1,223 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from full_size import clip_text_parts
+from support import (
+    TINY_DDPM,
+    TINY_UNET,
+    aquarius_config,
+    last_checkpoint,
+    picture,
+    relative_error,
+    seeded,
+)
+
+from discreta import DiscretaError, aquarius
+from discreta.aquarius import AquariusPipeline
+from discreta.aquarius.run.workflow import fit
+from discreta.aquarius.serving.studio import Studio
+from discreta.files import read_json
+
+QUICK = ["device=cpu", "conversion.calibration=16", "sampling.steps=2", "teacher.steps=2"]
+QUICK += ["train.precision=fp32", "train.workers=0", "evaluation.backend=dense"]
+DRAWN = [*QUICK, "conversion.samples=8"]
+
+
+def ddpm(folder, scheduler=None, **unet):
+    torch.manual_seed(0)
+    scheduler = diffusers.DDPMScheduler(**scheduler or {})
+    diffusers.DDPMPipeline(diffusers.UNet2DModel(**TINY_DDPM | unet), scheduler).save_pretrained(
+        folder
+    )
+    return folder
+
+
+def stable_diffusion(folder, prediction, **unet):
+    torch.manual_seed(0)
+    betas = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
+    blocks = {
+        "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
+        "up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D"),
+    }
+    pipeline = diffusers.StableDiffusionPipeline(
+        diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=4),
+        *clip_text_parts(32, 12),
+        diffusers.UNet2DConditionModel(8, **TINY_UNET, **blocks, **unet),
+        diffusers.PNDMScheduler(**betas, prediction_type=prediction, steps_offset=1),
+        None,
+        None,
+        requires_safety_checker=False,
+    )
+    pipeline.save_pretrained(folder)
+    return pipeline
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return ddpm(tmp_path_factory.mktemp("ddpm"))
+
+
+def error_against(teacher, path):
+    x = torch.randn(8, 3, 8, 8, generator=seeded(5))
+    return relative_error(
+        aquarius.load_packed(path, "dense")(x, 500).sample, teacher(x, 500).sample
+    )
+
+
+def test_each_stage_comes_nearer_the_teacher_and_the_result_is_a_run_like_any_other(source, cli):
+    def convert(out, *keys):
+        status, printed, error = cli("aquarius", "convert", source, "--out", out, *keys)
+        assert status == 0, error
+        return printed
+
+    schedule = ["optimizer.decay_steps=20", "optimizer.warmup_steps=0"]
+    convert("plain", *DRAWN, "conversion.calibration=0", "train.steps=0")
+    assert "rounded, and not trained" in convert("run", *DRAWN, "train.steps=0")
+    assert "PSNR against the teacher" in convert("whole", *DRAWN, *schedule, "train.steps=20")
+    teacher = diffusers.UNet2DModel.from_pretrained(source, subfolder="unet")
+    errors = [
+        error_against(teacher, f"{run}/model/unet.safetensors") for run in ("plain", "run", "whole")
+    ]
+    assert errors[2] < errors[1] < 0.9 * errors[0]
+
+    convert("run", *QUICK, *schedule, "train.steps=9")
+    convert("run", "train.steps=20")
+    whole, halves = (last_checkpoint(Path(run)).parts["model"] for run in ("whole", "run"))
+    assert all(torch.equal(whole[key], halves[key]) for key in whole)
+    assert read_json(Path("run/report/metrics.json")).keys() >= {"teacher_seconds", "student_psnr"}
+    for words, message in [(["seed=1"], "seed was 0"), (["train.steps=0"], "has trained")]:
+        assert message in cli("aquarius", "convert", source, "--out", "run", *words)[2]
+
+    assert cli("aquarius", "pack", "run", "--out", "packed")[0] == 0
+    assert error_against(teacher, "packed") == errors[2]
+    assert len(cli("aquarius", "sample", "packed", "--count", 3)[1].split()) == 3
+    assert "takes no prompt" in cli("aquarius", "sample", "packed", "a cat")[2]
+    with pytest.raises(DiscretaError, match="nothing to guide"):
+        AquariusPipeline.from_pretrained("packed")(guidance_scale=2)
+    studio = Studio(AquariusPipeline.from_pretrained("packed"))
+    assert len(set(studio.draw(studio.accept(studio.first_form), lambda *_: None))) == 4
+    words = ["--steps", 1, "train.steps=2", "train.batch_size=2", "teacher.steps=2"]
+    assert cli("aquarius", "distill", "run", "--out", "quick", *words)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("prediction", "unet"),
+    [
+        ("epsilon", {}),
+        ("v_prediction", {"attention_head_dim": (2, 4), "use_linear_projection": True}),
+    ],
+    ids=["1.x", "2.x"],
+)
+def test_stable_diffusion_s_copy_draws_what_its_own_pipeline_does(prediction, unet, cli):
+    stock = stable_diffusion("source", prediction, **unet)
+    Path("prompts.txt").write_text("a cat\r\n\r\n  a  café\r\n", encoding="utf-8-sig")
+    words = ["aquarius", "convert", "source", "--out", "run", *DRAWN, "train.steps=2"]
+    assert "give --prompts" in cli(*words)[2]
+    assert cli(*words, "--prompts", "prompts.txt")[0] == 0
+    captions = {file.read_text() for file in Path("run/teacher/pictures").glob("*.txt")}
+    assert captions == {"a cat", "a café"}
+
+    ours = AquariusPipeline.from_pretrained("run/teacher", dtype=torch.float32)
+    options = {"num_inference_steps": 4, "output_type": "pt", "latents": torch.randn(1, 4, 8, 8)}
+    stock.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(
+        stock.scheduler.config, timestep_spacing="trailing"
+    )
+    expected = stock("a cat", **options).images
+    assert relative_error(ours("a cat", **options).images, expected) < 0.005
+    assert relative_error(ours("a dog", **options).images, expected) > 0.02
+    stock.unet = aquarius.load_packed("run/model/unet.safetensors", "native")
+    student = AquariusPipeline.from_pretrained("run", "native")
+    found = student("a cat", guidance_scale=7.5, **options).images
+    assert relative_error(found, stock("a cat", **options).images) < 0.05
+
+
+def test_a_grey_model_on_a_folder_of_bare_pictures_keeps_layers_within_its_size(cli):
+    ddpm("source", {"beta_end": 0.01, "clip_sample": False}, in_channels=1, out_channels=1)
+    Path("photos").mkdir()
+    for number in range(6):
+        picture(number).save(f"photos/{number}.png")
+    words = ["aquarius", "convert", "source", "--out", "run", *QUICK, "data.path=photos"]
+    assert "this model needs" in cli(*words, "conversion.max_mb=0.1")[2]
+    assert cli(*words, "conversion.max_mb=0.6", "train.steps=1")[0] == 0
+    assert 0.55e6 < Path("run/model/unet.safetensors").stat().st_size <= 0.6e6
+
+    stock = diffusers.DDIMPipeline.from_pretrained("source")
+    stock.scheduler = diffusers.DDIMScheduler.from_config(stock.scheduler.config)
+    ours = AquariusPipeline.from_pretrained("run/teacher", dtype=torch.float32)
+    ours.scheduler = diffusers.DDIMScheduler.from_config(
+        ours.scheduler.config, timestep_spacing="leading"
+    )
+    found, expected = (
+        pipeline(num_inference_steps=3, generator=seeded(), output_type="np").images
+        for pipeline in (ours, stock)
+    )
+    assert np.abs(found - expected).max() < 0.02
+
+
+def test_a_float_model_of_ours_converts_on_two_ranks(classes):
+    fit(aquarius_config("float", classes, {"model.mode": "float"}))
+    Path("prompts.txt").write_text("a photo of a 01")
+    launcher = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    words = ["convert", "float", "--out", "run", "--prompts", "prompts.txt", *QUICK]
+    words += ["conversion.samples=40", "train.steps=2"]
+    command = [
+        sys.executable,
+        "-m",
+        *launcher,
+        "--nproc-per-node",
+        "2",
+        "-m",
+        "discreta",
+        "aquarius",
+    ]
+    subprocess.run(
+        [*command, *words], env={**os.environ, "OMP_NUM_THREADS": "1"}, check=True, timeout=150
+    )
+    assert len(list(Path("run/teacher/pictures").glob("*.png"))) == 40
+    file = aquarius.load_packed("run").file
+    assert (file.mode, file.training["step"]) == ("ternary", 2)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("model_index.json", {"_class_name": "FluxPipeline"}, "cannot take this FluxPipeline"),
+        ("unet/config.json", {"out_channels": 6}, "takes 3 channels and gives 6"),
+        ("unet/config.json", {"num_class_embeds": 10}, "has num_class_embeds 10"),
+        ("scheduler/scheduler_config.json", {"beta_schedule": "sigmoid"}, "beta_schedule sigmoid"),
+        ("scheduler/scheduler_config.json", {"num_train_timesteps": 50}, "num_train_timesteps 50"),
+    ],
+)
+def test_a_pipeline_that_cannot_be_converted_is_refused_from_its_configs(
+    source, cli, file, change, message
+):
+    for config in source.rglob("*.json"):
+        (copy := Path("source", config.relative_to(source))).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        copy.write_text(json.dumps(read_json(config) | (change if copy.match(file) else {})))
+    status, _, error = cli("aquarius", "convert", "source", "--out", "run")
+    assert (status, message in error, Path("run").exists()) == (2, True, False)
+
+
+def test_what_convert_would_ignore_or_overwrite_is_refused(source, aquarius_run, cli):
+    Path("mine").mkdir()
+    Path("mine/prompts.txt").write_text("a cat")
+    for words, message in [
+        ([source, "--out", "mine"], "exists already"),
+        ([source, "--out", "run", "--prompts", "mine/prompts.txt"], "takes no --prompts"),
+        ([source, "--out", "run", "diffusion.prediction=v"], "sets diffusion.prediction itself"),
+        ([source, "--out", "run", "data.path=mine", "conversion.samples=9"], "have no use"),
+        ([source / "unet", "--out", "run"], "a whole pipeline"),
+        ([aquarius_run, "--out", "run"], "is ternary already"),
+    ]:
+        status, _, error = cli("aquarius", "convert", *words)
+        assert (status, message in error, Path("run").exists()) == (2, True, False)
+    assert "aquarius convert" in cli("aquarius", "pack", source, "--out", "packed")[2]

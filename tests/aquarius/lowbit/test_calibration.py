@@ -1,0 +1,95 @@
+import copy
+
+import pytest
+import torch
+from support import relative_error, seeded
+from torch import nn
+
+from discreta.aquarius.lowbit import calibration
+from discreta.aquarius.lowbit.layers import (
+    learn_scales,
+    low_bit_layers,
+    quantized_ahead,
+    weight_layers,
+)
+from discreta.aquarius.lowbit.quantizer import as_groups, quantize
+from discreta.aquarius.lowbit.scales import UNIT
+from discreta.aquarius.lowbit.selection import make_lowbit
+
+MODES = ["ternary", "binary"]
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Conv2d(6, 20, 3, padding=2, dilation=2),
+        nn.SiLU(),
+        nn.Conv2d(20, 32, 3, stride=2, bias=False),
+        nn.Flatten(),
+        nn.Linear(288, 16),
+    )
+
+
+def smooth_pictures(seed, count=400):
+    coarse = torch.randn(count, 6, 2, 2, generator=seeded(seed))
+    return nn.functional.interpolate(coarse, 8, mode="bilinear")
+
+
+def test_rounding_normal_weights_reaches_the_least_error_that_three_levels_allow():
+    weight = torch.randn(64, 1024, generator=seeded())
+    error = (calibration.rounded(weight, "ternary", 1024).dequantize() - weight).square().mean()
+    assert float(error) == pytest.approx(0.1902, abs=0.004)  # Max, 1960, table I
+
+
+def test_the_feedback_is_gptq_as_its_paper_writes_it():
+    x, weight = torch.randn(500, 150, generator=seeded()), torch.randn(7, 150, generator=seeded(1))
+    x, weight = x.double().cumsum(1), weight.double()
+    gram, sizes = x.T @ x, torch.full_like(weight, 1.2)
+    upper = torch.linalg.cholesky(gram.inverse(), upper=True)
+    left, expected = weight.clone(), torch.empty_like(weight)
+    for i in range(150):
+        expected[:, i] = (left[:, i] / 1.2).clamp(-1, 1).round()
+        left[:, i:] -= torch.outer(left[:, i] - 1.2 * expected[:, i], upper[i, i:] / upper[i, i])
+    factor = torch.linalg.cholesky(gram.flip(0, 1))
+    found = calibration._with_feedback(weight.T.flip(0), sizes.T, factor, "ternary")
+    assert torch.equal(found.flip(0).T, expected)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_calibration_halves_the_error_of_plain_rounding_on_new_inputs(mode):
+    original, calibrated, plain, x = network(), network(), network(), smooth_pictures(0)
+    layers = weight_layers(calibrated)
+    weights = calibration.round_in_order(layers, lambda: calibrated(torch.cat([x, x])), mode, 50)
+    for name, layer in weight_layers(plain).items():
+        layer.weight.data = calibration.rounded(layer.weight, mode, 50).dequantize()
+        assert torch.equal(layers[name].weight, weights[name].dequantize())
+    new = smooth_pictures(1)
+    errors = [relative_error(model(new), original(new)) for model in (calibrated, plain)]
+    assert errors[0] < 0.5 * errors[1]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_learned_scales_change_no_output_and_get_autograd_s_gradients(mode):
+    model, x = make_lowbit(network(), mode, 50), smooth_pictures(0, 4)
+    before, layer = model(x), model[0]
+    codes = quantize(layer.weight, mode, 50).codes
+    learn_scales(model)
+    assert torch.equal(model(x), before)
+    outer = torch.randn(layer.weight.shape, generator=seeded())
+    found = torch.autograd.grad(layer.low_bit_weight(), [layer.weight, layer.learned], outer)
+    through = as_groups(codes + (layer.weight - layer.weight.detach()) / UNIT, 50)
+    total = (through * layer.learned.exp()[:, None] * as_groups(outer, 50)).sum()
+    expected = torch.autograd.grad(total, [layer.weight, layer.learned])
+    assert max(map(relative_error, found, expected)) < 1e-5
+
+
+def test_quantizing_ahead_changes_no_bit_of_the_outputs_or_the_gradients():
+    ahead, x = make_lowbit(network(), "ternary", 32), smooth_pictures(0, 4)
+    usual = copy.deepcopy(ahead)
+    with quantized_ahead(ahead, torch.float32):
+        assert [m.ahead is not None for m in low_bit_layers(ahead).values()] == [False, True, True]
+        ahead(x).square().sum().backward()
+    usual(x).square().sum().backward()
+    pairs = zip(ahead.parameters(), usual.parameters(), strict=True)
+    assert all(torch.equal(ours.grad, theirs.grad) for ours, theirs in pairs)
+    assert all(layer.ahead is None for layer in low_bit_layers(ahead).values())
