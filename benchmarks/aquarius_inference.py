@@ -100,19 +100,16 @@ def footprint(name: str, path: Path, device: torch.device, dtype: torch.dtype) -
     weights = (
         sum(p.nbytes for p in unet.parameters()) if name == BASELINE else unet.resident_bytes()
     )
-    peaks = []
-    for side in (256, 512):
-        x, t, context = step_inputs(side, device=device)
-        ctypes.CDLL(None).malloc_trim(0)  # or the step would hide in memory that loading freed
-        peaks.append(
-            added_peak_mb(partial(unet, x.to(unet.dtype), t, context.to(unet.dtype)), device)
-        )
+    # Only a process's first step shows the buffers that a backend keeps from one step to the next.
+    x, t, context = step_inputs(512, device=device)
+    ctypes.CDLL(None).malloc_trim(0)  # or the step would hide in memory that loading freed
+    step = added_peak_mb(partial(unet, x.to(unet.dtype), t, context.to(unet.dtype)), device)
     return [
         name,
         f"{weights / 1e6:.1f}",
         f"{took:.1f}",
         f"{loading:.0f}",
-        *(f"{weights / 1e6 + p:.0f}" for p in peaks),
+        f"{weights / 1e6 + step:.0f}",
     ]
 
 
@@ -136,7 +133,7 @@ def main() -> None:
             "the file and the compact one, MB:", *(f.stat().st_size / 1e6 for f in (path, compact))
         )
         compact.unlink()
-        header = ["", "weights, MB", "load, s", "peak of loading", "peak at 256 px", "at 512 px"]
+        header = ["", "weights, MB", "load, s", "peak of loading", "peak of a 512 px step"]
         ours = [name for name in names if name in (BASELINE, *BACKENDS)]
         print_table(header, (in_new_process(footprint, name, path, device, dtype) for name in ours))
         return
