@@ -25,7 +25,7 @@ def main() -> None:
         "latents.vae": "stabilityai/sd-vae-ft-mse",
         "data.image_size": 64,
         "text.max_tokens": 12,
-        "train": {"steps": 700, "batch_size": 16, "eval_every": 1000},
+        "train": {"steps": 600, "batch_size": 16, "eval_every": 1000},
         "evaluation.prompts": [name for _, name in pairs[:: len(pairs) // 10][:10]],
     }
     config = aquarius.Config.load(None, parser.parse_args().overrides).with_defaults(settings)
