@@ -63,13 +63,15 @@ def main() -> None:
     options = parser.parse_args()
     name = read_json(options.run / "conversion.json")["inputs"]["source"]
     source = DDIMPipeline.from_pretrained(name, low_cpu_mem_usage=False)
-    models = {"student": aquarius.load_packed(options.run, "native")}
+    models = {
+        backend: aquarius.load_packed(options.run, backend) for backend in ("dense", "native")
+    }
     if options.rounded:
         models["rounded"] = aquarius.load_packed(options.run / "teacher" / "rounded.safetensors")
     print(hardware(torch.device("cpu")))
     if options.what == "speed":
         header = ["batch", "fp32, ms", "bf16, ms", "native, ms", "speed-up"]
-        print_table(header, speeds(source, models["student"]))
+        print_table(header, speeds(source, models["native"]))
     else:
         header = ["", "steps", "pictures", "PSNR of all, dB", "mean of each", "lowest"]
         print_table(header, fidelity(source, models, options.count, options.steps))
