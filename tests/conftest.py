@@ -1,8 +1,15 @@
+import signal
+
 import pytest
 import torch
 from support import aquarius_config, didicm_config, write_captioned, write_classes
 
 from discreta.cli import main
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and so would the processes that it starts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

@@ -91,6 +91,7 @@ def test_two_visitors_at_once_see_their_own_progress_and_pictures(
     visitor.press("Stop")
     expected = pipeline("a photo", num_inference_steps=200, generator=seeded(100)).images[0]
     assert np.array_equal(first, expected)
+    visitor.wait(lambda: "of 3,200" not in visitor.text("#progress"))
     visitor.draw(steps=1, pictures=1)
     visitor.pictures(1)
 

@@ -83,9 +83,7 @@ def test_a_resume_keeps_the_count_on_a_faster_machine_and_scales_it_to_a_new_bud
         fit_didicm(didicm_config("run", classes, MINUTE))
 
 
-def test_a_run_that_is_stopped_while_it_is_timed_is_timed_anew(clock, classes, request):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+def test_a_run_that_is_stopped_while_it_is_timed_is_timed_anew(clock, classes):
     clock.stop_at = 3
     with pytest.raises(KeyboardInterrupt):
         fit_didicm(didicm_config("run", classes, MINUTE))
