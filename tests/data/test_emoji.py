@@ -11,7 +11,7 @@ from fontTools.fontBuilder import FontBuilder
 from fontTools.ttLib.tables.DefaultTable import DefaultTable
 from PIL import Image
 
-from discreta import DiscretaError
+from discreta import DiscretaError, aquarius
 from discreta.data.dataset import read_captioned
 from discreta.data.layouts import emoji
 
@@ -84,3 +84,10 @@ def test_what_is_missing_is_named(monkeypatch):
     write_names(NAMES)
     with pytest.raises(DiscretaError, match="not a font of colour bitmaps"):
         read_captioned("font.ttf")
+
+
+def test_the_recipe_says_where_to_get_its_font(monkeypatch, cli):
+    assert aquarius.Config.load("emoji").data.path == str(emoji.DEBIAN_FONT)
+    monkeypatch.setattr(emoji, "DEBIAN_FONT", Path("absent.ttf"))
+    error = cli("aquarius", "train", "--config", "emoji", "data.path=absent.ttf")[2]
+    assert "apt-get install fonts-noto-color-emoji" in error

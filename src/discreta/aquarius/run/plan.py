@@ -28,6 +28,7 @@ from discreta.aquarius.storage.families import blueprint_header
 from discreta.aquarius.storage.stored import StoredModel
 from discreta.data.captioned import Captioned, caption_for
 from discreta.data.images import typical_side
+from discreta.data.layouts.emoji import refuse_absent_font
 from discreta.devices import fastest_dtype
 from discreta.errors import DiscretaError
 from discreta.training.resuming import range_to_train_in, resumed
@@ -96,6 +97,7 @@ def make_plan(
     config: Config, given: Mapping[str, Captioned] | None, device: torch.device, scratch: Path
 ) -> Plan:
     """Return the plan of a run. Nothing is written but a seeded encoder, to `scratch`."""
+    refuse_absent_font(config.data.path)
     config = with_paths(config, "aquarius", config.data.path, bool(given))
     config = resumed(config, anew=_found_anew(config))
     earlier = StoredModel.open(config.model.init_from) if config.model.init_from else None

@@ -25,6 +25,15 @@ _LINE = re.compile(r"^([0-9A-F ]+); fully-qualified *# \S+ (?:E\d+\.\d+ )?(.+?)\
 _AS_A_PICTURE = 0xFE0F  # a hint to the renderer, which fonts leave out of their sequences
 
 
+def refuse_absent_font(path: str | None) -> None:
+    """Say where to get the font that the recipe `emoji` names, if `path` is that and is absent."""
+    if path == str(DEBIAN_FONT) and not DEBIAN_FONT.exists():
+        raise DiscretaError(
+            f"{path}: no such file. Run: apt-get install fonts-noto-color-emoji unicode-data, "
+            f"or set data.path to your own {DEBIAN_FONT.name}"
+        )
+
+
 def from_font(font: Path) -> Reading:
     listing = next(filter(Path.is_file, [font.with_name(DEBIAN_NAMES.name), DEBIAN_NAMES]), None)
     if listing is None:
