@@ -5,10 +5,11 @@
 conversion:
   samples: 20000
   calibration: 32
+  max_mb: 240
 teacher:
   steps: 16
 optimizer:
-  lr: 1e-4
+  lr: 2.5e-5
 train:
   steps: 20000
   batch_size: 32

@@ -191,7 +191,7 @@ class ConversionSection(Section):
     calibration: int = Field(128, ge=0, le=4096)
     """Noised pictures that guide the rounding. With 0, each weight goes to its nearest code."""
     max_mb: float | None = Field(None, gt=0)
-    """Keep the most fragile layers in 16 bits, as far as a file of this size allows."""
+    """Fill a file of this size with fragile layers in 16 bits. By default, the few worst alone."""
 
 
 class EvaluationSection(Section):

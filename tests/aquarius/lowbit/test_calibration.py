@@ -5,7 +5,8 @@ import torch
 from support import relative_error, seeded
 from torch import nn
 
-from discreta.aquarius.lowbit import calibration
+from discreta.aquarius.lowbit.calibration import round_in_order
+from discreta.aquarius.lowbit.fitting import rounded, rounded_for
 from discreta.aquarius.lowbit.layers import (
     learn_scales,
     low_bit_layers,
@@ -37,31 +38,46 @@ def smooth_pictures(seed, count=400):
 
 def test_rounding_normal_weights_reaches_the_least_error_that_three_levels_allow():
     weight = torch.randn(64, 1024, generator=seeded())
-    error = (calibration.rounded(weight, "ternary", 1024).dequantize() - weight).square().mean()
+    error = (rounded(weight, "ternary", 1024).dequantize() - weight).square().mean()
     assert float(error) == pytest.approx(0.1902, abs=0.004)  # Max, 1960, table I
 
 
-def test_the_feedback_is_gptq_as_its_paper_writes_it():
-    x, weight = torch.randn(500, 150, generator=seeded()), torch.randn(7, 150, generator=seeded(1))
-    x, weight = x.double().cumsum(1), weight.double()
-    gram, sizes = x.T @ x, torch.full_like(weight, 1.2)
-    upper = torch.linalg.cholesky(gram.inverse(), upper=True)
-    left, expected = weight.clone(), torch.empty_like(weight)
-    for i in range(150):
-        expected[:, i] = (left[:, i] / 1.2).clamp(-1, 1).round()
-        left[:, i:] -= torch.outer(left[:, i] - 1.2 * expected[:, i], upper[i, i:] / upper[i, i])
-    factor = torch.linalg.cholesky(gram.flip(0, 1))
-    found = calibration._with_feedback(weight.T.flip(0), sizes.T, factor, "ternary")
-    assert torch.equal(found.flip(0).T, expected)
+@pytest.mark.parametrize("mode", MODES)
+def test_rounding_for_given_inputs_nears_the_best_of_all_codes(mode):
+    x, weight = torch.randn(500, 8, generator=seeded()), torch.randn(64, 8, generator=seeded(1))
+    x = x.cumsum(1)
+    values = torch.tensor([-1.0, 0, 1] if mode == "ternary" else [-1.0, 1])
+    options = torch.nn.functional.normalize(x @ torch.cartesian_prod(*[values] * 8).T, dim=0)
+    outputs = x @ weight.T
+    least = (outputs.square().sum(0) - (options.T @ outputs).square().amax(0)).sum()
+    found, nearest = (
+        (x @ result.dequantize().T - outputs).square().sum()
+        for result in (rounded_for(weight, x.T @ x, mode, 8), rounded(weight, mode, 8))
+    )
+    assert least <= found < 2 * least < nearest
+
+
+def test_rounding_for_given_inputs_halves_the_error_of_gptq_on_weights_with_heavy_tails():
+    x = torch.randn(2000, 32, generator=seeded()) @ torch.randn(32, 256, generator=seeded(1))
+    x += 0.5 * torch.randn(2000, 256, generator=seeded(2))
+    weight, gram = torch.randn(16, 256, generator=seeded(3)) ** 3, x.T @ x
+    scales, left = rounded(weight, "ternary", 256).scales.float(), weight.clone()
+    upper = torch.linalg.cholesky(gram.double().inverse(), upper=True).float()
+    for i in range(256):  # Frantar et al., 2023, algorithm 1
+        error = left[:, i] - scales * (left[:, i] / scales).clamp(-1, 1).round()
+        left[:, i:] -= torch.outer(error, upper[i, i:] / upper[i, i])
+    found = rounded_for(weight, gram, "ternary", 256).dequantize()
+    errors = [(x @ (result - weight).T).square().sum() for result in (found, left)]
+    assert errors[0] < 0.5 * errors[1]
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_calibration_halves_the_error_of_plain_rounding_on_new_inputs(mode):
     original, calibrated, plain, x = network(), network(), network(), smooth_pictures(0)
     layers = weight_layers(calibrated)
-    weights = calibration.round_in_order(layers, lambda: calibrated(torch.cat([x, x])), mode, 50)
+    weights = round_in_order(layers, layers, lambda: calibrated(torch.cat([x, x])), mode, 50)
     for name, layer in weight_layers(plain).items():
-        layer.weight.data = calibration.rounded(layer.weight, mode, 50).dequantize()
+        layer.weight.data = rounded(layer.weight, mode, 50).dequantize()
         assert torch.equal(layers[name].weight, weights[name].dequantize())
     new = smooth_pictures(1)
     errors = [relative_error(model(new), original(new)) for model in (calibrated, plain)]

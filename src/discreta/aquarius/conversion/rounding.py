@@ -13,13 +13,16 @@ from discreta.aquarius.data.batches import CachedBatches
 from discreta.aquarius.diffusion.matching import picture_errors
 from discreta.aquarius.diffusion.unet import predict
 from discreta.aquarius.lowbit.blueprint import Blueprint
-from discreta.aquarius.lowbit.calibration import round_in_order, rounded
+from discreta.aquarius.lowbit.calibration import round_in_order
+from discreta.aquarius.lowbit.fitting import rounded
 from discreta.aquarius.lowbit.layers import Layer
+from discreta.aquarius.lowbit.selection import swappable
 from discreta.aquarius.storage.model_file import CODES_PER_BYTE, ModelFile
 from discreta.console import note, progress
 from discreta.errors import DiscretaError, first_few
 
 _SCAN_BATCHES, _SCAN_BATCH_SIZE = 8, 2
+_FRAGILE = 50  # times the mean harm of a weight, so that such layers hold 2% of the weights at most
 _HEADER_BYTES, _HEADER_BYTES_A_TENSOR = 8000, 170
 
 
@@ -42,9 +45,10 @@ def round_teacher(
 ) -> ModelFile:
     """Return the low-bit file of `unet`, which has plain layers and is changed."""
     settings, layers = config.conversion, blueprint.low_bit(unet)
-    if settings.max_mb:
-        harm = _harm(unet, layers, batches, config)
-        layers = _without_the_fragile(layers, harm, blueprint, settings.max_mb)
+    harm = _harm(unet, layers, batches, config)
+    if kept := _fragile(layers, harm, blueprint, settings.max_mb):
+        note(f"{len(kept)} of {len(layers)} layers stay in 16 bits: {first_few(kept)}")
+        layers = {name: layer for name, layer in layers.items() if name not in kept}
         shapes = {name: list(layer.weight.shape) for name, layer in layers.items()}
         blueprint = replace(blueprint, layers=shapes)
     kind = blueprint.mode, blueprint.group_size
@@ -52,7 +56,9 @@ def round_teacher(
         inputs = _inputs(batches, settings.calibration, 0, config, unet.device)
         twice: list[Any] = [None if x is None else torch.cat([x, x]) for x in inputs]
         with progress(None, "rounding", total=len(layers)) as bar:
-            weights = round_in_order(layers, lambda: predict(unet, *twice), *kind, bar.update)
+            weights = round_in_order(
+                swappable(unet), layers, lambda: predict(unet, *twice), *kind, bar.update
+            )
     else:
         weights = {name: rounded(layer.weight, *kind) for name, layer in layers.items()}
     file = ModelFile.from_weights(blueprint, unet.state_dict())
@@ -92,17 +98,24 @@ def _harm(
     return harm
 
 
-def _without_the_fragile(
-    layers: Mapping[str, Layer], harm: Mapping[str, float], blueprint: Blueprint, max_mb: float
-) -> dict[str, Layer]:
+def _fragile(
+    layers: Mapping[str, Layer],
+    harm: Mapping[str, float],
+    blueprint: Blueprint,
+    max_mb: float | None,
+) -> list[str]:
+    """Return the layers with the most harm for their size: those that stand out, or that fit."""
     costs = {name: _saving(layer, blueprint) for name, layer in layers.items()}
+    worst_first = sorted(layers, key=lambda name: -harm[name] / costs[name])[:-1]
+    if max_mb is None:
+        limit = _FRAGILE * sum(harm.values()) / sum(costs.values())
+        return [name for name in worst_first if harm[name] / costs[name] > limit]
     spare, kept = spare_bytes(blueprint, max_mb), []
-    for name in sorted(layers, key=lambda name: -harm[name] / costs[name])[:-1]:
+    for name in worst_first:
         if costs[name] <= spare:
             spare -= costs[name]
             kept.append(name)
-    note(f"{len(kept)} of {len(layers)} layers stay in 16 bits: {first_few(kept or ['none'])}")
-    return {name: layer for name, layer in layers.items() if name not in kept}
+    return kept
 
 
 def _saving(layer: Layer, blueprint: Blueprint) -> float:

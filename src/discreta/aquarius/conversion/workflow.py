@@ -43,7 +43,7 @@ _BEFORE_TRAINING = {
 }
 _USUAL = {
     "train": {"steps": 1000, "batch_size": 8, "ema_decay": 0.95, "eval_every": 2000},
-    "optimizer": {"name": "adamw", "lr": 1e-3, "betas": (0.9, 0.99)},
+    "optimizer": {"name": "adamw", "lr": 2e-4, "betas": (0.9, 0.99)},
 }
 _SHARE_FOR_THE_REST, _LEAST_SHARE, _SHOWN = 0.1, 0.1, 8
 

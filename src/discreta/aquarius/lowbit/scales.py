@@ -12,7 +12,7 @@ from torch import Tensor
 from discreta.aquarius.lowbit.quantizer import Quantized, as_groups, from_groups
 
 LOG_SCALES = "log_scales"
-UNIT = 1 / 8
+UNIT = 1 / 32
 """A latent weight of this size is the code 1. One learning rate then suits every parameter."""
 _SPREAD, _SMALLEST_SCALE = 0.45, 1e-7
 
