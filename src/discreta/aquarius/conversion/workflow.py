@@ -45,7 +45,7 @@ _USUAL = {
     "train": {"steps": 1000, "batch_size": 8, "ema_decay": 0.95, "eval_every": 2000},
     "optimizer": {"name": "adamw", "lr": 2e-4, "betas": (0.9, 0.99)},
 }
-_SHARE_FOR_THE_REST, _LEAST_SHARE, _SHOWN = 0.1, 0.1, 8
+_SHARE_FOR_THE_REST, _LEAST_SHARE, _SHOWN = 0.15, 0.1, 8
 
 
 @borrowed_generators()
