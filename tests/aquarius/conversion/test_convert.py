@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from full_size import clip_text_parts
+from PIL import Image
 from support import (
     TINY_DDPM,
     TINY_UNET,
@@ -159,6 +160,17 @@ def test_a_grey_model_on_a_folder_of_bare_pictures_keeps_layers_within_its_size(
         for pipeline in (ours, stock)
     )
     assert np.abs(found - expected).max() < 0.02
+
+
+def test_the_teacher_s_pictures_are_not_those_of_the_seeds_that_users_try(source, cli):
+    drawn = []
+    for seed in (0, 1):
+        words = ["--out", seed, *DRAWN, "conversion.calibration=0", "train.steps=0", f"seed={seed}"]
+        assert cli("aquarius", "convert", source, *words)[0] == 0
+        drawn += [Image.open(file) for file in Path(f"{seed}/teacher/pictures").glob("*.png")]
+    teacher = AquariusPipeline.from_pretrained("0/teacher")
+    tried = [teacher(num_inference_steps=2, generator=seeded(i)).images[0] for i in range(4)]
+    assert torch.pdist(torch.tensor(np.array(drawn + tried, float)).flatten(1)).min() > 500
 
 
 def test_a_layer_that_magnifies_its_rounding_stays_in_16_bits_unless_the_size_forbids(cli):

@@ -15,7 +15,9 @@ from discreta.training.world import World
 
 USUAL_COUNT, _FEWEST = 1024, 32
 _SHARE_OF_BUDGET = 0.08
-_FIRST_SEED = 2**32  # above those that users try, so that their pictures are new to the student
+# Far from the seeds that users try, so that their pictures are new to the student, and below 2**32,
+# because the CPU's generator drops the higher bits.
+_FIRST_SEEDS = 2**31, 2**31 + 2**30
 
 
 class Drawing:
@@ -26,6 +28,7 @@ class Drawing:
         self.prompts = [
             prompts[i] for i in np.random.default_rng(config.seed).permutation(len(prompts))
         ]
+        self.first_seed = int(np.random.default_rng(config.seed).integers(*_FIRST_SEEDS))
         positions = teacher.settings.height * teacher.settings.width // teacher.codec.factor**2
         self.batch_size = min(
             _FEWEST, max(1, (2**16 if teacher.device.type == "cuda" else 2**14) // positions)
@@ -58,7 +61,7 @@ class Drawing:
         images = generate(
             self.teacher,
             self.teacher.encode_prompt(prompts, warn_of_losses=False),
-            seed=_FIRST_SEED * (1 + self.config.seed % 2**30) + numbers.start,
+            seed=self.first_seed + numbers.start,
             batch_size=self.batch_size,
             num_inference_steps=settings.steps,
             guidance_scale=settings.guidance_scale,
