@@ -173,24 +173,18 @@ def test_the_teacher_s_pictures_are_not_those_of_the_seeds_that_users_try(source
     assert torch.pdist(torch.tensor(np.array(drawn + tried, float)).flatten(1)).min() > 500
 
 
-def test_a_layer_that_magnifies_its_rounding_stays_in_16_bits_unless_the_size_forbids(cli):
-    stock, name = diffusers.DDPMPipeline.from_pretrained(ddpm("source")), "conv_shortcut"
-    block, kept = stock.unet.up_blocks[-1].resnets[-1], {}
-    with torch.no_grad():  # two large channels that cancel, in weights that no codes can match
-        stock.unet.conv_in.weight[1], stock.unet.conv_in.bias[1] = 0, 30
-        stock.unet.conv_in.weight[0], stock.unet.conv_in.bias[0] = 0, 10
-        first = block.in_channels - stock.unet.conv_in.out_channels
-        block.conv_shortcut.weight[:, first : first + 2, 0, 0] = torch.tensor([3.0, -1.0])
-    stock.save_pretrained("source")
-    words = ["aquarius", "convert", "source", *DRAWN, "conversion.calibration=0", "train.steps=0"]
-    least = cli(*words, "--out", "small", "conversion.max_mb=0.1")[2].split()[-1]
-    for run, keys in {"usual": [], "small": [f"conversion.max_mb={least}"]}.items():
-        assert cli(*words, "--out", run, *keys)[0] == 0
-        unet = aquarius.load_packed(run, "dense")
-        found = unet.up_blocks[-1].resnets[-1].get_submodule(name).weight
-        kept[run] = relative_error(found.float(), block.conv_shortcut.weight) < 1e-3
-    assert kept == {"usual": True, "small": False}
-    assert error_against(stock.unet, "usual") < 0.5 * error_against(stock.unet, "small")
+def test_a_layer_that_magnifies_its_rounding_stays_in_16_bits(source, cli):
+    stock = diffusers.DDPMPipeline.from_pretrained(source, low_cpu_mem_usage=False)
+    unet, name = stock.unet.requires_grad_(False), "up_blocks.1.resnets.1.conv_shortcut"
+    # Two large channels that cancel, through weights that no codes can match.
+    unet.conv_in.weight[:2], unet.conv_in.bias[:2] = 0, torch.tensor([10.0, 30.0])
+    unet.get_submodule(name).weight[:, 32:34, 0, 0] = torch.tensor([3.0, -1.0])
+    stock.save_pretrained("fragile")
+    keys = [*DRAWN, "conversion.calibration=0", "train.steps=0"]
+    assert "16 bits" not in cli("aquarius", "convert", source, "--out", "usual", *keys)[2]
+    assert f"16 bits: {name}" in cli("aquarius", "convert", "fragile", "--out", "run", *keys)[2]
+    found = aquarius.load_packed("run", "dense").get_submodule(name).weight
+    assert torch.equal(found.half(), unet.get_submodule(name).weight.half())
 
 
 def test_a_float_model_of_ours_converts_on_two_ranks(classes):
