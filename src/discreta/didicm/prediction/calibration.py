@@ -1,15 +1,19 @@
 """Temperature scaling (Guo et al., 2017) and conformal sets (Sadinle et al., 2019)."""
 
-import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from discreta.didicm.probe.logits import enough_rows
 from discreta.errors import DiscretaError
 
 PROBABILITY_FLOOR = 1e-6  # CL and Euler give exact zeros, whose logarithm must stay finite
 MIN_MISTAKES = 10  # with none to learn from, the best temperature would be 0
 _TEMPERATURES = (0.1, 10.0)
+POOLED = -1
+"""Stands for the label of rare classes that share a threshold (after Ding et al., 2023)."""
+_LEAST_IMAGES = 9  # for a threshold at a coverage of 0.9
+_MOST_IN_EVERY_SET = 10  # more rare classes than these are pooled, or sets would say nothing
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,7 @@ class Calibration:
     """Of the calibration images, ascending. They are untempered, so that fitting the
     temperature on the same images does not touch the sets' guarantee."""
     labels: np.ndarray | None = None
-    """Of the same images. A model of the first release lacks them."""
+    """Of the same images, or `POOLED`. A model of the first release lacks them."""
 
     @classmethod
     def fit(
@@ -29,18 +33,19 @@ class Calibration:
         temperature: bool,
         weights: np.ndarray | None = None,
     ) -> "Calibration":
-        rows = np.arange(len(labels))
-        fitted = 1.0
-        if temperature and (probs.argmax(1) != labels).sum() >= MIN_MISTAKES:
-            from scipy import optimize, special  # takes half a second, and predicting does without
+        """Fit to held-out `probs` [N, K]. The temperature counts each image by its weight."""
+        fitted = fit_temperature(probs, labels, weights) if temperature else 1.0
+        return cls.of(fitted, probs[np.arange(len(labels)), labels], labels, probs.shape[1])
 
-            logits = _logits(probs).astype(np.float64)
-            fitted = optimize.minimize_scalar(
-                lambda t: -np.average(special.log_softmax(logits / t, 1)[rows, labels], 0, weights),
-                bounds=_TEMPERATURES,
-            ).x
-        order = np.argsort(probs[rows, labels], kind="stable")
-        return cls(float(fitted), probs[rows, labels][order], labels[order])
+    @classmethod
+    def of(
+        cls, temperature: float, true_probabilities: np.ndarray, labels: np.ndarray, classes: int
+    ) -> "Calibration":
+        is_rare = np.bincount(labels, minlength=classes) < _LEAST_IMAGES
+        if is_rare.sum() > _MOST_IN_EVERY_SET:
+            labels = np.where(is_rare[labels], POOLED, labels)
+        order = np.argsort(true_probabilities, kind="stable")
+        return cls(temperature, true_probabilities[order], labels[order])
 
     @property
     def has_sets(self) -> bool:
@@ -54,25 +59,50 @@ class Calibration:
         return weights / weights.sum(1, keepdims=True)
 
     def sets(self, probs: np.ndarray, coverage: float, per_class: bool = False) -> list[np.ndarray]:
-        """Return classes, likeliest first, that hold the true one with probability `coverage`.
+        """Return the `members` of each image's set, likeliest first."""
+        inside = map(np.flatnonzero, self.members(probs, coverage, per_class))
+        return [
+            members[np.argsort(-row[members], kind="stable")]
+            for row, members in zip(probs, inside, strict=True)
+        ]
 
-        With `per_class`, that holds for the images of each class. A class with too few
-        calibration images to promise so much is in every set.
+    def members(self, probs: np.ndarray, coverage: float, per_class: bool = False) -> np.ndarray:
+        """Return a mask [N, K] of classes that hold the true one with probability `coverage`.
+
+        With `per_class`, that holds for the images of each class, and for the pooled classes
+        together. A class with too few calibration images to promise so much is in every set.
         """
         if not 0 < coverage < 1:
             raise DiscretaError(f"the coverage must lie between 0 and 1, and is {coverage}")
         if not self.has_sets:
             raise DiscretaError("this model and sampler have no calibration, which sets need")
-        groups = [self.true_probabilities]
-        if per_class:
-            if self.labels is None:
-                raise DiscretaError(
-                    "this model is too old for sets by class; run its train command again"
-                )
-            groups = [self.true_probabilities[self.labels == k] for k in range(probs.shape[1])]
-        members = probs >= np.array([_threshold(group, coverage) for group in groups])
-        ranked = np.argsort(-probs, axis=1, kind="stable")
-        return [order[inside[order]] for order, inside in zip(ranked, members, strict=True)]
+        if not per_class:
+            whole = np.array([len(self.true_probabilities)])
+            return probs >= _thresholds(self.true_probabilities, whole, coverage)
+        if self.labels is None:
+            raise DiscretaError(
+                "this model is too old for sets by class; run its train command again"
+            )
+        counts = np.bincount(self.labels - POOLED, minlength=1 + probs.shape[1])
+        by_class = self.true_probabilities[np.argsort(self.labels, kind="stable")]
+        thresholds = _thresholds(by_class, counts, coverage)
+        return probs >= np.where(counts[1:] > 0, thresholds[1:], thresholds[0])
+
+
+def fit_temperature(probs: np.ndarray, labels: np.ndarray, weights: np.ndarray | None) -> float:
+    if (probs.argmax(1) != labels).sum() < MIN_MISTAKES:
+        return 1.0
+    from scipy import optimize, special  # takes half a second, and predicting does without
+
+    rows = enough_rows(*probs.shape)
+    logits = _logits(probs[rows]).astype(np.float64)
+    true = logits[np.arange(len(rows)), labels[rows]]
+
+    def loss(temperature: float) -> float:
+        each = special.logsumexp(logits / temperature, 1) - true / temperature
+        return np.average(each, 0, None if weights is None else weights[rows])
+
+    return float(optimize.minimize_scalar(loss, bounds=_TEMPERATURES).x)
 
 
 def class_weights(labels: np.ndarray) -> np.ndarray:
@@ -80,9 +110,10 @@ def class_weights(labels: np.ndarray) -> np.ndarray:
     return 1 / np.bincount(labels)[labels]
 
 
-def _threshold(ascending: np.ndarray, coverage: float) -> float:
-    misses = min(math.floor((len(ascending) + 1) * (1 - coverage) + 1e-9), len(ascending))
-    return ascending[misses - 1] if misses else 0
+def _thresholds(ascending: np.ndarray, counts: np.ndarray, coverage: float) -> np.ndarray:
+    """Return a threshold for each of the consecutive groups that have these `counts`."""
+    misses = np.minimum(((counts + 1) * (1 - coverage) + 1e-9).astype(int), counts)
+    return np.where(misses > 0, ascending[counts.cumsum() - counts + misses - 1], 0)
 
 
 def _logits(probs: np.ndarray) -> np.ndarray:
