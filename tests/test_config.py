@@ -33,7 +33,7 @@ def test_values_are_read_by_the_type_of_their_key():
         ("optimizer:\n  lr: nan", "'optimizer.lr'"),
         ("train: 5", "'train' is a group of keys"),
         ("train: {steps: 1, epochs: 1}", "not both"),
-        ("version: 2", "upgrade"),
+        ("version: 99", "upgrade"),
         ("- a", "key: value"),
         ("a: [", "not valid YAML"),
         ("seed: 1".encode("utf-16"), "save it as UTF-8"),

@@ -14,6 +14,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
+    Field,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -21,6 +22,7 @@ from pydantic import (
 
 from discreta.errors import DiscretaError
 from discreta.files import PathLike, read_text
+from discreta.versions import Format, Stored
 
 MAX_BYTES = 256_000
 MAX_DEPTH = 16
@@ -76,17 +78,37 @@ class Document(Section):
     recipes: ClassVar[str]
     """The folder under `configs/` in which a bare recipe name is looked up."""
 
-    absent: ClassVar[Mapping[str, Any]] = {}
-    """What each key that came after the first release means in a stored config that lacks it."""
+    format: ClassVar[Format]
+    """Its version, and the migrations from earlier ones."""
     revised: ClassVar[Mapping[str, Collection[str]]] = {}
     """For each shipped recipe, the keys that it has changed since the first release."""
     _origin: _Origin = _Origin()
+
+    version: int = Field(1, ge=1, validate_default=True)
+    """The version of the config format. A run's `config.yaml` keeps the meaning that it had."""
+
+    @field_validator("version")
+    @classmethod
+    def _is_readable(cls, version: int) -> int:
+        if version > cls.format.version:
+            raise ValueError(f"this Discreta reads up to version {cls.format.version}; upgrade it")
+        return cls.format.version
 
     def __init__(self, /, **values: Any) -> None:
         try:
             super().__init__(**values)
         except ValidationError as error:
             raise DiscretaError(explain(type(self), error)) from None
+
+    @classmethod
+    def upgraded(cls, stored: Mapping[str, Any], source: object = "the stored config") -> Stored:
+        """Return stored values as today's version holds them, with the meaning that they had."""
+        values = cls.format.upgraded(stored, stored.get("version", 1), source)
+        return values | {"version": cls.format.version}
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(**cls.upgraded(stored))
 
     @classmethod
     def load(cls, path: PathLike | None = None, overrides: Sequence[str] = ()) -> Self:
@@ -147,12 +169,6 @@ def as_config(kind: type[D], given: Any) -> D:
         f"the config is a {type(given).__module__}.{type(given).__name__}; "
         f"pass a {kind.recipes}.Config, a YAML file or the name of a recipe"
     )
-
-
-def as_stored(kind: type[Document], values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a stored config with the later keys of its sections at what their absence means."""
-    later = {key: value for key, value in nest(kind.absent).items() if key in values}
-    return merge(later, values)
 
 
 def chosen_keys(config: Document) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import json
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +15,11 @@ from torch import Tensor
 
 from discreta.errors import DamagedFileError, DiscretaError
 from discreta.files import existing, replacing
+from discreta.versions import Format
 
 
-@dataclass(frozen=True)
-class Format:
+class TensorFormat(Format):
     """A kind of file. Its `config` is a JSON object, kept in the safetensors metadata."""
-
-    name: str
-    version: int
 
     def write(self, path: Path, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> None:
         stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
@@ -49,26 +45,22 @@ class Format:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if checksum(tensors, metadata.get("config", "")) != metadata.get("checksum"):
             raise DamagedFileError(f"{path}: the file is damaged: its checksum does not match")
-        return tensors, _parse_config(path, metadata)
+        return tensors, self._config(path, metadata)
 
     def peek(self, path: Path) -> dict[str, Any]:
         """Return the config alone, unverified."""
         with open_tensors(path) as file:
-            return _parse_config(path, self._metadata(path, file))
+            return self._config(path, self._metadata(path, file))
 
     def _metadata(self, path: Path, file: Any) -> dict[str, str]:
         metadata = file.metadata() or {}
-        found, version = metadata.get("format"), metadata.get("format_version", "")
-        if found != self.name:
+        if (found := metadata.get("format")) != self.name:
             raise DamagedFileError(f"{path}: not a {self.name} file; its format is {found!r}")
-        if not version.isdecimal() or len(version) > 9 or int(version) < 1:
-            raise DamagedFileError(f"{path}: the file is damaged: its version is {version!r}")
-        if int(version) > self.version:
-            raise DiscretaError(
-                f"{path}: format version {version} is newer than this Discreta reads "
-                f"({self.version}); upgrade Discreta"
-            )
+        self.check(metadata.get("format_version", ""), path)
         return metadata
+
+    def _config(self, path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
+        return self.upgraded(_parse_config(path, metadata), metadata["format_version"], path)
 
 
 @contextmanager

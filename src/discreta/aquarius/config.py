@@ -8,14 +8,16 @@ from pydantic import Field, field_validator, model_validator
 from discreta.aquarius.diffusion.guidance import EVERY_TIMESTEP
 from discreta.aquarius.diffusion.process import TRAIN_STEPS, USUAL_BETAS, Process
 from discreta.aquarius.diffusion.samplers import SAMPLERS
-from discreta.config import Interval, Section
+from discreta.aquarius.migrations import CONFIG, REVISED_RECIPES
+from discreta.config import Section
+from discreta.data import config as reading
 from discreta.data.captioned import CAPTION_TEMPLATE
 from discreta.data.digits import UNSEEN_PAIRS
 from discreta.training import config as common
+from discreta.versions import Format
 
 SEEDED = "seeded"
 MAX_SIDE = 4096
-_FEATURE_MODEL = "facebook/dinov2-small"
 Channels = Annotated[int, Field(ge=1)]
 Beta = Annotated[float, Field(gt=0, lt=1)]
 Timestep = Annotated[int, Field(ge=0, lt=TRAIN_STEPS)]
@@ -35,7 +37,7 @@ DEMO: dict[str, Any] = {
 DEMO_WITH_MUON = {"optimizer.lr": 0.016}
 
 
-class DataSection(Section):
+class DataSection(reading.DataSection):
     path: str | None = Field(None, min_length=1)
     """Captioned or labelled images, in [any layout](data.md). Without it, the embedded digits."""
     image_size: int | None = Field(None, ge=4, le=MAX_SIDE)
@@ -50,10 +52,6 @@ class DataSection(Section):
     """Classes that are kept out of training, and evaluated separately."""
     cache_dir: str | None = Field(None, min_length=1)
     """Where latents and embeddings are kept. By default, `cache/` in the run folder."""
-    pixel_range: Interval | None = None
-    """Black and white in images of more than 8 bits. By default, found from the data."""
-    skip_damaged: bool = False
-    """Decode every file before training, and skip and count those that fail."""
 
     @field_validator("caption_template")
     @classmethod
@@ -201,7 +199,7 @@ class EvaluationSection(Section):
     """Images generated for prompt agreement, or at most for kernel_distance."""
     backend: Literal["auto", "dense", "int4", "int8", "native", "unpack"] = "auto"
     """The backend for the samples at the end of training."""
-    feature_model: str = _FEATURE_MODEL
+    feature_model: str = "facebook/dinov2-small"
     """For kernel_distance: an image model of transformers, by hub name or folder."""
     clip_model: str = "openai/clip-vit-base-patch32"
     """For clip_ratio, by hub name or folder."""
@@ -241,34 +239,8 @@ class Config(common.RunConfig):
     """Everything about an Aquarius run. Sections may be given as dicts: `train={"steps": 100}`."""
 
     recipes: ClassVar[str] = "aquarius"
-    absent: ClassVar[Mapping[str, Any]] = {
-        "conversion.calibration": 128,
-        "conversion.max_mb": None,
-        "conversion.samples": None,
-        "data.pixel_range": None,
-        "diffusion.betas": USUAL_BETAS,
-        "diffusion.clip": False,
-        "diffusion.largest_weight": 1,
-        "evaluation.feature_model": _FEATURE_MODEL,
-        "latents.grey": False,
-        "model.head_channels": 0,
-        "sampling.guidance_interval": EVERY_TIMESTEP,
-        "sampling.solver": "ddim",
-        "teacher.goal": "steps",
-        "teacher.guidance_scale": None,
-        "teacher.path": None,
-        "teacher.steps": 8,
-        "text.encoder_mask": True,
-        "train.minutes": None,
-    }
-    revised: ClassVar[Mapping[str, Collection[str]]] = {
-        "coco": [
-            *("diffusion.largest_weight", "optimizer.name", "sampling.solver", "sampling.steps"),
-            "train.accumulation",
-        ],
-        "fashion_mnist": ["model.channels"],
-        "folder": ["latents.vae"],
-    }
+    format: ClassVar[Format] = CONFIG
+    revised: ClassVar[Mapping[str, Collection[str]]] = REVISED_RECIPES
 
     train: TrainSection = TrainSection()
     optimizer: OptimizerSection = OptimizerSection()

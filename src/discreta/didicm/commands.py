@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from discreta.config import as_stored
 from discreta.console import is_main_process, note, warn
 from discreta.data.folders import expand, subfolders
 from discreta.didicm.config import Config
@@ -156,7 +155,7 @@ def _with_sampler(classifier: Classifier, arguments: Namespace) -> Classifier:
 def _audit_of(path: str, device: str) -> Audit:
     run = enclosing_run(path)
     if run and (stored := Audit.read(run)):
-        config = Config(**as_stored(Config, read_record(run)["config"]))
+        config = Config.from_stored(read_record(run)["config"])
         with suppress(DiscretaError):  # the audit can still be read where the data is gone
             if config.data.path and make_splits(config).fingerprint() != stored.fingerprint:
                 warn("the data has changed since this audit; training again makes a new one")

@@ -5,10 +5,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from discreta.config import Interval, Section
+from discreta.config import Section
+from discreta.data import config as reading
 from discreta.didicm.diffusion.forward import MIN_TIME
 from discreta.didicm.diffusion.schedule import SCHEDULES, GeometricSchedule, Schedule
+from discreta.didicm.migrations import CONFIG, REVISED_RECIPES
 from discreta.training import config as common
+from discreta.versions import Format
 
 CUSTOM = "custom"
 MAX_SIDE = 4096
@@ -44,7 +47,7 @@ PREPARATION = {"image_size", "crop", "crop_rule", "interpolation", "mean", "std"
 """The `data` keys that say how an image becomes the network's input."""
 
 
-class DataSection(Section):
+class DataSection(reading.DataSection):
     path: str | None = Field(None, min_length=1)
     """Labelled images, in [any layout](data.md). Without it, the embedded digits."""
     image_size: int | None = Field(None, ge=2, le=MAX_SIDE)
@@ -67,10 +70,6 @@ class DataSection(Section):
     """Carved from the training data, for temperature and sets. By default 10%, up to 5,000."""
     label_noise: float = Field(0.0, ge=0, lt=1)
     """The share of training labels that are made wrong, for experiments."""
-    pixel_range: Interval | None = None
-    """Black and white in images of more than 8 bits. By default, found from the data."""
-    skip_damaged: bool = False
-    """Decode every file before training, and skip and count those that fail."""
     cache_dir: str | None = Field(None, min_length=1)
     """Where a backbone's features are kept for later runs. By default, `~/.cache/discreta`."""
 
@@ -206,26 +205,8 @@ class Config(common.RunConfig):
     """Everything about a DiDiCM run. Sections may be given as dicts: `train={"steps": 100}`."""
 
     recipes: ClassVar[str] = "didicm"
-    absent: ClassVar[Mapping[str, Any]] = {
-        "calibration.per_class": False,
-        "data.cache_dir": None,
-        "data.crop_rule": "box",
-        "data.interpolation": "bicubic",
-        "data.pixel_range": None,
-        "diffusion.min_time": 1e-3,
-        "diffusion.sigma_max": 7.0,
-        "diffusion.wrong_labels": None,
-        "model.frozen": False,
-        "model.init_from": None,
-        "train.balance": False,
-        "train.minutes": None,
-        "train.sync_batch_norm": True,
-    }
-    revised: ClassVar[Mapping[str, Collection[str]]] = {
-        "finetune": ["model.conditioning"],
-        "imagenet_strong": ["diffusion.min_time", "model.label_smoothing"],
-        "imagenet_weak": ["diffusion.min_time"],
-    }
+    format: ClassVar[Format] = CONFIG
+    revised: ClassVar[Mapping[str, Collection[str]]] = REVISED_RECIPES
 
     train: TrainSection = TrainSection()
     optimizer: OptimizerSection = OptimizerSection()

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from discreta.console import warn
 from discreta.errors import DamagedFileError, DiscretaError
-from discreta.tensor_file import Format
+from discreta.tensor_file import TensorFormat
 
-CHECKPOINT = Format("discreta.checkpoint", 1)
+CHECKPOINT = TensorFormat("discreta.checkpoint")
 
 
 @dataclass(frozen=True)

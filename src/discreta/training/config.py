@@ -1,12 +1,12 @@
 """The config keys that both models share."""
 
-from typing import Annotated, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
-from discreta.config import Document, Section
+from discreta.config import Document, Section, flatten
 
-VERSION = 1
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -81,19 +81,7 @@ class OptimizerSection(Section):
         return self
 
 
-class VersionedDocument(Document):
-    version: int = Field(VERSION, ge=1)
-    """The version of the config format."""
-
-    @field_validator("version")
-    @classmethod
-    def _not_newer(cls, version: int) -> int:
-        if version > VERSION:
-            raise ValueError(f"this Discreta reads configs up to version {VERSION}; upgrade it")
-        return version
-
-
-class RunConfig(VersionedDocument):
+class RunConfig(Document):
     output_dir: str | None = Field(None, min_length=1)
     """The run folder. By default, one under `runs/` that is named after the model and the data."""
     seed: int = Field(0, ge=0, lt=2**32)
@@ -102,3 +90,11 @@ class RunConfig(VersionedDocument):
     """`auto`, `cpu`, `cuda`, `cuda:N` or `mps`."""
     train: TrainSection = TrainSection()
     optimizer: OptimizerSection = OptimizerSection()
+
+    @classmethod
+    def _from_file(cls, values: dict[str, Any], file: Path) -> dict[str, Any]:
+        """A run's `config.yaml` has every key of its time. A user's file takes today's defaults."""
+        values = super()._from_file(values, file)
+        keys = dict(flatten(values))
+        is_stored = all(f"optimizer.{key}" in keys for key in OptimizerSection.model_fields)
+        return cls.upgraded(values, file) if is_stored and "version" in keys else values

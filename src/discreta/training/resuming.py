@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
-from discreta.config import as_stored, chosen_keys, flatten, keys_of, merge, nest
+from discreta.config import chosen_keys, flatten, keys_of, merge, nest
 from discreta.data.depth import PixelRange
 from discreta.data.ranging import Setting
 from discreta.errors import DiscretaError
@@ -59,4 +59,4 @@ def _recorded(config: RunConfig) -> dict[str, Any]:
     run = folder_of(config)
     if not (run / RECORD).exists() or not Checkpoints(run).steps():
         return {}
-    return dict(flatten(as_stored(type(config), read_record(run)["config"])))
+    return dict(flatten(config.upgraded(read_record(run)["config"])))

@@ -10,16 +10,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import discreta
-from discreta.config import as_stored, flatten
+from discreta.config import flatten
 from discreta.console import note
 from discreta.errors import DiscretaError, first_few
-from discreta.files import PathLike, existing, read_json, writable_folder, write_json, write_text
+from discreta.files import PathLike, existing, writable_folder, write_text
 from discreta.training.checkpoints import Checkpoints
 from discreta.training.config import RunConfig
 from discreta.training.world import World
+from discreta.versions import Format, added
 
 RECORD = "run.json"
-VERSION = 1
+RUN = Format("discreta.run", [[added({"counts": {}, "budget": None})]])
 _LIBRARIES = {"torch", "torchvision", "timm", "diffusers", "transformers", "numpy", "pillow"}
 
 C = TypeVar("C", bound=RunConfig)
@@ -52,14 +53,9 @@ def enclosing_run(path: PathLike) -> Path | None:
 
 
 def read_record(run: Path) -> dict[str, Any]:
-    record = read_json(run / RECORD)
-    if not isinstance(record, dict) or not {"version", "identity", "config"} <= record.keys():
+    record = RUN.read_json(run / RECORD)
+    if not {"identity", "config"} <= record.keys():
         raise DiscretaError(f"{run / RECORD}: not the record of a Discreta run")
-    if record["version"] != VERSION:
-        raise DiscretaError(
-            f"{run / RECORD}: format version {record['version']} is newer than this Discreta "
-            f"reads ({VERSION}); upgrade Discreta"
-        )
     return record
 
 
@@ -88,9 +84,8 @@ def open_run(
             _check_resume(run, config, fixed, counts or {})
             versions = {"python": platform.python_version(), "discreta": discreta.__version__}
             versions |= {name: metadata.version(name) for name in sorted(_LIBRARIES)}
-            record = {"version": VERSION, "identity": identity, "libraries": versions, **details}
-            if budget := recorded_budget(run):
-                record["budget"] = budget
+            record = {"identity": identity, "libraries": versions, **details}
+            record["budget"] = recorded_budget(run)
             _write_record(run, config, record)
 
         world.on_first(claim)
@@ -103,13 +98,13 @@ def amend_record(run: Path, config: RunConfig, **details: Any) -> None:
 
 
 def _write_record(run: Path, config: RunConfig, record: Mapping[str, Any]) -> None:
-    write_json(run / RECORD, {**record, "config": config.model_dump(mode="json")})
+    RUN.write_json(run / RECORD, {**record, "config": config.model_dump(mode="json")})
     write_text(run / "config.yaml", config.to_yaml())
 
 
 def recorded_budget(run: Path) -> dict[str, float] | None:
     """Return the `minutes` that a run in progress began with, and the `steps` that they came to."""
-    return read_record(run).get("budget") if Checkpoints(run).steps() else None
+    return read_record(run)["budget"] if Checkpoints(run).steps() else None
 
 
 def holds_another_run(config: RunConfig, identity: Mapping[str, Any]) -> bool:
@@ -119,9 +114,10 @@ def holds_another_run(config: RunConfig, identity: Mapping[str, Any]) -> bool:
         return False
     record = read_record(run)
     places: Any = {"output_dir": True, "device": True, "data": {"path"}}
+    had = config.upgraded(record["config"])
     return bool(
         _differences(record["identity"], _whole_identity(config, identity))
-        or _differences(record["config"], config.model_dump(mode="json", exclude=places))
+        or _differences(had, config.model_dump(mode="json", exclude=places))
     )
 
 
@@ -168,12 +164,10 @@ def _check_resume(
         if any(run.glob("model/*.safetensors")):
             raise DiscretaError(f"{run}: it holds a model, but no checkpoint to resume. {advice}")
         return
-    changes = _differences(
-        as_stored(type(config), record["config"]), config.model_dump(mode="json")
-    )
+    changes = _differences(config.upgraded(record["config"]), config.model_dump(mode="json"))
     if conflicts := _differences(record["identity"], identity):
         if "data.fingerprint" in conflicts:
-            conflicts["data.fingerprint"] = _change_of_data(record.get("counts"), counts)
+            conflicts["data.fingerprint"] = _change_of_data(record["counts"], counts)
         for part in (key for key in conflicts if key.startswith("encoders.")):
             conflicts[part] = f"the {part.partition('.')[2].replace('_', ' ')} has other files"
         found = "".join(f"\n  {line}" for line in (conflicts | changes).values())
@@ -190,7 +184,7 @@ def _check_resume(
         note(f"changed since this run last started: {change}")
 
 
-def _change_of_data(before: Mapping[str, int] | None, now: Mapping[str, int]) -> str:
+def _change_of_data(before: Mapping[str, int], now: Mapping[str, int]) -> str:
     if not before:
         totals = [f"{count:,} {name}" for name, count in now.items() if " of " not in name]
         return f"the data has other files, labels or captions; there are now {first_few(totals)}"

@@ -7,7 +7,6 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from safetensors import safe_open
 from support import TINY_DDPM, TINY_UNET, relative_error, seeded
 from torch import nn
 
@@ -110,13 +109,10 @@ def test_layers_that_cannot_be_low_bit_are_left_and_listed_and_the_rest_train():
     assert model.stem.weight.grad.any()
 
 
-def test_a_file_says_which_layers_are_low_bit_and_needs_version_2_only_then():
-    usual = ["conv_in", "conv_out", "time_emb*"]
-    for skip, version in ((usual, "1"), ([*usual, "mid_block.resnets.0"], "2")):
-        unet = aquarius.make_lowbit(aquarius.build_unet("float", **TINY_UNET), skip=skip)
-        aquarius.save_packed(unet, FILE)
-        with safe_open(FILE, "pt") as file:
-            assert file.metadata()["format_version"] == version
+def test_a_file_says_which_layers_are_low_bit():
+    skip = ["conv_in", "conv_out", "time_emb*", "mid_block.resnets.0"]
+    unet = aquarius.make_lowbit(aquarius.build_unet("float", **TINY_UNET), skip=skip)
+    aquarius.save_packed(unet, FILE)
     assert "mid_block.resnets.0.conv1.weight" in ModelFile.read(FILE).tensors
     assert "mid_block.resnets.1.conv1.codes" in ModelFile.read(FILE).tensors
     arguments = torch.randn(1, 4, 8, 8), 5, torch.randn(1, 3, 32)

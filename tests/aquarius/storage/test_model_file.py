@@ -155,8 +155,8 @@ def test_any_truncation_or_flipped_bit_is_refused_by_name():
 def test_a_newer_version_asks_for_an_upgrade():
     saved()
     with safe_open(FILE, "pt") as file:
-        save_file(load_file(FILE), "new", {**file.metadata(), "format_version": "3"})
-    with pytest.raises(DiscretaError, match=r"new: format version 3 .* upgrade"):
+        save_file(load_file(FILE), "new", {**file.metadata(), "format_version": "99"})
+    with pytest.raises(DiscretaError, match=r"new: format version 99 .* upgrade"):
         aquarius.load_packed("new")
 
 

@@ -17,6 +17,7 @@ from discreta.aquarius.conversion.request import Request
 from discreta.aquarius.conversion.rounding import round_teacher, spare_bytes
 from discreta.aquarius.data.splits import make_splits
 from discreta.aquarius.evaluation.scoring import grid_prompts
+from discreta.aquarius.migrations import CONVERSION
 from discreta.aquarius.pipeline import AquariusPipeline
 from discreta.aquarius.run.plan import make_plan
 from discreta.aquarius.run.workflow import cached_batches, fit
@@ -27,13 +28,12 @@ from discreta.config import flatten
 from discreta.console import duration, note, warn
 from discreta.devices import fastest_dtype
 from discreta.errors import DiscretaError
-from discreta.files import read_json, unused_folder, write_json
+from discreta.files import unused_folder
 from discreta.randomness import Stream, borrowed_generators, seed_globals
 from discreta.training.checkpoints import Checkpoints
 from discreta.training.run_folder import RECORD, lock
 from discreta.training.world import World, join_world
 
-VERSION = 1
 _STATE, _TEACHER, _ROUNDED = "conversion.json", "teacher", "teacher/rounded.safetensors"
 _BEFORE_TRAINING = {
     "seed": True,
@@ -59,7 +59,7 @@ def convert(request: Request, run: Path) -> None:
         if "seconds" not in state:
             state = _prepare(request, run, state, world)
             state["seconds"] = max(world.gather(time.perf_counter() - start))
-            world.on_first(lambda: write_json(run / _STATE, state))
+            world.on_first(lambda: CONVERSION.write_json(run / _STATE, state))
         config = _student_config(request, run, run / _ROUNDED)
         models = {"teacher": run / _TEACHER, "rounded": run / _ROUNDED}
         if request.trains:
@@ -77,10 +77,8 @@ def _open_state(request: Request, run: Path) -> dict[str, Any]:
     settings = request.config.model_dump(mode="json", include=_BEFORE_TRAINING)  # type: ignore[arg-type]
     if not (run / _STATE).exists():
         unused_folder(run)
-        return {"version": VERSION, "inputs": request.inputs, "settings": settings}
-    state = read_json(run / _STATE)
-    if not isinstance(state, dict) or state.get("version") != VERSION:
-        raise DiscretaError(f"{run / _STATE}: not of version {VERSION}; upgrade Discreta")
+        return {"inputs": request.inputs, "settings": settings}
+    state = CONVERSION.read_json(run / _STATE)
     config = request.config.with_defaults(state["settings"])
     settings = config.model_dump(mode="json", include=_BEFORE_TRAINING)  # type: ignore[arg-type]
     before = state["inputs"] | dict(flatten(state["settings"]))
@@ -107,7 +105,7 @@ def _prepare(request: Request, run: Path, state: dict[str, Any], world: World) -
             drawing = Drawing(teacher, request.prompts, config, folder / "pictures")
             if "pictures" not in state:
                 state = state | {"pictures": world.on_first(lambda: drawing.count(world.size))}
-                world.on_first(lambda: write_json(run / _STATE, state))
+                world.on_first(lambda: CONVERSION.write_json(run / _STATE, state))
             drawing.fill(state["pictures"], world)
             del teacher, drawing
         world.on_first(lambda: _round(request, run, world.device))
@@ -116,7 +114,7 @@ def _prepare(request: Request, run: Path, state: dict[str, Any], world: World) -
 
 def _copy_teacher(request: Request, run: Path, state: dict[str, Any]) -> None:
     folder, model = run / _TEACHER, request.config.model
-    write_json(run / _STATE, state)
+    CONVERSION.write_json(run / _STATE, state)
     try:
         if not (folder / FILE_NAME).exists():
             note(f"copying {request.name} to {folder}")

@@ -20,7 +20,6 @@ from discreta.aquarius.evaluation.scoring import (
     prompt_agreement,
 )
 from discreta.aquarius.pipeline import AquariusPipeline
-from discreta.config import as_stored
 from discreta.console import note
 from discreta.data.captioned import Captioned
 from discreta.errors import DiscretaError
@@ -85,7 +84,7 @@ def own_prompts(pipeline: AquariusPipeline) -> list[str]:
 
 
 def _stored_config(pipeline: AquariusPipeline) -> Config:
-    return Config(**as_stored(Config, pipeline.unet.file.training.get("config", {})))
+    return Config.from_stored(pipeline.unet.file.training.get("config", {}))
 
 
 def _own_splits(pipeline: AquariusPipeline) -> Splits:

@@ -7,7 +7,6 @@ from typing import Any
 from discreta.aquarius.config import Config
 from discreta.aquarius.diffusion.samplers import DISTILLED
 from discreta.aquarius.storage.stored import StoredModel
-from discreta.config import as_stored
 from discreta.errors import DiscretaError
 from discreta.files import PathLike, existing
 from discreta.training.checkpoints import Checkpoints
@@ -24,7 +23,7 @@ def student_config(teacher: PathLike, out: Path, steps: int, overrides: Sequence
     training = stored.file.training
     if not asked.data.path and not training.get("data_fingerprint"):
         raise DiscretaError(f"{teacher}: it does not record its data; add data.path=...")
-    earlier = as_stored(Config, training.get("config", {}))
+    earlier = Config.upgraded(training.get("config", {}))
     kept: dict[str, Any] = {
         key: earlier[key] for key in ("seed", "data", "evaluation") if key in earlier
     }

@@ -16,7 +16,7 @@ from discreta.aquarius.encoders.sources import Source
 from discreta.aquarius.encoders.text import TextEncoder
 from discreta.aquarius.storage.hub import local_copy
 from discreta.aquarius.storage.model_file import ATTACHED, FILE_NAME, PACKED, ModelFile
-from discreta.config import as_stored, explain, merge
+from discreta.config import explain, merge
 from discreta.errors import DiscretaError
 from discreta.files import head, refuse_to_replace
 
@@ -28,8 +28,11 @@ _PARTS = {"text_encoder": ("text encoder", "text", "encoder"), "vae": ("VAE", "l
 def read_settings(values: dict[str, Any] | None, path: Path) -> Settings:
     if values is None:
         raise DiscretaError(f"{path} holds a UNet alone, without encoders; use load_packed")
+    upgraded = Config.upgraded(values, path)
     try:
-        return Settings.model_validate(as_stored(Config, values))
+        return Settings.model_validate(
+            {k: upgraded[k] for k in upgraded.keys() & Settings.model_fields}
+        )
     except ValidationError as error:
         raise DiscretaError(f"{path}: not a sound model: {explain(Settings, error)}") from None
 
@@ -67,7 +70,8 @@ class Components:
 
     def described(self, beside: tuple[str, ...] = ()) -> dict[str, Any]:
         """Return the settings to store, with the parts in `beside` named by relative folders."""
-        return merge(self.settings.model_dump(mode="json"), naming(self.sources, beside))
+        settings = {"version": Config.format.version, **self.settings.model_dump(mode="json")}
+        return merge(settings, naming(self.sources, beside))
 
     @property
     def local(self) -> tuple[str, ...]:

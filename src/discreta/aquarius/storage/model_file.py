@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from discreta.aquarius.backends.base import PackedLayer
-from discreta.aquarius.diffusion.unet import UNET
 from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.lowbit.packing import pack_base3, pack_signs, unpack_base3, unpack_signs
 from discreta.aquarius.lowbit.quantizer import Quantized, quantize
 from discreta.aquarius.lowbit.scales import LOG_SCALES, with_scales
+from discreta.aquarius.migrations import PACKED
 from discreta.aquarius.storage.families import (
     blueprint_header,
     blueprint_of,
@@ -22,9 +22,7 @@ from discreta.aquarius.storage.families import (
 )
 from discreta.errors import DiscretaError, first_few, first_line
 from discreta.files import PathLike, existing, head
-from discreta.tensor_file import Format
 
-PACKED = Format("discreta.aquarius", 2)
 FILE_NAME = "unet.safetensors"
 ATTACHED = "files/"  # the prefix of tensors that hold an encoder's files
 CODES_PER_BYTE = {"ternary": 5, "binary": 8}
@@ -92,11 +90,8 @@ class ModelFile:
         return file
 
     def write(self, path: Path) -> None:
-        """Write the lowest version that can describe the model, which earlier releases open."""
         rest = {"compact": self.compact, "pipeline": self.pipeline, "training": self.training}
-        is_first = self.blueprint.family is UNET and self.blueprint.layers is None
-        written = replace(PACKED, version=1) if is_first else PACKED
-        written.write(path, self.tensors, blueprint_header(self.blueprint) | rest)
+        PACKED.write(path, self.tensors, blueprint_header(self.blueprint) | rest)
 
     @property
     def mode(self) -> str:

@@ -18,15 +18,15 @@ from discreta.data.images import FileImages
 from discreta.data.labelled import Labelled
 from discreta.didicm.data.splits import Splits
 from discreta.didicm.diffusion.wrong_labels import transition_of, wrong_share
+from discreta.didicm.migrations import AUDIT
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.features import SKETCH_SIDE, sketch
 from discreta.didicm.prediction.inference import infer
 from discreta.didicm.probe.agreement import estimate_noise, fit_agreement
 from discreta.didicm.probe.linear import label_shares
 from discreta.errors import DiscretaError
-from discreta.files import read_json, write_json
 
-FILE_NAME, VERSION = "audit.json", 1
+FILE_NAME = "audit.json"
 SHOWN = 24
 """How many entries of each list have thumbnails."""
 _SUSPECT = 0.6
@@ -116,16 +116,13 @@ class Audit:
         """Return the audit that training left in the run's folder, if it left one."""
         if run is None or not (path := run / FILE_NAME).exists():
             return None
-        stored = read_json(path)
         try:
-            if stored.pop("version") > VERSION:
-                raise DiscretaError(f"{path}: a newer Discreta wrote this; upgrade")
-            return cls(**stored)
-        except (AttributeError, KeyError, TypeError) as error:
+            return cls(**AUDIT.read_json(path))
+        except TypeError as error:
             raise DiscretaError(f"{path}: not an audit of Discreta's; delete it") from error
 
     def write(self, run: Path) -> None:
-        write_json(run / FILE_NAME, {"version": VERSION, **asdict(self)})
+        AUDIT.write_json(run / FILE_NAME, asdict(self))
 
     def __str__(self) -> str:
         return (

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from discreta.config import as_stored
 from discreta.devices import resolve_device
 from discreta.didicm.config import Config
 from discreta.didicm.data.preprocessing import Preprocessing
+from discreta.didicm.migrations import CLASSIFIER
 from discreta.didicm.networks.backbones import architecture_of, build_network
 from discreta.didicm.networks.conditioning import PooledHead
 from discreta.didicm.prediction.calibration import Calibration
@@ -21,9 +21,7 @@ from discreta.didicm.prediction.inference import infer
 from discreta.didicm.prediction.novelty import Familiar
 from discreta.errors import DiscretaError, first_line
 from discreta.files import PathLike, existing
-from discreta.tensor_file import Format
 
-CLASSIFIER = Format("discreta.classifier", 2)
 FILE_NAME = "classifier.safetensors"
 _SCORES, _LABELS = "calibration/true_probabilities", "calibration/labels"
 _REFERENCES = "novelty/references"
@@ -56,18 +54,18 @@ class Classifier:
         path, target = _find(existing(run)), resolve_device(device)
         weights, stored = CLASSIFIER.read(path)
         try:
-            config = Config(**as_stored(Config, stored["run"]))
+            config = Config.from_stored(stored["run"])
             classes = [str(name) for name in stored["classes"]]
             labels = weights.pop(_LABELS).numpy() if _LABELS in weights else None
             scores = weights.pop(_SCORES).numpy()
             calibration = Calibration(float(stored["temperature"]), scores, labels)
-            shares = stored.get("shares") and np.array(stored["shares"], np.float32)
+            shares = stored["shares"] and np.array(stored["shares"], np.float32)
             familiar = None
             if _REFERENCES in weights:
                 familiar = Familiar(weights.pop(_REFERENCES), float(stored["novelty_threshold"]))
             step, fingerprint = stored["step"], stored["data_fingerprint"]
             model = config.model.model_copy(update={"pretrained": False})
-            size, architecture = Preprocessing.of(config).size, stored.get("architecture")
+            size, architecture = Preprocessing.of(config).size, stored["architecture"]
             build = partial(build_network, model, len(classes), size, network, architecture)
             built = _filled(build, weights, is_ours=network is None)
         except (DiscretaError, KeyError, TypeError, ValueError, RuntimeError) as error:

@@ -21,11 +21,11 @@ from discreta.data.decoding import Held
 from discreta.data.images import FileImages, scan
 from discreta.data.labelled import Labelled
 from discreta.didicm.config import PREPARATION
+from discreta.didicm.migrations import FEATURES
 from discreta.didicm.prediction.inference import Model, device_of, encoded, prediction_dtype
 from discreta.errors import DiscretaError
-from discreta.tensor_file import Format, checksum
+from discreta.tensor_file import checksum
 
-FEATURES = Format("discreta.features", 1)
 SKETCH_SIDE = 16
 _SHARD_ROWS = 512
 _SHARD_NAME = re.compile(r"[0-9a-f]{24}\.safetensors")

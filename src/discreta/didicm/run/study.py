@@ -14,28 +14,29 @@ from typing import Any, ClassVar
 import torch
 from pydantic import Field
 
+from discreta.config import Document
 from discreta.console import note
 from discreta.didicm.config import Config
 from discreta.didicm.evaluation.scoring import evaluate_run
+from discreta.didicm.migrations import STUDY, STUDY_RESULT
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.run.plan import make_plan
 from discreta.didicm.run.study_tables import Result, check_tables, write_tables
 from discreta.didicm.run.task import best_by, calibrated
 from discreta.didicm.run.workflow import fit
 from discreta.errors import DiscretaError
-from discreta.files import read_json, write_json
 from discreta.streams import lasting_streams
 from discreta.training.checkpoints import Checkpoint, Checkpoints
-from discreta.training.config import VersionedDocument
 from discreta.training.logs import read_rows
 from discreta.training.run_folder import holds_another_run, lock
+from discreta.versions import Format
 
 Overrides = dict[str, Any]
-RESULT_VERSION = 1
 
 
-class Study(VersionedDocument):
+class Study(Document):
     recipes: ClassVar[str] = "didicm"
+    format: ClassVar[Format] = STUDY
 
     output_dir: str = Field("runs/study", min_length=1)
     """The folder for the tables, and for the runs under `runs/`."""
@@ -107,14 +108,11 @@ class Run:
         return Path(str(self.config.output_dir), "result.json")
 
     def result(self) -> dict[str, Any]:
-        result = read_json(self.result_path)
-        if result["version"] > RESULT_VERSION:
-            raise DiscretaError(f"{self.result_path}: a newer Discreta wrote this; upgrade")
-        return result
+        return STUDY_RESULT.read_json(self.result_path)
 
     def is_done(self) -> bool:
         wanted = self.final_fingerprint
-        return self.result_path.exists() and self.result().get("scored_on", wanted) == wanted
+        return self.result_path.exists() and self.result()["scored_on"] in (None, wanted)
 
 
 def run_study(study: Study) -> Path:
@@ -169,5 +167,5 @@ def _run(planned: Run) -> None:
         classifier = calibrated(replace(classifier, step=step), splits.calibration)
         last = evaluate_run(classifier, splits, run)
     validation = max(row.get(best_by(classifier.config), 0) for row in read_rows(run))
-    result = {"version": RESULT_VERSION, "validation": validation, "best": best, "last": last}
-    write_json(planned.result_path, {**result, "scored_on": planned.final_fingerprint})
+    result = {"validation": validation, "best": best, "last": last}
+    STUDY_RESULT.write_json(planned.result_path, {**result, "scored_on": planned.final_fingerprint})

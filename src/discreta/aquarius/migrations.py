@@ -1,0 +1,50 @@
+"""The formats that Aquarius stores, and how each earlier version becomes today's."""
+
+from discreta.data.config import BEFORE_VERSION_2
+from discreta.tensor_file import TensorFormat
+from discreta.versions import Format, added
+
+_CONFIG_1 = {
+    **BEFORE_VERSION_2,
+    "conversion.calibration": 128,
+    "conversion.max_mb": None,
+    "conversion.samples": None,
+    "diffusion.betas": [1e-4, 0.02],
+    "diffusion.clip": False,
+    "diffusion.largest_weight": 1,
+    "evaluation.feature_model": "facebook/dinov2-small",
+    "latents.grey": False,
+    "model.head_channels": 0,
+    "sampling.guidance_interval": [0, 999],
+    "sampling.solver": "ddim",
+    "teacher.goal": "steps",
+    "teacher.guidance_scale": None,
+    "teacher.path": None,
+    "teacher.steps": 8,
+    "text.encoder_mask": True,
+    "train.minutes": None,
+}
+"""What each later key meant in a config of version 1 that lacks it, or in a pipeline's settings."""
+
+REVISED_RECIPES = {
+    "coco": [
+        "diffusion.largest_weight",
+        "optimizer.name",
+        "sampling.solver",
+        "sampling.steps",
+        "train.accumulation",
+    ],
+    "fashion_mnist": ["model.channels"],
+    "folder": ["latents.vae"],
+}
+"""The keys that each recipe has changed since its release. A resume keeps its own values."""
+
+CONFIG = Format("config", [[added(_CONFIG_1)]])
+PACKED = TensorFormat(
+    "discreta.aquarius",
+    [
+        [],  # it may hold other models than the UNet
+        [],  # its config and its pipeline's settings are of version 2
+    ],
+)
+CONVERSION = Format("discreta.conversion")

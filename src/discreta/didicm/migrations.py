@@ -1,0 +1,42 @@
+"""The formats that DiDiCM stores, and how each earlier version becomes today's."""
+
+from discreta.data.config import BEFORE_VERSION_2
+from discreta.tensor_file import TensorFormat
+from discreta.versions import Format, added
+
+_CONFIG_1 = {
+    **BEFORE_VERSION_2,
+    "calibration.per_class": False,
+    "data.cache_dir": None,
+    "data.crop_rule": "box",
+    "data.interpolation": "bicubic",
+    "diffusion.min_time": 1e-3,
+    "diffusion.sigma_max": 7.0,
+    "diffusion.wrong_labels": None,
+    "model.frozen": False,
+    "model.init_from": None,
+    "train.balance": False,
+    "train.minutes": None,
+    "train.sync_batch_norm": True,
+}
+"""What each later key meant in a config of version 1 that lacks it."""
+
+REVISED_RECIPES = {
+    "finetune": ["model.conditioning"],
+    "imagenet_strong": ["diffusion.min_time", "model.label_smoothing"],
+    "imagenet_weak": ["diffusion.min_time"],
+}
+"""The keys that each recipe has changed since its release. A resume keeps its own values."""
+
+CONFIG = Format("config", [[added(_CONFIG_1)]])
+CLASSIFIER = TensorFormat(
+    "discreta.classifier",
+    [
+        [added({"shares": None, "novelty_threshold": None, "architecture": None})],
+        [],  # its config is of version 2
+    ],
+)
+FEATURES = TensorFormat("discreta.features")
+AUDIT = Format("discreta.audit")
+STUDY = Format("study")
+STUDY_RESULT = Format("discreta.result", [[added({"scored_on": None})]])
