@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from discreta.console import warn
-from discreta.data.accounting import paths_of, unused_files
+from discreta.data.accounting import unused_files
 from discreta.data.captioned import Captioned
+from discreta.data.config import DataSection
 from discreta.data.folders import Folder, expand
 from discreta.data.images import FileImages
 from discreta.data.labelled import Labelled, plain_label
@@ -29,6 +30,8 @@ from discreta.data.targets import CAPTIONS, LABELS
 from discreta.errors import DiscretaError, first_few
 from discreta.files import PathLike, existing
 
+_DEFAULTS = DataSection()
+
 
 @dataclass(frozen=True)
 class DataSet:
@@ -45,7 +48,7 @@ class DataSet:
         return all(isinstance(split, Labelled) for split in self.splits.values())
 
 
-def read_labelled(path: PathLike) -> DataSet:
+def read_labelled(path: PathLike, config: DataSection = _DEFAULTS) -> DataSet:
     """Read images and their labels. Each split lists its own classes."""
     root = existing(path).resolve()
     folder, survey = _home(root), Survey(LABELS, LABEL_READERS, cache(read_table))
@@ -54,7 +57,7 @@ def read_labelled(path: PathLike) -> DataSet:
     return _data_set(root, folder, reading, survey)
 
 
-def read_captioned(path: PathLike) -> DataSet:
+def read_captioned(path: PathLike, config: DataSection = _DEFAULTS) -> DataSet:
     """Read images and their captions or, if they have none, their labels."""
     root = existing(path).resolve()
     folder, survey = _home(root), Survey(CAPTIONS, CAPTION_READERS, cache(read_table))
@@ -70,7 +73,7 @@ def read_captioned(path: PathLike) -> DataSet:
     return data
 
 
-def read_pictures(path: PathLike) -> DataSet:
+def read_pictures(path: PathLike, config: DataSection = _DEFAULTS) -> DataSet:
     """Read images for a model that takes no text, each with the empty caption.
 
     Data with captions or labels keeps its splits. Any other folder is all for training.
@@ -133,7 +136,6 @@ def _data_set(root: Path, folder: Folder, reading: Reading, survey: Survey) -> D
     if survey.target is LABELS:
         splits = _with_one_spelling(splits, root)
     unused = unused_files(folder, reading, survey) if root.is_dir() else []
-    _warn_of_shared_images(splits, root)
     return DataSet(root, reading.layout, splits, [*unused, *reading.dropped])
 
 
@@ -147,13 +149,3 @@ def _with_one_spelling(splits: dict[str, Labelled], root: Path) -> dict[str, Lab
         warn(f"{root}: labels that differ in letter case alone are kept apart: {first_few(alike)}")
     names = {name: plain for plain, found in spellings.items() if len(found) > 1 for name in found}
     return {key: split.renamed(names) for key, split in splits.items()}
-
-
-def _warn_of_shared_images(splits: dict[str, Any], root: Path) -> None:
-    for name in splits.keys() - {"train"} if "train" in splits else ():
-        held_out = set(paths_of(splits[name].images))
-        if shared := [path for path in paths_of(splits["train"].images) if path in held_out]:
-            warn(
-                f"{root}: {len(shared):,} images are in both the train and the {name} split, so "
-                f"its figures will flatter the model: {first_few(shared, 3)}"
-            )

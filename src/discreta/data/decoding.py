@@ -2,7 +2,6 @@
 
 import io
 import os
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
+from discreta.data import tiff
 from discreta.data.depth import PixelRange, to_bytes, usual_range, warn_if_misfit
 from discreta.errors import DiscretaError, first_line
 from discreta.files import PathLike
@@ -20,7 +20,7 @@ BACKGROUND = "white"  # what shows through transparency
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
-_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_WITHOUT_CODECS = ("raw", "packbits", "tiff_deflate", "tiff_adobe_deflate", "lzma")
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -45,43 +45,81 @@ class Held(NamedTuple):
 Encoded = PathLike | Held
 
 
-def read_image(source: Encoded, pixel_range: PixelRange | None = None) -> Image.Image:
-    """Return the picture. `pixel_range` is black and white in one of more than 8 bits."""
+class Decoding(NamedTuple):
+    """The keys `data.page` and `data.legacy_pixels`."""
+
+    page: int | None = None
+    is_legacy: bool = False
+
+
+DEFAULT_DECODING = Decoding()
+
+
+class _Header(NamedTuple):
+    image: Image.Image | None
+    """None for a TIFF whose kind of samples Pillow lacks."""
+    directory: int = 0
+    """Where the chosen page is among all the images in a TIFF."""
+
+
+def read_image(
+    source: Encoded,
+    pixel_range: PixelRange | None = None,
+    decoding: Decoding = DEFAULT_DECODING,
+    at_least: int | None = None,
+) -> Image.Image:
+    """Return the picture. `pixel_range` is black and white in one of more than 8 bits.
+
+    With `at_least`, a JPEG is decoded faster at a smaller size, with no side below that.
+    """
     with _opened(source) as file:
-        return _as_shown(_decoded(file, every_bit=pixel_range is not None), pixel_range)
+        header = _identified(file, decoding)
+        if at_least and header.image:
+            header.image.draft(None, (at_least, at_least))
+        if pixel_range is None and decoding.is_legacy:
+            return _as_shown(_decoded(file, header), None)
+        return _as_shown(_with_every_bit(file, header, decoding), pixel_range)
 
 
-def deep_values(source: Encoded) -> np.ndarray | None:
+def deep_values(source: Encoded, decoding: Decoding = DEFAULT_DECODING) -> np.ndarray | None:
     """Return the values of an image of more than 8 bits. Another is not decoded."""
     with _opened(source) as file:
-        header = _identified(file)
-        if header and not _is_deep_grey(header) and not _is_deep_colour(header):
+        header = _identified(file, decoding)
+        if header.image and not _is_deep_grey(header.image) and not _is_deep_colour(header.image):
             return None
-        values = _decoded(file, every_bit=True)
+        values = _with_every_bit(file, header, decoding)
         return values if isinstance(values, np.ndarray) else None
 
 
-def upright_size(source: Encoded) -> tuple[int, int]:
+def upright_size(source: Encoded, decoding: Decoding = DEFAULT_DECODING) -> tuple[int, int]:
     """Return the (width, height) that `read_image` gives, mostly from the header alone."""
     with _opened(source) as file:
-        header = _identified(file)
-        if header and header.format == "JPEG":  # elsewhere the orientation may follow the pixels
-            return (header.height, header.width) if _orientation(header) > 4 else header.size
-        picture = _decoded(file)
+        header = _identified(file, decoding)
+        image = header.image
+        if image and image.format == "JPEG":  # elsewhere the orientation may follow the pixels
+            return (image.height, image.width) if _orientation(image) > 4 else image.size
+        picture = _decoded(file, header)
         return picture.size if isinstance(picture, Image.Image) else picture.shape[1::-1]
 
 
-def check_image(source: Encoded) -> None:
+def check_header(source: Encoded, decoding: Decoding = DEFAULT_DECODING) -> None:
+    with _opened(source) as file:
+        _identified(file, decoding)
+
+
+def check_image(source: Encoded, decoding: Decoding = DEFAULT_DECODING) -> None:
     """Raise for an empty, truncated or oversized file, without decoding one that ends well."""
     with _opened(source) as file:
-        header = _identified(file)
-        ending = _ENDINGS.get(str(header and header.format))
+        header = _identified(file, decoding)
+        ending = _ENDINGS.get(str(header.image and header.image.format))
         file.seek(max(0, file.seek(0, os.SEEK_END) - 8))
         if ending is None or not file.read().endswith(ending):
-            _decoded(file)
+            _decoded(file, header)
 
 
-def to_image(source: Any, pixel_range: PixelRange | None = None) -> Image.Image:
+def to_image(
+    source: Any, pixel_range: PixelRange | None = None, decoding: Decoding = DEFAULT_DECODING
+) -> Image.Image:
     """Return a path, a file's bytes, an open file, a PIL image, an array or a tensor in RGB.
 
     An array is [H, W], [H, W, C] or [C, H, W]. Without a `pixel_range`, it holds integers, or
@@ -93,10 +131,11 @@ def to_image(source: Any, pixel_range: PixelRange | None = None) -> Image.Image:
         source = Held("the given bytes", bytes(source))
     if isinstance(source, str | os.PathLike | Held):
         with _opened(source) as file:
-            picture = _decoded(file, every_bit=True)
+            picture = _with_every_bit(file, _identified(file, decoding), decoding)
             if isinstance(picture, np.ndarray):
                 warn_if_misfit(str(source), picture, pixel_range)
-                picture = picture if pixel_range else _decoded(file)  # as `read_image` gives it
+                if pixel_range is None and decoding.is_legacy:  # as `read_image` gives it
+                    picture = _decoded(file, _identified(file, decoding))
             return _as_shown(picture, pixel_range)
     is_picture = isinstance(source, Image.Image)
     picture = _upright(source) if is_picture else _from_array(source, pixel_range)
@@ -145,15 +184,36 @@ def _opened(source: Encoded) -> Iterator[IO[bytes]]:
         ) from None
     except Image.UnidentifiedImageError as error:
         raise DiscretaError(f"{source}: {error}") from None
+    except tiff.PageError as error:
+        raise tiff.PageError(f"{source}: {error}") from None
     except MemoryError:
-        raise
+        raise DiscretaError(
+            f"{source}: not enough memory to decode it; scale it down, or free some memory"
+        ) from None
     except Exception as error:  # each decoder has its own kinds of error for a damaged file
         cause = getattr(error, "strerror", None) or first_line(error)
         raise DiscretaError(f"{source}: cannot read the image: {cause}") from None
 
 
-def _identified(file: IO[bytes]) -> Image.Image | None:
-    """Read the header. Return None for a TIFF whose kind of samples Pillow lacks.
+def _identified(file: IO[bytes], decoding: Decoding) -> _Header:
+    """Read the header, and in a TIFF that of the chosen page."""
+    image = _in_pillow(file)
+    is_stack = image is None or (image.format == "TIFF" and getattr(image, "is_animated", False))
+    directory = 0
+    if is_stack and not (decoding.is_legacy and decoding.page is None):
+        directory = tiff.directory_of(file, decoding.page)
+    if image and directory:
+        try:
+            image.seek(directory)
+        except SyntaxError:
+            image = None
+    if image:
+        _refuse_too_many(image.width * image.height)
+    return _Header(image, directory)
+
+
+def _in_pillow(file: IO[bytes]) -> Image.Image | None:
+    """Open the file. Return None for a TIFF whose kind of samples Pillow lacks.
 
     `Image.open` would warn of sizes that we accept, and would need HEIF registered. Either
     cure would change Pillow for the whole process.
@@ -170,10 +230,8 @@ def _identified(file: IO[bytes]) -> Image.Image | None:
     for opener in openers:
         with suppress(SyntaxError):
             file.seek(0)
-            image = opener(file, "")
-            _refuse_too_many(image.width * image.height)
-            return image
-    if start.startswith(_TIFF_STARTS):
+            return opener(file, "")
+    if start.startswith(tiff.STARTS):
         return None
     raise Image.UnidentifiedImageError("not an image, or a damaged one" if start else "empty file")
 
@@ -183,42 +241,62 @@ def _refuse_too_many(pixels: int) -> None:
         raise Image.DecompressionBombError
 
 
-def _decoded(file: IO[bytes], every_bit: bool = False) -> Image.Image | np.ndarray:
+def _decoded(file: IO[bytes], header: _Header) -> Image.Image | np.ndarray:
     """Return the upright picture, or the values of one that has more than 8 bits.
 
-    Of 16-bit colour, Pillow keeps the upper 8 bits. That serves unless `every_bit` is asked for.
+    Of 16-bit colour, Pillow keeps only the upper 8 bits.
     """
-    image = _identified(file)
-    if image is None:
-        return _tiff_values(file)
-    if every_bit and _is_deep_colour(image):
-        with suppress(ValueError):  # a compression that tifffile leaves to another package
-            return _tiff_values(file)
+    return _upright(header.image) if header.image else _tiff_values(file, header.directory)
+
+
+def _with_every_bit(
+    file: IO[bytes], header: _Header, decoding: Decoding
+) -> Image.Image | np.ndarray:
+    image = header.image
+    if image is None or not _is_deep_colour(image):
+        return _decoded(file, header)
+    if image.format == "PNG":
+        return _upright(image) if decoding.is_legacy else _png_values(file, image)
+    if decoding.is_legacy and image.info["compression"] not in _WITHOUT_CODECS:
         return np.asarray(_upright(image), np.uint16) * 257
-    return _upright(image)
+    return _tiff_values(file, header.directory)
 
 
 def _is_deep_grey(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
 
 
-def _is_deep_colour(image: Image.Image) -> bool:
-    bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, ())
-    return image.mode in ("RGB", "RGBA") and 16 in bits
+def _is_deep_colour(image: Any) -> bool:
+    if image.mode not in ("RGB", "RGBA", "LA"):
+        return False
+    if image.format == "PNG":
+        return ";16" in image.tile[0].args
+    return 16 in getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, ())
 
 
-def _tiff_values(file: IO[bytes]) -> np.ndarray:
-    import tifffile
+def _png_values(file: IO[bytes], image: Image.Image) -> np.ndarray:
+    import imagecodecs
 
+    orientation = _orientation(image)
     file.seek(0)
-    with tifffile.TiffFile(file, name="the file") as tiff:
-        page = tiff.pages.first
+    return _upright_values(imagecodecs.png_decode(file.read()), orientation)
+
+
+def _tiff_values(file: IO[bytes], directory: int) -> np.ndarray:
+    with tiff.opened(file) as stack:
+        page = stack.pages[directory].aspage()
         _refuse_too_many(page.size // min(4, page.samplesperpixel))
         if page.axes not in ("YX", "YXS", "SYX") or page.samplesperpixel not in (1, 3, 4):
             raise ValueError(f"its shape {page.shape} is not that of a grey or colour picture")
-        values, turn = page.asarray(), _TURNS.get(page.tags.valueof(ExifTags.Base.Orientation))
-    values = np.moveaxis(values, 0, 2) if page.axes == "SYX" else values
-    if turn is None:
+        values = page.asarray()
+        orientation = page.tags.valueof(ExifTags.Base.Orientation)
+    return _upright_values(np.moveaxis(values, 0, 2) if page.axes == "SYX" else values, orientation)
+
+
+def _upright_values(values: np.ndarray, orientation: int) -> np.ndarray:
+    if values.ndim == 3 and values.shape[2] == 2:  # grey and opacity
+        values = values[..., [0, 0, 0, 1]]
+    if (turn := _TURNS.get(orientation)) is None:
         return values
     planes = (Image.fromarray(p) for p in np.moveaxis(np.atleast_3d(values), 2, 0).astype("f4"))
     turned = np.dstack([np.asarray(plane.transpose(turn)) for plane in planes]).astype(values.dtype)
@@ -237,15 +315,6 @@ def _orientation(image: Image.Image) -> int:
     with suppress(Exception):  # a malformed block raises errors of many kinds
         if (found := image.getexif().get(ExifTags.Base.Orientation, 0)) in range(1, 9):
             return int(found)
-    # Pillow gives up at the first broken entry, and the orientation may follow it.
-    block = image.info.get("exif", b"").removeprefix(b"Exif\0\0")
-    order = "<" if block.startswith(b"II") else ">"
-    with suppress(struct.error):
-        (start,) = struct.unpack_from(f"{order}I", block, 4)
-        for entry in range(*struct.unpack_from(f"{order}H", block, start)):
-            tag, _, _, value = struct.unpack_from(f"{order}HHIH", block, start + 2 + 12 * entry)
-            if tag == ExifTags.Base.Orientation and value in _TURNS:
-                return value
     return 1
 
 
