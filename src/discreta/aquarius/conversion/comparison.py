@@ -11,7 +11,7 @@ from PIL import Image
 from discreta.aquarius.config import Config
 from discreta.aquarius.evaluation.report import write_results
 from discreta.aquarius.evaluation.scoring import generate
-from discreta.aquarius.pipeline import AquariusPipeline
+from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 from discreta.aquarius.storage.model_file import find_model_file
 from discreta.devices import fastest_dtype, resolve_device
 from discreta.report import Part, new_figure, plotting, to_png, write_png

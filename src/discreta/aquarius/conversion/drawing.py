@@ -8,7 +8,7 @@ import numpy as np
 
 from discreta.aquarius.config import Config
 from discreta.aquarius.evaluation.scoring import generate
-from discreta.aquarius.pipeline import AquariusPipeline
+from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 from discreta.console import progress
 from discreta.files import replacing, write_text
 from discreta.training.world import World

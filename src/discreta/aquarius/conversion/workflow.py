@@ -18,7 +18,7 @@ from discreta.aquarius.conversion.rounding import round_teacher, spare_bytes
 from discreta.aquarius.data.splits import make_splits
 from discreta.aquarius.evaluation.scoring import grid_prompts
 from discreta.aquarius.migrations import CONVERSION
-from discreta.aquarius.pipeline import AquariusPipeline
+from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 from discreta.aquarius.run.plan import make_plan
 from discreta.aquarius.run.workflow import cached_batches, fit
 from discreta.aquarius.storage.components import read_settings
