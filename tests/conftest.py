@@ -1,5 +1,6 @@
 import signal
 
+import huggingface_hub.constants
 import pytest
 import torch
 from support import aquarius_config, didicm_config, write_captioned, write_classes
@@ -10,6 +11,15 @@ from discreta.cli import main
 def pytest_configure():
     """A shell's background job ignores Ctrl-C, and so would the processes that it starts."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Keep what runs remember out of the user's cache. The hub's models stay where they are."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 def pytest_collection_modifyitems(items):

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 from discreta import __version__
 from discreta.errors import DiscretaError, StoppedError
+from discreta.files import check_apart
 from discreta.startup import import_quickly
 from discreta.streams import lasting_streams
 
@@ -33,10 +35,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     if extra:
         setattr(arguments, listed[0], [*getattr(arguments, listed[0]), *extra])
+    if "paths" in arguments:
+        arguments.overrides = [word for word in arguments.paths if _is_data_key(word)]
+        arguments.paths = [word for word in arguments.paths if not _is_data_key(word)]
     for variable, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(variable, value)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
+        _check_output(arguments)
         if argv is None:  # the process is the command's own
             import_quickly(arguments.module, getattr(arguments, "unneeded", ()))
         commands = importlib.import_module(arguments.module)
@@ -46,8 +52,23 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.exit(128 + stop.signal_number, f"{stop}\n")
     except DiscretaError as error:
         parser.exit(2, f"error: {error}\n")
+    except OSError as error:  # a full disk or a missing right, met by a library that we call
+        where = f"{error.filename}: " if error.filename else ""
+        parser.exit(2, f"error: {where}{error.strerror or error}\n")
     except KeyboardInterrupt:
         parser.exit(130, "interrupted\n")
+
+
+def _check_output(arguments: argparse.Namespace) -> None:
+    """Hold every command to the rule that its output never replaces its input."""
+    if out := getattr(arguments, "out", None):
+        inputs = [getattr(arguments, name, None) for name in ("run", "file", "source")]
+        is_run = arguments.command in ("convert", "distill")
+        check_apart(_path(str(out)), filter(None, inputs), is_run)
+
+
+def _is_data_key(word: str) -> bool:
+    return bool(re.match(r"data\.\w+=", word)) and not Path(word).exists()
 
 
 def build_parser() -> Parser:
@@ -73,6 +94,7 @@ def _commands(models: Any, model: str, summary: str) -> Callable[[str, str], Par
     inspect = add("inspect", "show how train would read the data, and what it would leave out")
     inspect.add_argument("path", metavar="PATH", help="a folder, a table or a shard")
     inspect.add_argument("--json", action="store_true", help="print one JSON object")
+    _reading_arguments(inspect)
     inspect.set_defaults(module="discreta.inspection")  # a model's package would import torch
 
     return add
@@ -85,6 +107,7 @@ def _add_didicm(add: Callable[[str, str], Parser]) -> None:
     evaluate.add_argument("--data", metavar="PATH", help="use every labelled image under PATH")
     evaluate.add_argument("--out", type=_path, metavar="DIR", help="the folder for the report")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    _reading_arguments(evaluate)
 
     predict = _run_arguments(add("predict", "classes and probabilities for files or folders"))
     predict.add_argument("paths", nargs="+", metavar="PATH", help="images, or folders of them")
@@ -147,6 +170,7 @@ def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
     evaluate.add_argument("--clip-model", metavar="NAME", help="a hub name or a folder")
     evaluate.add_argument("--out", type=_path, metavar="DIR", help="the folder for the report")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    _reading_arguments(evaluate)
 
     for parser in (sample, evaluate):
         parser.add_argument("--seed", type=_seed, default=0, metavar="N", help="(0)")
@@ -215,6 +239,12 @@ def _config_arguments(parser: Parser, required: bool = False) -> None:
         "--config", required=required, metavar="F", help="a YAML file, or the name of a recipe"
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="as in train.steps=100")
+
+
+def _reading_arguments(parser: Parser) -> None:
+    parser.add_argument(
+        "overrides", nargs="*", metavar="data.KEY=VALUE", help="how to read, as in data.page=0"
+    )
 
 
 def _run_arguments(parser: Parser) -> Parser:

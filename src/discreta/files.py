@@ -1,6 +1,11 @@
-"""Reading users' text, and writing files so that a crash leaves the old one or the new one."""
+"""Reading users' text, and the only ways in which Discreta writes or deletes a lasting file.
+
+They share one rule: nothing is replaced or deleted that Discreta did not write. A crash leaves
+the old file or the new one.
+"""
 
 import csv
+import filecmp
 import glob
 import io
 import json
@@ -15,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from discreta.errors import DiscretaError, first_few
+from discreta.ownership import LEDGER, is_ours, record
 
 PathLike = str | os.PathLike[str]
 _ABANDONED_SECONDS = 3600
@@ -47,18 +53,50 @@ def writable_folder(path: PathLike) -> Path:
 
 
 def unused_folder(path: PathLike) -> Path:
+    """Return the folder, if it is new, empty, or holds only what a killed command left hidden."""
     folder = writable_folder(path)
-    if folder.exists() and any(folder.iterdir()):
+    if folder.exists() and not all(map(_is_litter, folder.iterdir())):
         raise DiscretaError(f"{path} exists already; choose a new or empty folder")
     return folder
+
+
+def _is_litter(path: Path) -> bool:
+    return path.name in (LEDGER, ".lock", ".DS_Store") or path.match(".*.partial")
+
+
+def may_replace(path: Path) -> bool:
+    return not os.path.lexists(path) or is_ours(path)
+
+
+def check_replaceable(*paths: Path) -> None:
+    """Raise unless each path is free, or holds what Discreta wrote. Call it before long work."""
+    refuse_to_replace([path for path in paths if not may_replace(path)])
+
+
+def check_apart(out: Path, inputs: Iterable[PathLike], is_run: bool) -> None:
+    """Raise if a command's output, a file or the folder of a run, would replace its input."""
+    target = out.resolve()
+    for given in inputs:
+        source = Path(given).expanduser().resolve()
+        if is_run:
+            overlaps = source.exists() and target in (source, *source.parents)
+        else:  # the top of a run holds none of its weights
+            is_inside = source in target.parents and not target.with_name("run.json").exists()
+            holds_weights = is_inside and target.suffix == ".safetensors"
+            overlaps = target.is_file() and (target == source or holds_weights)
+        if overlaps:
+            raise DiscretaError(
+                f"{out}: writing there would replace the input {given}. "
+                "Nothing was changed; choose another --out"
+            )
 
 
 def refuse_to_replace(files: Sequence[Path]) -> None:
     """Raise if there are any `files`, which are a user's own and have names that we would write."""
     if files:
         raise DiscretaError(
-            f"{first_few(files)}: not written by Discreta, and would be overwritten. "
-            "Nothing was changed; choose another folder"
+            f"{first_few(files)}: not written by Discreta, or edited since, and would be "
+            "overwritten. Move that away, or choose another place for the output"
         )
 
 
@@ -73,41 +111,106 @@ def read_text(path: PathLike) -> str:
     try:
         # Unbuffered, because a data set may have a caption file for each of its images.
         with io.FileIO(path) as file:
-            text = file.readall().decode("utf-8-sig")
-    except UnicodeDecodeError:
-        text = None
+            return as_text(file.readall(), path)
     except OSError as error:
         raise DiscretaError(f"{path}: {error.strerror}") from error
+
+
+def as_text(content: bytes, source: object) -> str:
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = None
     if text is None or "\0" in text:
-        raise DiscretaError(f"{path}: this is not UTF-8 text; save it as UTF-8")
+        raise DiscretaError(f"{source}: this is not UTF-8 text; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> Any:
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, source: object) -> Any:
     try:
-        return json.loads(read_text(path))
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise DiscretaError(f"{path}: not valid JSON: {error}") from error
+        raise DiscretaError(f"{source}: not valid JSON: {error}") from error
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, reserved: bool = False) -> Iterator[Path]:
     """Yield a scratch path, which becomes `path` once it is complete and on disk.
 
-    Each writer has a folder of its own, so several may write one path, and the last one wins.
+    Several may write one path, and the last one wins. A `reserved` name can only be Discreta's,
+    whatever the file holds: that of a run's log, or a hash in a cache.
     """
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    with _scratch_for(path) as scratch:
+        written = scratch / path.name
+        yield written
+        if not reserved:
+            if not may_replace(path) and path.is_file() and filecmp.cmp(written, path, False):
+                return
+            check_replaceable(path)
+            record(written, path)
+        _move(written, path)
+
+
+def write_new(names: Iterable[Path], content: bytes) -> Path:
+    """Write under the first of `names` that is free, though others take names too; return it."""
+    for path in names:
+        if os.path.lexists(path):
+            continue
+        with _scratch_for(path) as scratch, suppress(FileExistsError):
+            (written := scratch / path.name).write_bytes(content)
+            _sync(written)
+            path.touch(exist_ok=False)
+            _move(written, path)
+            return path
+    raise DiscretaError("no name is free for the output; choose another folder")
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """Yield a scratch folder, whose contents move into the unused `folder` once all are there."""
+    with _scratch_for(unused_folder(folder) / "contents") as scratch:
+        yield scratch
+        unused_folder(folder)
+        for item in scratch.iterdir():
+            _move(item, folder / item.name)
+    for leftover in folder.glob(".contents.*.partial"):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def remove(path: Path) -> None:
+    """Delete what Discreta wrote at or under `path`, and the folders that this leaves empty."""
+    if path.is_dir() and not path.is_symlink():
+        for item in list(path.iterdir()):
+            remove(item)
+        if all(map(_is_litter, path.iterdir())):
+            shutil.rmtree(path)
+    elif is_ours(path):
+        path.unlink()
+
+
+@contextmanager
+def _scratch_for(path: Path) -> Iterator[Path]:
+    """Yield a hidden folder beside `path`, which is this writer's own."""
+    scratch = path.with_name(f".{path.name[:200]}.{uuid.uuid4().hex[:8]}.partial")
     try:
         _clear_abandoned(path)
         scratch.mkdir(parents=True)
-        yield scratch / path.name
-        _sync(scratch / path.name)
-        (scratch / path.name).replace(path)
-        _sync(path.parent)
+        yield scratch
     except OSError as error:
-        raise DiscretaError(f"{path}: cannot write: {error.strerror or error}") from error
+        shown = path.parent if path.name == "contents" else path
+        raise DiscretaError(f"{shown}: cannot write: {error.strerror or error}") from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _move(written: Path, path: Path) -> None:
+    _sync(written)
+    written.replace(path)
+    _sync(path.parent)
 
 
 def _clear_abandoned(path: Path) -> None:
@@ -127,8 +230,8 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
+def write_text(path: Path, text: str, reserved: bool = False) -> None:
+    with replacing(path, reserved) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 

@@ -49,15 +49,16 @@ class Format:
         return document
 
     def read_json(self, path: Path) -> Stored:
-        """Return the object in a JSON file, up to date and without its `version`."""
+        """Return the object in a JSON file, up to date and without `format` and `version`."""
         stored = read_json(path)
         if not isinstance(stored, dict) or "version" not in stored:
             raise DamagedFileError(f"{path}: not a {self.name} file")
         version = stored.pop("version")
+        stored.pop("format", None)
         return self.upgraded(stored, version, path)
 
     def write_json(self, path: Path, document: Mapping[str, Any]) -> None:
-        write_json(path, {"version": self.version, **document})
+        write_json(path, {"format": self.name, "version": self.version, **document})
 
 
 def added(meanings: Mapping[str, Any]) -> Migration:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from discreta.console import warn
 from discreta.errors import DamagedFileError, DiscretaError
+from discreta.files import remove
 from discreta.tensor_file import TensorFormat
 
 CHECKPOINT = TensorFormat("discreta.checkpoint")
@@ -69,7 +70,7 @@ class Checkpoints:
             with suppress(DiscretaError):
                 kept.add(CHECKPOINT.peek(self.path(step)).get("best_step", step))
         for step in set(steps) - kept:
-            self.path(step).unlink()
+            remove(self.path(step))
         for leftover in self.folder.glob(".step-*.partial"):
             shutil.rmtree(leftover)
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 from discreta.console import note
 from discreta.errors import DiscretaError
-from discreta.files import PathLike, existing, nearest_existing
+from discreta.files import PathLike, check_replaceable, existing, nearest_existing, writable_folder
 from discreta.training.run_folder import enclosing_run
 
 
@@ -38,15 +38,13 @@ def splits_as_trained(make: Callable[[], S], fingerprint: str | None, path: str 
 
 def report_folder(model: PathLike, out: Path | None, usual: bool, pictures: Sequence[str]) -> Path:
     """Return where an evaluation writes. One with other settings spares the run's own report."""
-    from discreta.report import check_report_folder  # matplotlib takes a second
-
     path, run = existing(model), enclosing_run(model)
     home = run or (path if path.is_dir() else path.parent)
     folder = out or (home / "report" if usual else home / "report" / "other")
     if not out and not os.access(nearest_existing(folder), os.W_OK):
         return Path(tempfile.mkdtemp(prefix="discreta-report-"))  # the model is someone else's
-    if out or not run:
-        check_report_folder(folder, pictures)
+    names = ["report.html", "metrics.json", *pictures]
+    check_replaceable(*(writable_folder(folder) / name for name in names))
     return folder
 
 

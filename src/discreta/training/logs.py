@@ -30,7 +30,7 @@ class Log:
         self.path = run / NAME
         self._board = _summary_writer(run / "tensorboard", step) if tensorboard else None
         self.rows = [row for row in read_rows(run) if row["step"] <= step]
-        write_text(self.path, "".join(json.dumps(row) + "\n" for row in self.rows))
+        write_text(self.path, "".join(json.dumps(row) + "\n" for row in self.rows), reserved=True)
 
     def append(self, row: Row) -> None:
         try:
