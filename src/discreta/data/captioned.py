@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from discreta.data.carving import Split
+from discreta.data.content import joined_fingerprint
 from discreta.data.images import DatasetImages
 from discreta.data.labelled import Labelled
 from discreta.errors import DiscretaError, first_few
@@ -21,7 +22,8 @@ class Captioned(Split):
     @classmethod
     def from_labels(cls, data: Labelled, template: str) -> Self:
         captions = [(caption_for(name, template),) for name in data.classes]
-        return cls(data.images, data.rows, [captions[label] for label in data.labels])
+        each = [captions[label] for label in data.labels]
+        return cls(data.images, data.rows, each, group_of_row=data.group_of_row)
 
     @classmethod
     def from_dataset(cls, dataset: Any) -> Self:
@@ -32,15 +34,21 @@ class Captioned(Split):
             raise DiscretaError(f"{len(missing):,} items have no caption: {first_few(missing)}")
         return cls(images, np.arange(len(images)), captions)
 
+    def target(self, index: int) -> str:
+        return self.captions[index][0]
+
     def subset(self, selection: np.ndarray) -> Self:
         indices = np.arange(len(self))[selection]
         return replace(self, rows=self.rows[indices], captions=[self.captions[i] for i in indices])
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for row, captions in zip(self.rows, self.captions, strict=True):
-            digest.update(self.images.identity(int(row)) + ascii(captions).encode())
-        return digest.hexdigest()[:16]
+        by_name = hashlib.sha256()
+        by_content = hashlib.sha256(self.digests.tobytes())
+        for row, captions in zip(self.rows.tolist(), self.captions, strict=True):
+            text = ascii(captions).encode()
+            by_name.update(self.images.identity(row) + text)
+            by_content.update(text)
+        return joined_fingerprint(by_name.hexdigest(), by_content.hexdigest())
 
 
 def caption_for(class_name: str, template: str) -> str:

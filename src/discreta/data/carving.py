@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
 import numpy as np
 
-from discreta.data.images import Images, readable
+from discreta.data.content import content_of
+from discreta.data.images import Images
 from discreta.randomness import Stream
 
 
@@ -17,34 +18,55 @@ class Split(ABC):
 
     images: Images
     rows: np.ndarray
+    group_of_row: np.ndarray | None = field(default=None, kw_only=True)
+    """For each image of the collection, a number that only its copies share, if they are known."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
     def strata(self) -> np.ndarray:
-        """The number of each image's group. Every group is divided in the same proportion."""
+        """The number of each image's stratum. Each is divided in the same proportion."""
         return np.zeros(len(self), dtype=np.int32)
+
+    @property
+    def groups(self) -> np.ndarray:
+        """A number for each image, which only its copies in this split share."""
+        return np.arange(len(self)) if self.group_of_row is None else self.group_of_row[self.rows]
+
+    @property
+    def digests(self) -> np.ndarray:
+        """A 64-bit digest of each image's content."""
+        return content_of(self.images).digests[self.rows]
+
+    @abstractmethod
+    def target(self, index: int) -> str:
+        """Return what is said of an image: its label, or its first caption."""
 
     @abstractmethod
     def subset(self, selection: np.ndarray) -> Self:
         """Return the images that a mask or an array of indices selects."""
 
     def checked(self, skip_damaged: bool) -> Self:
-        return self.subset(readable(self.images, self.rows, skip_damaged))
+        return self.subset(content_of(self.images).readable(self.rows, skip_damaged))
 
     def divide(self, share: float, seed: Sequence[int], at_least: int = 0) -> tuple[Self, Self]:
-        """Return a stratified `share` of the images, and the rest.
+        """Return a stratified `share` of the images, and the rest. Copies stay together.
 
-        Every stratum leaves an image in the rest and, if it has them to spare, gives `at_least`.
+        An image and its copies count as one, in the stratum of the first of them. Every stratum
+        leaves one in the rest and, if it has them to spare, gives `at_least`.
         """
-        shuffled = np.random.default_rng(seed).permutation(np.arange(len(self), dtype=np.int32))
-        by_stratum = shuffled[np.argsort(self.strata[shuffled], kind="stable")]
-        counts = np.bincount(self.strata)
+        _, first, group = np.unique(self.groups, return_index=True, return_inverse=True)
+        originals = np.sort(first)
+        strata = self.strata[originals]
+        shuffled = np.random.default_rng(seed).permutation(np.arange(len(strata), dtype=np.int32))
+        by_stratum = originals[shuffled[np.argsort(strata[shuffled], kind="stable")]]
+        counts = np.bincount(strata)
         taken = np.minimum(np.maximum(np.rint(counts * share), at_least), counts - 1)
         chosen = np.zeros(len(self), dtype=bool)
         for start, count in zip(np.cumsum(counts) - counts, taken.clip(0).astype(int), strict=True):
             chosen[by_stratum[start : start + count]] = True
+        chosen = chosen[first[group]]
         return self.subset(chosen), self.subset(~chosen)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from discreta.data.carving import Split
+from discreta.data.content import joined_fingerprint
 from discreta.data.images import DatasetImages, Images
 from discreta.errors import DiscretaError, first_few
 
@@ -53,6 +54,9 @@ class Labelled(Split):
     def strata(self) -> np.ndarray:
         return self.labels
 
+    def target(self, index: int) -> str:
+        return self.classes[self.labels[index]]
+
     def load(self, index: int) -> Image.Image:
         return self.images.load(int(self.rows[index]))
 
@@ -80,9 +84,11 @@ class Labelled(Split):
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr(self.classes).encode())
         digest.update(self.labels.astype("<i8").data)
-        for row in self.rows:
-            digest.update(self.images.identity(int(row)))
-        return digest.hexdigest()[:16]
+        by_name = digest.copy()
+        for row in self.rows.tolist():
+            by_name.update(self.images.identity(row))
+        digest.update(self.digests.tobytes())
+        return joined_fingerprint(by_name.hexdigest(), digest.hexdigest())
 
 
 def plain_label(name: str) -> str:
