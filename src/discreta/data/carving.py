@@ -67,6 +67,10 @@ class Split(ABC):
         for start, count in zip(np.cumsum(counts) - counts, taken.clip(0).astype(int), strict=True):
             chosen[by_stratum[start : start + count]] = True
         chosen = chosen[first[group]]
+        # Copies under other labels may have taken all of a stratum with them.
+        strata, examples = np.unique(self.strata, return_index=True)
+        emptied = examples[~np.isin(strata, self.strata[~chosen])]
+        chosen &= ~np.isin(group, group[emptied])
         return self.subset(chosen), self.subset(~chosen)
 
 

@@ -20,6 +20,7 @@ from discreta.data.holdings import holdings, is_image_path
 from discreta.data.images import DatasetImages, FileImages, Images, scan
 from discreta.data.likeness import SKETCH_BYTES, SKETCHED_FROM, sketch
 from discreta.data.remembering import Memory
+from discreta.data.tiff import PageError
 from discreta.errors import DiscretaError
 
 _ROWS_A_FILE = 2**15  # of the cache; an interruption loses no more
@@ -133,7 +134,9 @@ def _read_file(images: FileImages, row: int) -> _Reading:
         if not isinstance(source := images.encoded(row), Held):
             source = Held(str(source), Path(source).read_bytes())
         content = source.content
-        picture = read_image(source, images.pixel_range)
+        picture = read_image(source, images.pixel_range, images.decoding, SKETCHED_FROM)
+    except PageError:
+        raise
     except OSError as error:
         return _Reading(0, None, f"{images.path(row)}: cannot read the image: {error.strerror}")
     except DiscretaError as error:

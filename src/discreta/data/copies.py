@@ -142,7 +142,9 @@ class _Pool:
         digest = hashlib.sha256(self.digests.tobytes() + self._is_comparable.tobytes())
         for split in self._splits:
             targets = "\0".join(map(split.target, range(len(split))))
-            digest.update(ascii((split.images.pixel_range, targets)).encode())
+            digest.update(
+                ascii((split.images.pixel_range, split.images.decoding, targets)).encode()
+            )
         return digest.digest()
 
     def groups(self) -> np.ndarray:

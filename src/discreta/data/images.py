@@ -12,7 +12,14 @@ import numpy as np
 from PIL import Image
 
 from discreta.console import progress
-from discreta.data.decoding import Encoded, read_image, to_image, upright_size
+from discreta.data.decoding import (
+    DEFAULT_DECODING,
+    Decoding,
+    Encoded,
+    read_image,
+    to_image,
+    upright_size,
+)
 from discreta.data.depth import PixelRange
 from discreta.errors import DiscretaError
 from discreta.files import PathLike
@@ -26,6 +33,7 @@ _FILE_NAMES = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
 class Images(Protocol):
     pixel_range: PixelRange | None = None
     """Black and white in the images of more than 8 bits. Without it, their usual range."""
+    decoding: Decoding = DEFAULT_DECODING
 
     def __len__(self) -> int: ...
 
@@ -81,16 +89,16 @@ class FileImages(Images):
         return self.path(index)
 
     def load(self, index: int) -> Image.Image:
-        return read_image(self.encoded(index), self.pixel_range)
+        return read_image(self.encoded(index), self.pixel_range, self.decoding)
 
     def preview(self, index: int, at_least: int) -> Image.Image:
-        return read_image(self.encoded(index), self.pixel_range)
+        return read_image(self.encoded(index), self.pixel_range, self.decoding, at_least)
 
     def name(self, index: int) -> str:
         return self.path(index)
 
     def size(self, index: int) -> tuple[int, int]:
-        return upright_size(self.encoded(index))
+        return upright_size(self.encoded(index), self.decoding)
 
     def identity(self, index: int) -> bytes:
         return b"%s %d" % (self._relative(index), self.status(index).st_size)
@@ -99,6 +107,8 @@ class FileImages(Images):
         status = self.status(index)
         facts = self._relative(index), status.st_size, status.st_mtime_ns, status.st_ctime_ns
         stamp = b"%s %d %d %d" % facts
+        if self.decoding != DEFAULT_DECODING:
+            stamp += b" %r %r" % self.decoding
         return stamp + b" %r %r" % self.pixel_range if self.pixel_range else stamp
 
     def file(self, index: int) -> str:
@@ -124,6 +134,9 @@ class ArrayImages(Images):
     def load(self, index: int) -> Image.Image:
         return Image.fromarray(self.pixels[index]).convert("RGB")
 
+    def size(self, index: int) -> tuple[int, int]:
+        return self.pixels.shape[2], self.pixels.shape[1]
+
     def stamp(self, index: int) -> bytes:
         return self.pixels[index].tobytes()
 
@@ -142,7 +155,7 @@ class DatasetImages(Images):
         return len(self.dataset)
 
     def load(self, index: int) -> Image.Image:
-        return to_image(self.dataset[int(index)][0], self.pixel_range)
+        return to_image(self.dataset[int(index)][0], self.pixel_range, self.decoding)
 
     def preview(self, index: int, at_least: int) -> Image.Image:
         with borrowed_generators():  # a random transform then draws the same each time

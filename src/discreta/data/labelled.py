@@ -1,8 +1,6 @@
 """Images with one label each."""
 
 import hashlib
-import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -13,6 +11,7 @@ from PIL import Image
 from discreta.data.carving import Split
 from discreta.data.content import joined_fingerprint
 from discreta.data.images import DatasetImages, Images
+from discreta.data.spellings import matching, plain_label  # noqa: F401
 from discreta.errors import DiscretaError, first_few
 
 
@@ -72,9 +71,7 @@ class Labelled(Split):
 
     def matched_to(self, classes: list[str], what: str) -> Self:
         """Return these images with their labels matched by name to `classes`."""
-        plain = {plain_label(name): i for i, name in enumerate(classes)}
-        index = {name: plain[key] for name in self.classes if (key := plain_label(name)) in plain}
-        index |= {name: i for i, name in enumerate(classes)}
+        index = matching(self.classes, classes)
         used = [self.classes[label] for label in np.unique(self.labels)]
         if unknown := [repr(name) for name in used if name not in index]:
             raise DiscretaError(f"{what} has classes that training lacks: {first_few(unknown)}")
@@ -89,9 +86,3 @@ class Labelled(Split):
             by_name.update(self.images.identity(row))
         digest.update(self.digests.tobytes())
         return joined_fingerprint(by_name.hexdigest(), digest.hexdigest())
-
-
-def plain_label(name: str) -> str:
-    """Return what the spellings of a label share that differ in white space or Unicode form."""
-    visible = re.sub("[\u200b\ufeff]", "", name)
-    return " ".join(unicodedata.normalize("NFC", visible).split())

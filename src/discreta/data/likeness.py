@@ -48,15 +48,6 @@ def folded(sketches: np.ndarray) -> np.ndarray:
     return np.concatenate([np.minimum(left, right), np.maximum(left, right)], axis=1)
 
 
-def centred(sketches: np.ndarray) -> np.ndarray:
-    """Return the sketches [N, 288] less their mean brightness and grey. A flat one becomes 0."""
-    luma = sketches[:, : _LUMA_SIDE**2].astype(np.float32)
-    values = np.hstack(
-        [luma - luma.mean(axis=1, keepdims=True), sketches[:, _LUMA_SIDE**2 :] - 128.0]
-    )
-    return values * (luma.std(axis=1, keepdims=True) > _FLAT_TOLERANCE)
-
-
 def sketches_agree(first: np.ndarray, second: np.ndarray, mirrored: bool = False) -> np.ndarray:
     """Return which pairs of sketches [N, 288] are near enough to be of one image."""
     a = first.astype(np.float32)

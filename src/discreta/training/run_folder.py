@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import discreta
 from discreta.config import flatten
 from discreta.console import note
+from discreta.data.content import same_data
 from discreta.errors import DiscretaError, first_few
 from discreta.files import PathLike, existing, writable_folder, write_text
 from discreta.training.checkpoints import Checkpoints
@@ -22,6 +23,10 @@ from discreta.versions import Format, added
 RECORD = "run.json"
 RUN = Format("discreta.run", [[added({"counts": {}, "budget": None})]])
 _LIBRARIES = {"torch", "torchvision", "timm", "diffusers", "transformers", "numpy", "pillow"}
+_CHANGED_PARTS = {
+    "network": "the network has other layers, settings or code",
+    "source": "the model that this run started from, or learns from, has changed",
+}
 
 C = TypeVar("C", bound=RunConfig)
 
@@ -116,7 +121,7 @@ def holds_another_run(config: RunConfig, identity: Mapping[str, Any]) -> bool:
     places: Any = {"output_dir": True, "device": True, "data": {"path"}}
     had = config.upgraded(record["config"])
     return bool(
-        _differences(record["identity"], _whole_identity(config, identity))
+        _conflicts(record["identity"], _whole_identity(config, identity))
         or _differences(had, config.model_dump(mode="json", exclude=places))
     )
 
@@ -165,11 +170,9 @@ def _check_resume(
             raise DiscretaError(f"{run}: it holds a model, but no checkpoint to resume. {advice}")
         return
     changes = _differences(config.upgraded(record["config"]), config.model_dump(mode="json"))
-    if conflicts := _differences(record["identity"], identity):
+    if conflicts := _conflicts(record["identity"], identity):
         if "data.fingerprint" in conflicts:
             conflicts["data.fingerprint"] = _change_of_data(record["counts"], counts)
-        for part in (key for key in conflicts if key.startswith("encoders.")):
-            conflicts[part] = f"the {part.partition('.')[2].replace('_', ' ')} has other files"
         found = "".join(f"\n  {line}" for line in (conflicts | changes).values())
         raise DiscretaError(
             f"{run}: cannot resume with another model or data set:{found}\n{advice}"
@@ -191,10 +194,27 @@ def _change_of_data(before: Mapping[str, int], now: Mapping[str, int]) -> str:
     counts = {name: (before.get(name, 0), now.get(name, 0)) for name in {**before, **now}}
     changed = [f"{name} went from {a:,} to {b:,}" for name, (a, b) in counts.items() if a != b]
     if not changed:
-        return (
-            "the data is as large as before, but has other file names, labels, captions or splits"
-        )
+        return "the data is as large as before, but has other pixels, labels, captions or splits"
     return f"the data has changed: {first_few(changed, 8)}"
+
+
+def _conflicts(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+    """Describe how two identities differ, with words in place of digests."""
+    conflicts = _differences(old, new)
+    if "data.fingerprint" in conflicts:
+        before, now = (dict(flatten(both))["data.fingerprint"] for both in (old, new))
+        if same_data(before, now):
+            del conflicts["data.fingerprint"]
+    described = {}
+    for key, text in conflicts.items():
+        part, _, name = key.partition(".")
+        if part in _CHANGED_PARTS:
+            described[part] = _CHANGED_PARTS[part]
+        elif part == "encoders":
+            described[key] = f"the {name.replace('_', ' ')} has other files"
+        else:
+            described[key] = text
+    return described
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:

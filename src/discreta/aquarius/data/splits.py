@@ -9,6 +9,8 @@ import numpy as np
 from discreta.aquarius.config import Config, DataSection
 from discreta.data.captioned import Captioned
 from discreta.data.carving import S, carve
+from discreta.data.content import content_of
+from discreta.data.copies import Copies, without_leaks
 from discreta.data.dataset import read_captioned, read_pictures, trainable
 from discreta.data.digits import tinted_digits
 from discreta.data.labelled import Labelled
@@ -29,6 +31,8 @@ class Splits:
     """The test split, or else the validation split."""
     labelled: tuple[Labelled, Labelled] | None
     """With labels: the real images that fit the judge, and those of `final`, which test it."""
+    copies: Copies | None = None
+    """None if they were not looked for."""
 
     def fingerprint(self) -> str:
         return f"{self.train.fingerprint()}-{self.validation.fingerprint()}"
@@ -50,17 +54,22 @@ def make_splits(
     config: Config, given: Mapping[str, Captioned] | None = None, pixel_range: Setting = None
 ) -> Splits:
     """Return the splits of `given`, or of the config's data, by default in its pixel range."""
-    path, skip = config.data.path, config.data.skip_damaged
+    data, path = config.data, config.data.path
     read = read_captioned if config.text.encoder else read_pictures
-    found: Mapping[str, Any] = given or (announced(read(path)) if path else tinted_digits())
-    found = {name: split.checked(skip) for name, split in found.items()}
+    found: Mapping[str, Any] = given or (announced(read(path, data)) if path else tinted_digits())
+    found = in_range(found, pixel_range or data.pixel_range)
+    for split in found.values():
+        content_of(split.images, data.cache_dir)
+    found = {name: split.checked(data.skip_damaged) for name, split in found.items()}
     found = trainable(found, path or "the data", is_classifier=False)
-    found = in_range(found, pixel_range or config.data.pixel_range)
+    copies = None
+    if data.find_copies and (given or path):  # the digits have none
+        found, copies = without_leaks(found, data.cache_dir)
     if isinstance(found["train"], Labelled):
-        return _from_labels(_with_validation(found, config.seed, 1), config.data)
+        return replace(_from_labels(_with_validation(found, config.seed, 1), data), copies=copies)
     found = _with_validation(found, config.seed, 2)
     name = "test" if "test" in found else "validation"
-    return Splits(found["train"], found["validation"], name, found[name], None)
+    return Splits(found["train"], found["validation"], name, found[name], None, copies)
 
 
 def _with_validation(given: Mapping[str, S], seed: int, at_least: int) -> dict[str, S]:

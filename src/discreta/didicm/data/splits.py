@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from discreta.data.carving import carve
+from discreta.data.content import content_of
+from discreta.data.copies import Copies, without_leaks
 from discreta.data.dataset import read_labelled, trainable
 from discreta.data.digits import digits
 from discreta.data.labelled import Labelled
@@ -28,6 +30,8 @@ class Splits:
     """Fits the temperature and the prediction sets, and nothing else. It may be empty."""
     test: Labelled | None
     """Gives the final figures, and nothing else."""
+    copies: Copies | None = None
+    """None if they were not looked for."""
 
     @property
     def final_name(self) -> str:
@@ -42,7 +46,8 @@ class Splits:
     @property
     def parts(self) -> dict[str, Labelled]:
         """The splits that hold images, by name."""
-        return {name: split for name, split in vars(self).items() if split}
+        names = ("train", "validation", "calibration", "test")
+        return {name: split for name in names if (split := getattr(self, name))}
 
     def fingerprint(self) -> str:
         return "-".join(s.fingerprint() for s in (self.train, self.validation, self.calibration))
@@ -57,10 +62,16 @@ def make_splits(
 ) -> Splits:
     """Return the splits of `given`, or of the config's data, by default in its pixel range."""
     data, source = config.data, config.data.path or "the data"
-    found = dict(given or (announced(read_labelled(data.path)) if data.path else digits()))
+    found = dict(given or (announced(read_labelled(data.path, data)) if data.path else digits()))
+    found = in_range(found, pixel_range or data.pixel_range)
+    for split in found.values():
+        content_of(split.images, data.cache_dir)
     if data.skip_damaged:
         found = {name: split.checked(skip_damaged=True) for name, split in found.items()}
-    found = in_range(trainable(found, source, is_classifier=True), pixel_range or data.pixel_range)
+    found = trainable(found, source, is_classifier=True)
+    copies = None
+    if data.find_copies and (given or data.path):  # the digits have none
+        found, copies = without_leaks(found, data.cache_dir)
     train = found["train"]
     if data.ratio < 1:
         _, train = train.divide(1 - data.ratio, [config.seed, Stream.DATA_RATIO])
@@ -76,11 +87,11 @@ def make_splits(
     )
     if not found["validation"] and not frozen:
         raise DiscretaError(
-            f"{source}: with one image in each class, none is left to validate on; "
-            "add images or a val/ folder, or raise data.ratio"
+            f"{source}: with one image in each class, not counting copies, none is left to "
+            "validate on; add images or a val/ folder, or raise data.ratio"
         )
     train = _with_wrong_labels(found["train"], data.label_noise, config.seed)
-    return Splits(train, found["validation"], found["calibration"], found.get("test"))
+    return Splits(train, found["validation"], found["calibration"], found.get("test"), copies)
 
 
 def _with_wrong_labels(data: Labelled, share: float, seed: int) -> Labelled:
