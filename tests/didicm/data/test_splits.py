@@ -22,7 +22,8 @@ def test_carved_splits_are_disjoint_stratified_and_seeded(classes):
 
 def test_the_ratio_applies_first_and_empties_no_class(tmp_path):
     write_classes(tmp_path / "data", ["many"], 40)
-    splits = splits_of(write_classes(tmp_path / "data", ["one"], 1), {"data.ratio": 0.25})
+    write_classes(tmp_path / "data", ["many", "one"], 1)
+    splits = splits_of(tmp_path / "data", {"data.ratio": 0.25})
     assert len(splits.train) + len(splits.validation) + len(splits.calibration) == 11
     assert set(splits.train.labels) == {0, 1}
 
