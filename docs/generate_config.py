@@ -3,7 +3,9 @@
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
 
 from discreta import aquarius, didicm
 from discreta.config import keys_of
@@ -26,12 +28,30 @@ clears the others from a recipe.
 """
 
 
-def table(title: str, fields: Iterable[tuple[str, Any]]) -> str:
-    rows = [f"## {title}\n", "| Key | Default | Meaning |", "|---|---|---|"]
+BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
+
+
+def allowed(field: FieldInfo) -> str:
+    """Return a key's choices, or else the bounds on its number."""
+    for kind in (field.annotation, *get_args(field.annotation)):
+        if get_origin(kind) is Literal:
+            return ", ".join(f"`{choice}`" for choice in get_args(kind))
+    return ", ".join(
+        f"{sign} {getattr(bound, name):,}"
+        for bound in field.metadata
+        for name, sign in BOUNDS.items()
+        if hasattr(bound, name)
+    )
+
+
+def table(title: str, fields: Iterable[tuple[str, FieldInfo]]) -> str:
+    rows = [f"## {title}\n", "| Key | Default | Values | Meaning |", "|---|---|---|---|"]
     for key, field in fields:
         default = field.get_default(call_default_factory=True, validated_data={})
         shown = "required" if field.is_required() else f"`{json.dumps(default)}`"
-        rows.append(f"| `{key}` | {shown} | {field.description} |")
+        if key == "version":
+            shown = "the newest"
+        rows.append(f"| `{key}` | {shown} | {allowed(field)} | {field.description} |")
     return "\n".join(rows) + "\n"
 
 

@@ -14,7 +14,7 @@ def test_an_exception_in_a_worker_leaves_no_process_for_the_exit_to_wait_on():
     left = set(multiprocessing.active_children()) - before
     for worker in left:
         worker.kill()
-    assert held.traceback
+    assert "KeyError: 1" in str(held.value)
     assert not left
 
 
