@@ -37,11 +37,12 @@ def picture(seed, size=(12, 12), channel=0):
 
 
 def write_classes(root, names, each=4):
-    """Write class folders, each of one colour."""
+    """Write class folders, each of one colour. A held-out folder has pictures of its own."""
+    held_out = [len(root.name)] if root.name in ("val", "valid", "validation", "test") else []
     for label, name in enumerate(names):
         (root / name).mkdir(parents=True, exist_ok=True)
         for i in range(each):
-            picture([label, i], channel=label).save(root / name / f"{i}.png")
+            picture([label, i, *held_out], channel=label).save(root / name / f"{i}.png")
     return root
 
 

@@ -20,7 +20,7 @@ def test_two_writers_of_one_file_both_succeed_and_the_last_one_wins():
 
 
 def test_what_a_killed_writer_left_long_ago_is_cleared():
-    (left := Path(".shard.partial")).mkdir()
+    (left := Path(".shard.0123abcd.partial")).mkdir()
     os.utime(left, (0, 0))
     write_text(Path("shard"), "")
     assert not left.exists()

@@ -6,7 +6,6 @@ the old file or the new one.
 
 import csv
 import filecmp
-import glob
 import io
 import json
 import os
@@ -16,6 +15,7 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from discreta.ownership import LEDGER, is_ours, record
 
 PathLike = str | os.PathLike[str]
 _ABANDONED_SECONDS = 3600
+_SCRATCH = f".*.{'[0-9a-f]' * 8}.partial"
 
 
 def existing(path: PathLike) -> Path:
@@ -61,7 +62,7 @@ def unused_folder(path: PathLike) -> Path:
 
 
 def _is_litter(path: Path) -> bool:
-    return path.name in (LEDGER, ".lock", ".DS_Store") or path.match(".*.partial")
+    return path.name in (LEDGER, ".lock", ".DS_Store") or path.match(_SCRATCH)
 
 
 def may_replace(path: Path) -> bool:
@@ -197,7 +198,7 @@ def _scratch_for(path: Path) -> Iterator[Path]:
     """Yield a hidden folder beside `path`, which is this writer's own."""
     scratch = path.with_name(f".{path.name[:200]}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        _clear_abandoned(path)
+        _clear_abandoned(path.parent.absolute())
         scratch.mkdir(parents=True)
         yield scratch
     except OSError as error:
@@ -213,9 +214,10 @@ def _move(written: Path, path: Path) -> None:
     _sync(path.parent)
 
 
-def _clear_abandoned(path: Path) -> None:
-    """Remove what killed writers of `path` left, once it is too old to be a living one's."""
-    for scratch in path.parent.glob(f".{glob.escape(path.name)}.*partial"):
+@cache  # once, for a folder may take a million files
+def _clear_abandoned(folder: Path) -> None:
+    """Remove what killed writers left, once it is too old to be a living one's."""
+    for scratch in folder.glob(_SCRATCH):
         with suppress(OSError):
             touched = max(item.stat().st_mtime for item in (scratch, *scratch.iterdir()))
             if time.time() - touched > _ABANDONED_SECONDS:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from discreta.console import note
+from discreta.data.content import same_data
 from discreta.errors import DiscretaError
 from discreta.files import PathLike, check_replaceable, existing, nearest_existing, writable_folder
 from discreta.training.run_folder import enclosing_run
@@ -28,7 +29,7 @@ def splits_as_trained(make: Callable[[], S], fingerprint: str | None, path: str 
     if fingerprint is None:
         raise DiscretaError("this model does not know where its data is; pass --data PATH")
     splits = make()
-    if splits.final_name != "test" and splits.fingerprint() != fingerprint:
+    if splits.final_name != "test" and not same_data(fingerprint, splits.fingerprint()):
         raise DiscretaError(
             f"{path} has changed since training, so its validation split "
             "could now hold training images; pass --data PATH"
