@@ -64,7 +64,7 @@ def inputs(tmp_path_factory, classes, didicm_run, aquarius_run):
     write_as_the_original(unet, "ternary", "b3", folder / "original.safetensors")
     weights = {}
     authors_style_run(
-        weights, torch.zeros(1, 3, 8, 8), torch.tensor([0]), torch.ones(1), [2] * 4, 2
+        weights, torch.zeros(1, 3, 40, 40), torch.tensor([0]), torch.ones(1), [2] * 4, 2
     )
     torch.save(weights, folder / "authors.pth.tar")
     return folder
