@@ -1,19 +1,12 @@
-"""Each release in `commits.txt` writes its examples once, and the tests open them."""
+"""Each release in `commits.txt` writes what a test asks for, once, and today's code opens it."""
 
-import hashlib
-import os
-import shutil
-import subprocess
-import sys
-from importlib import metadata
 from pathlib import Path
 
 import pytest
-import torch
-from huggingface_hub import constants
-
-HERE = Path(__file__).resolve().parent
-COMMITS = [line.split()[0] for line in (HERE / "commits.txt").read_text().splitlines()]
+from release import example_data, example_models
+from release.cases import FIRST, RUNS, SECOND, STOP, run_in
+from release.releases import COMMITS, HERE, Release, use_hub
+from release.running import start
 
 
 def pytest_ignore_collect(config):
@@ -22,48 +15,78 @@ def pytest_ignore_collect(config):
     return None if any(path.resolve().is_relative_to(HERE) for path in asked) else True
 
 
-@pytest.fixture(autouse=True)
-def _offline(monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+def pytest_collection_modifyitems(items):
+    """Drop the tests of what a release did not have yet, which are marked `since(commit)`."""
+
+    def applies(item):
+        commit = getattr(item, "callspec", None) and item.callspec.params.get("release")
+        firsts = [FIRST, *(mark.args[0] for mark in item.iter_markers("since"))]
+        return not commit or COMMITS.index(commit) >= max(map(COMMITS.index, firsts))
+
+    items[:] = filter(applies, items)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "since(commit): the first release that a test applies to")
+
+
+@pytest.fixture(scope="session")
+def _maker():
+    maker = Release(SECOND)
+    yield maker
+    maker.close()
+
+
+@pytest.fixture(scope="session")
+def data(_maker):
+    """The folder of the data sets."""
+    return _maker.writes(example_data.write_data)
+
+
+@pytest.fixture(scope="session")
+def models(_maker):
+    """The folder of other people's models, whose `hub` stands in for the Hugging Face hub."""
+    return _maker.writes(example_models.write_models, _maker.code)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _offline(models, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        use_hub(models / "hub", patch.setenv, patch.setattr)
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session", params=COMMITS)
-def examples(request, tmp_path_factory):
-    """The folder of a release's examples, which tests may read, and must not change.
-
-    If `RELEASE_EXAMPLES` names a folder, they are kept there for the next time. They cannot be
-    moved, because a cache is named after the change times of its images.
-    """
-    kept = os.environ.get("RELEASE_EXAMPLES")
-    home = Path(request.config.invocation_params.dir, kept) if kept else None
-    root = (home or tmp_path_factory.mktemp("release")).resolve() / _name(request.param)
-    if not (root / "complete").exists():
-        shutil.rmtree(root, ignore_errors=True)
-        _write(request.param, root)
-        (root / "complete").touch()
-    return root
+def release(request, models):
+    release = Release(request.param, models / "hub")
+    yield release
+    release.close()
 
 
-def _name(commit):
-    """Name the examples after all that they depend on, so that stale ones are never used."""
-    scripts = [p.read_bytes() for p in sorted(HERE.glob("*.py")) if not p.name.startswith("test_")]
-    libraries = sorted({f"{d.name} {d.version}" for d in metadata.distributions()})
-    machine = (sys.version, torch.backends.cpu.get_cpu_capability(), torch.get_num_threads())
-    digest = hashlib.sha256(repr((scripts, libraries, machine)).encode()).hexdigest()
-    return f"{commit}-{digest[:12]}"
+@pytest.fixture(scope="session")
+def line_of(release, data, models):
+    """Return the words that start one of `RUNS`, in which `{name}` is another, finished run."""
+
+    class Places(dict):
+        def __missing__(self, name):
+            return run_in(release.writes(start, words(name), RUNS[name].ends_after))
+
+    def words(name):
+        places = Places(data=data, models=models)
+        return [word.format_map(places) for word in RUNS[name].line.split()]
+
+    return words
 
 
-def _write(commit, root):
-    (code := root / "code").mkdir(parents=True)
-    archive = subprocess.run(["git", "archive", commit], cwd=HERE.parents[1], capture_output=True)
-    if archive.returncode:
-        pytest.fail(f"{archive.stderr.decode()}Release {commit} needs a clone with its history.")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=code, check=True)
-    environment = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join([str(code / "src"), str(HERE.parent)]),
-        "HF_HUB_OFFLINE": "1",
-        "OMP_NUM_THREADS": str(torch.get_num_threads()),  # the order of sums depends on it
-    }
-    writer = [sys.executable, "-m", "release.write_examples", root]
-    subprocess.run(writer, cwd=root, env=environment, check=True)
+@pytest.fixture(scope="session")
+def stopped(release, line_of):
+    """Return the working folder in which the release left one of `RUNS` half finished."""
+    return lambda name: release.writes(start, line_of(name), STOP)
+
+
+@pytest.fixture(scope="session")
+def unbroken(release, line_of):
+    """Return the working folder in which the release took one of `RUNS` to its end."""
+    return lambda name: release.writes(start, line_of(name), RUNS[name].ends_after)

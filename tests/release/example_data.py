@@ -1,18 +1,54 @@
-"""The tiny data sets and the VAE that the examples are trained on."""
+"""The tiny data sets that the examples are trained on."""
 
 import json
 import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
-import torch
-from diffusers import AutoencoderKL
 from PIL import Image
 
 NAMES = ["ant", "Bee", "café", "10", "9"]  # any change to the sorting of classes reorders these
 
+SCRIPT = """
+import sys
 
-def write_data(root):
+import numpy as np
+import torch
+from discreta import didicm
+
+
+class Stripes(torch.utils.data.Dataset):
+    classes = ["top", "middle", "bottom"]
+
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, index):
+        pixels = np.random.default_rng(index).integers(200, size=(12, 20, 3), dtype=np.uint8)
+        pixels[4 * (index % 3) :][:4] += 50
+        return pixels, index % 3
+
+
+class Network(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pixels = torch.nn.Linear(3 * 16 * 16, 3)
+        self.label = torch.nn.Embedding(3, 3)
+
+    def forward(self, images, label, total_noise):
+        return self.pixels(images.flatten(1)).tanh() + self.label(label) * total_noise[:, None]
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    config = didicm.Config(device="cpu", data={"image_size": 16}, train={"steps": 3})
+    didicm.train(config, train_data=Stripes(), network=Network() if "network" in sys.argv else None)
+"""
+
+
+def write_data():
+    root = Path.cwd()
     _write_classes(root / "folders" / "train", each=50, seed=0)
     _write_classes(root / "folders" / "val", each=3, seed=1)
     _write_classes(root / "classes", each=4, seed=2)
@@ -20,7 +56,15 @@ def write_data(root):
     _write_idx(root / "idx")
     for layout in ("txt", "jsonl", "coco"):
         _write_captioned(root / layout, layout)
-    _write_vae(root / "vae")
+    _write_classes(root / "wide", each=4, seed=5, size=(16, 48))
+    _write_classes(root / "unequal", each=[60, 25, 12, 8, 6], seed=6)
+    _write_copies(root / "copies")
+    _write_spellings(root / "spellings")
+    _write_16_bits(root / "16-bit")
+    _write_messy(root / "messy")
+    _write_long_captions(root / "long")
+    (root / "prompts.txt").write_text("a red bus\na sleeping cat\n")
+    (root / "script.py").write_text(SCRIPT)
     _write_study(root / "study.yaml", root / "table")
 
 
@@ -35,10 +79,72 @@ def _save(pixels, path: Path):
     Image.fromarray(pixels).save(path)
 
 
-def _write_classes(root, each, seed):
-    for label, name in enumerate(NAMES):
-        for i in range(each):
-            _save(_pixels(label, seed, i), root / name / f"{i}.{'png' if i % 2 else 'jpg'}")
+def _write_classes(root, each, seed, size=(16, 16)):
+    for label, count in enumerate(np.broadcast_to(each, len(NAMES))):
+        for i in range(count):
+            name = f"{i}.{'png' if i % 2 else 'jpg'}"
+            _save(_pixels(label, seed, i, size=size), root / NAMES[label] / name)
+
+
+def _photo(label, *seed, size=(48, 48)):
+    """Return a smooth picture, which is still itself after resizing, in the tint of its class."""
+    coarse = np.random.default_rng([label, *seed]).integers(130, size=(6, 6, 3), dtype=np.uint8)
+    coarse[..., label] += 120
+    return np.asarray(Image.fromarray(coarse).resize(size))
+
+
+def _write_copies(root):
+    """Write each image as it is, mirrored and resized, and some again as test images."""
+    for label, name in enumerate(NAMES[:3]):
+        for i in range(6):
+            _save(_photo(label, i), root / "train" / name / f"{i}.png")
+            _save(_photo(label, i)[:, ::-1], root / "train" / name / f"{i}-mirrored.png")
+            _save(_photo(label, i, size=(32, 32)), root / "train" / name / f"{i}-small.jpg")
+        for i in (0, 6):
+            _save(_photo(label, i), root / "test" / name / f"{i}.png")
+
+
+def _write_messy(root):
+    """Write wide photos in unequal classes, with wrong labels, copies, and copies in `test`."""
+    for label, count in enumerate([30, 14, 8]):
+        folder = root / "train" / NAMES[label]
+        for i in range(count):
+            _save(_photo((label + (i % 7 == 6)) % 3, 7, i, size=(64, 32)), folder / f"{i}.png")
+        _save(_photo(label, 7, 1, size=(64, 32)), folder / "copy.jpg")
+        for i in (0, 50, 51):
+            _save(_photo(label, 7, i, size=(64, 32)), root / "test" / NAMES[label] / f"{i}.png")
+
+
+def _write_spellings(root):
+    labels = ["Cat", "cat", "1", "1.0", "dog"] * 4
+    for i in range(len(labels)):
+        _save(_pixels(i % 5, 8, i), root / f"{i}.png")
+    rows = [f"{i}.png,{label}" for i, label in enumerate(labels)]
+    (root / "labels.csv").write_text("\n".join(["file,label", *rows]))
+
+
+def _write_16_bits(root):
+    """Write colour PNGs of 16 bits with values of 12, which Pillow cannot write."""
+
+    def chunk(content):
+        length, check = len(content) - 4, zlib.crc32(content)
+        return struct.pack(">I", length) + content + struct.pack(">I", check)
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", 16, 16, 16, 2, 0, 0, 0)
+    for label, name in enumerate(NAMES[:3]):
+        (root / name).mkdir(parents=True)
+        for i in range(6):
+            values = (_pixels(label, 9, i).astype(int) * 16 + i).astype(">u2")
+            rows = b"IDAT" + zlib.compress(b"".join(b"\0" + row.tobytes() for row in values))
+            chunks = b"".join(map(chunk, (header, rows, b"IEND")))
+            (root / name / f"{i}.png").write_bytes(b"\x89PNG\r\n\x1a\n" + chunks)
+
+
+def _write_long_captions(root):
+    """Write captions of over 40 words that differ at the end alone."""
+    for i in range(12):
+        _save(_pixels(i % 5, 10, i), root / f"{i}.png")
+        (root / f"{i}.txt").write_text("a picture " * 20 + f"number {i}")
 
 
 def _write_table(root):
@@ -75,16 +181,6 @@ def _write_captioned(root, layout):
             {"image_id": i, "caption": t} for i, both in enumerate(captions.values()) for t in both
         ]
         (root / "captions.json").write_text(json.dumps({"images": images, "annotations": texts}))
-
-
-def _write_vae(folder):
-    torch.manual_seed(0)
-    AutoencoderKL(
-        down_block_types=["DownEncoderBlock2D"] * 3,
-        up_block_types=["UpDecoderBlock2D"] * 3,
-        block_out_channels=(8, 8, 8),
-        norm_num_groups=4,
-    ).save_pretrained(folder)
 
 
 def _write_study(path, data):

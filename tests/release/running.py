@@ -1,47 +1,70 @@
-"""Run a command in this process, count its optimizer steps, and stop it after some."""
+"""Run a command or a script in this process, count its training steps, and stop it after some."""
 
 import io
+import os
+import runpy
 import signal
+import sys
 from contextlib import chdir, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
-
-from discreta.cli import main
 
 
 @dataclass
 class Outcome:
-    status: int = 0
     out: str = ""
     error: str = ""
     steps: int = 0
 
 
-def attempt(*words, cwd=Path(), stop_after=None):
-    """Return what a command did. `stop_after` steps it gets SIGTERM, as from a job scheduler."""
-    outcome, out, error = Outcome(), io.StringIO(), io.StringIO()
+def command(*words, cwd=Path(), stop_after=None):
+    """Return what `discreta WORDS`, or a script, did. It must end well.
 
-    def count(*_):
-        outcome.steps += 1
-        if outcome.steps == stop_after:
-            signal.raise_signal(signal.SIGTERM)
+    `stop_after` steps it gets SIGTERM, as from a job scheduler.
+    """
+    outcome = Outcome()
+    out, error = io.StringIO(), io.StringIO()
+
+    def count(optimizer, *_):
+        if not isinstance(optimizer, torch.optim.LBFGS):  # which fits heads and temperatures
+            outcome.steps += 1
+            if outcome.steps == stop_after:
+                signal.raise_signal(signal.SIGTERM)
 
     cwd.mkdir(parents=True, exist_ok=True)
     hook = register_optimizer_step_post_hook(count)
     with hook, chdir(cwd), redirect_stdout(out), redirect_stderr(error):
-        try:
-            main([str(word) for word in words])
-        except SystemExit as exit_:
-            outcome.status = exit_.code
-    outcome.out, outcome.error = out.getvalue(), error.getvalue()
-    return outcome
-
-
-def command(*words, cwd=Path(), stop_after=None):
-    """Like `attempt`, for a command that must end well."""
-    outcome = attempt(*words, cwd=cwd, stop_after=stop_after)
+        status = _status([str(word) for word in words])
+    outcome.out = out.getvalue()
+    outcome.error = error.getvalue()
     expected = 128 + signal.SIGTERM if stop_after else 0
-    assert outcome.status == expected, f"discreta {' '.join(map(str, words))}\n{outcome.error}"
+    assert status == expected, f"discreta {' '.join(map(str, words))}\n{outcome.error}"
     return outcome
+
+
+def start(words, stop_after=None, cwd=Path()):
+    """Like `command`, with the user's cache in `cwd`, so that a copy of `cwd` has it too."""
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(cwd.resolve() / "cache")):
+        return command(*words, cwd=cwd, stop_after=stop_after)
+
+
+def _status(words):
+    from discreta.cli import main
+
+    try:
+        if words[0].endswith(".py"):
+            with mock.patch.object(sys, "argv", words):
+                runpy.run_path(words[0], run_name="__main__")
+        else:
+            main(words)
+    except SystemExit as exit_:
+        return exit_.code
+    except BaseException as error:
+        if not hasattr(error, "signal_number"):
+            raise
+        return 128 + error.signal_number
+    return 0
