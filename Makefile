@@ -12,7 +12,7 @@ test: .venv/installed  ## one process on each core, up to four
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 test-release: .venv/installed  ## what each release stored still opens, resumes and gives the same
-	$(BIN)/pytest -q tests/release
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/release
 
 test-browser: .venv/installed  ## the page of `serve`; needs chromium and chromium-driver
 	$(BIN)/pytest -q tests/browser
