@@ -3,6 +3,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -76,7 +77,24 @@ def test_a_backend_that_cannot_run_says_why_and_names_one_that_can():
         choose("int8", "ternary", torch.device("mps"), None)
     with pytest.raises(DiscretaError, match="not low-bit; use 'dense'"):
         choose("int4", "float", torch.device("cpu"), None)
-    assert choose("auto", "ternary", torch.device("cpu"), None).name in ("native", "int8", "unpack")
+
+
+@pytest.mark.parametrize("broken", range(4))
+def test_auto_takes_the_first_backend_whose_kernel_works_and_says_why(broken, monkeypatch):
+    def fail(*_):
+        raise OSError("Python.h: No such file")
+
+    order = ["native", "int8", "unpack", "dense"]
+    if any(BACKENDS[name].obstacle(torch.device("cpu"), torch.float32) for name in order):
+        pytest.skip("this machine lacks a backend")
+    for name in order[:broken]:
+        monkeypatch.setitem(BACKENDS, name, replace(BACKENDS[name], build=fail))
+    choice = choose("auto", "ternary", torch.device("cpu"), torch.float32)
+    assert choice.name == order[broken]
+    assert "Python.h" in choice.remark if broken else choice.remark is None
+    if broken == 3:
+        with pytest.raises(DiscretaError, match=r"Python's headers.*use 'dense'"):
+            choose("unpack", "ternary", torch.device("cpu"), None)
 
 
 def test_int8_goes_by_what_its_kernels_do_and_not_by_what_the_cpu_has():

@@ -4,6 +4,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from full_size import clip_text_parts
 from PIL import Image
 from support import TINY_DDPM, TINY_UNET, picture, seeded
 
@@ -65,3 +66,38 @@ def test_stable_diffusion_s_pipelines_draw_the_same(kind, channels, options):
         for unet in packed_and_stock(lambda: aquarius.build_unet("float", **config))
     )
     assert np.abs(packed - stock).mean() < 0.1 * stock.std()
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [("unpack", torch.bfloat16), ("unpack", torch.float32), ("auto", None)]
+)
+@pytest.mark.parametrize("kind", ["XL", "ControlNet"])
+def test_a_unet_in_another_type_than_the_rest_of_its_pipeline_draws(kind, backend, dtype):
+    config = {**TINY_UNET, "block_out_channels": (32,), "sample_size": 4}
+    parts = {"text_encoder": None, "tokenizer": None}
+    parts["vae"] = diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=4)
+    parts["scheduler"] = diffusers.EulerDiscreteScheduler(steps_offset=1)
+    options = {"prompt_embeds": torch.randn(1, 5, 32), "guidance_scale": 1}
+    if kind == "XL":
+        config |= {"addition_embed_type": "text_time", "addition_time_embed_dim": 4}
+        config |= {"projection_class_embeddings_input_dim": 32}
+        parts |= {"text_encoder_2": None, "tokenizer_2": None}
+        options["pooled_prompt_embeds"] = torch.randn(1, 8)
+    _, stock = packed_and_stock(lambda: aquarius.build_unet("float", **config))
+    if kind == "ControlNet":
+        parts["controlnet"] = diffusers.ControlNetModel.from_unet(
+            stock, conditioning_embedding_out_channels=(8,)
+        )
+        torch.nn.init.normal_(parts["controlnet"].controlnet_mid_block.weight, std=0.1)
+        parts |= {"safety_checker": None, "feature_extractor": None}
+        parts["requires_safety_checker"] = False
+        options["image"] = picture(0, (8, 8))
+    # The text encoder sets the type of the latents.
+    parts["text_encoder_2" if kind == "XL" else "text_encoder"] = clip_text_parts(8, 12)[0]
+    parts.get("text_encoder_2", parts["text_encoder"]).config.projection_dim = 8
+    pipeline = getattr(diffusers, f"StableDiffusion{kind}Pipeline")
+    found, expected = (
+        draw(pipeline(unet=unet, **parts), height=8, width=8, **options)
+        for unet in (aquarius.load_packed("unet", backend, dtype=dtype), stock)
+    )
+    assert np.abs(found - expected).mean() < 0.1 * expected.std()

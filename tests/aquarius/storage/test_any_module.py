@@ -88,7 +88,9 @@ def test_any_model_gives_the_trained_output_on_every_backend_and_saves_again_exa
         if (name, backend) == ("UNet2DModel", "native"):
             assert isinstance(loaded.mid_block.attentions[0], FusedAttention)
     before = output(loaded, arguments)
-    assert output(loaded.to(torch.bfloat16), arguments).dtype == torch.bfloat16
+    halved = output(loaded.to(torch.bfloat16), arguments)
+    assert halved.dtype == (torch.float32 if into is None else torch.bfloat16)
+    assert not torch.equal(halved.float(), before)
     assert torch.equal(output(pickle.loads(pickle.dumps(loaded)).float(), arguments), before)
     aquarius.save_packed(loaded, "again")
     first, second = (ModelFile.read(Path(path)).tensors for path in (FILE, "again"))

@@ -130,3 +130,50 @@ def test_a_lora_that_cannot_be_honoured_whole_is_refused_and_changes_nothing(fil
     with pytest.raises(DiscretaError, match=f"lora: .*{message}"):
         unet.load_lora_adapter("lora")
     assert torch.equal(output(unet), before)
+
+
+def stock(file):
+    packed = ModelFile.read(file)
+    unet = packed.blueprint.shell()
+    unet.load_state_dict(packed.dense_weights(), assign=True)
+    return unet.eval()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"lora_alpha": 32},
+        {"use_rslora": True, "rank_pattern": {"to_v": 2}, "alpha_pattern": {"attn2.to_q": 20}},
+    ],
+)
+def test_a_lora_from_peft_has_the_strength_that_it_was_trained_with(file, settings):
+    peft = pytest.importorskip("peft")
+    targets = ["to_q", "to_v", "conv1"]
+    config = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False, **settings)
+    trained = peft.get_peft_model(stock(file), config)
+    trained.save_pretrained("by_peft")
+    trained.base_model.model.save_lora_adapter("by_diffusers", weight_name="my style.safetensors")
+    unet = aquarius.load_packed(file, "unpack", dtype=torch.float32)
+    assert relative_error(output(unet), expected := output(trained)) > 0.1
+    for source in ("by_peft", "by_peft/adapter_model.safetensors", "by_diffusers"):
+        unet.load_lora_adapter(source)
+        assert relative_error(output(unet), expected) < 1e-4, source
+
+
+def test_a_lora_from_kohya_has_the_strength_that_diffusers_gives_it(file):
+    pytest.importorskip("peft")
+    tensors = {}
+    for key, factor in random_lora(file, "attentions").items():
+        layer, side = key.removesuffix(".weight").split(".lora_")
+        name = f"lora_{layer.replace('.', '_')}"
+        tensors[f"{name}.lora_{'down' if side == 'A' else 'up'}.weight"] = factor
+        tensors[f"{name}.alpha"] = torch.tensor(1.0 if "proj_in" in name else 3.0)
+    save_file(tensors, "sketch.safetensors")
+    loader, reference = diffusers.loaders.StableDiffusionLoraLoaderMixin, stock(file)
+    loader.load_lora_into_unet(*loader.lora_state_dict("sketch.safetensors"), reference)
+    unet = aquarius.load_packed(file, "dense", dtype=torch.float32)
+    unet.load_lora_adapter(".")
+    assert relative_error(output(unet), output(reference)) < 1e-4
+    save_file(tensors, "other.safetensors")
+    with pytest.raises(DiscretaError, match=r"other\.safetensors, sketch.*weight_name"):
+        unet.load_lora_adapter(".")

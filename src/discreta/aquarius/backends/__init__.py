@@ -5,6 +5,7 @@ It imports `lowbit` alone, and knows nothing of configs, runs or the terminal.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import nn
@@ -12,9 +13,9 @@ from torch import nn
 from discreta.aquarius.backends import dense, int4, int8, native, unpack
 from discreta.aquarius.backends.base import PackedLayer
 from discreta.aquarius.lowbit.layers import Layer
-from discreta.aquarius.lowbit.quantizer import Quantized
+from discreta.aquarius.lowbit.quantizer import Quantized, quantize
 from discreta.devices import PRECISIONS, fastest_dtype
-from discreta.errors import DiscretaError
+from discreta.errors import DiscretaError, first_line
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Backend:
     """Replaces whole blocks of a model whose layers are built, or of the VAE that goes with it."""
     unfuse: Callable[[nn.Module], None] | None = None
     """Puts the stock blocks back."""
+    advice: str = ""
+    """What to try if its kernel fails."""
 
 
 BACKENDS = {
@@ -36,8 +39,19 @@ BACKENDS = {
     # On the CPU as well, the int4 kernel is vectorised for bfloat16 alone.
     "int4": Backend(int4.obstacle, int4.build, torch.bfloat16),
     "int8": Backend(int8.obstacle, int8.build),
-    "native": Backend(native.obstacle, native.build, torch.float32, native.fuse, native.unfuse),
-    "unpack": Backend(unpack.obstacle, unpack.build),
+    "native": Backend(
+        native.obstacle,
+        native.build,
+        torch.float32,
+        native.fuse,
+        native.unfuse,
+        advice="install Discreta again on this machine",
+    ),
+    "unpack": Backend(
+        unpack.obstacle,
+        unpack.build,
+        advice="on CUDA, Triton needs Python's headers, such as Debian's python3-dev",
+    ),
 }
 _PREFERRED = ("native", "int8", "unpack", "dense")
 
@@ -69,10 +83,11 @@ def choose(
     def type_of(key: str) -> torch.dtype:
         return dtype or BACKENDS[key].dtype or usual or fastest_dtype(device)
 
+    @cache
     def obstacle(key: str) -> str | None:
         if mode == "float" and key != "dense":
             return "the model's weights are not low-bit"
-        return BACKENDS[key].obstacle(device, type_of(key))
+        return None if key == "dense" else _failure(BACKENDS[key], device, type_of(key))
 
     def drawback(key: str) -> str | None:
         return obstacle(key) or (native.drawback() if key == "native" else None)
@@ -86,3 +101,19 @@ def choose(
         )
     ideal = "dense" if mode == "float" else "native" if device.type == "cpu" else "unpack"
     return Choice(best, type_of(best), None if best == ideal else f"not {ideal}: {drawback(ideal)}")
+
+
+def _failure(backend: Backend, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Return why a backend cannot run. Only a trial shows that a kernel loads and builds."""
+    try:
+        obstacle = backend.obstacle(device, dtype)
+        if obstacle is None and device.type in ("cpu", "cuda"):  # elsewhere none has a kernel
+            weight = quantize(torch.ones(16, 128, device=device))
+            layer = backend.build(nn.Linear(128, 16, bias=False, device="meta"), weight, dtype)
+            layer.compute(torch.ones(1, 128, dtype=dtype, device=device))
+    except DiscretaError:
+        raise
+    except Exception as error:  # loaders and compilers raise errors of many families
+        advice = f"; {backend.advice}" if backend.advice else ""
+        return f"its kernel fails here ({first_line(error)}){advice}"
+    return obstacle

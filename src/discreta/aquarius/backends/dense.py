@@ -15,7 +15,7 @@ class DenseLayer(PackedLayer):
         super().__init__(layer)
         self.register_buffer("weight", channels_last(weight.dequantize(dtype)))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def compute(self, x: Tensor) -> Tensor:
         return self.product(x, self.weight)
 
 

@@ -25,6 +25,7 @@ class Int4Layer(PackedLayer):
     def __init__(self, layer: Layer, weight: Quantized, dtype: torch.dtype, group: int) -> None:
         super().__init__(layer)
         self.group = group
+        self.kernel_dtype = dtype
         codes = weight.codes.flatten(1)
         outputs, inputs = codes.shape
         padding = (0, 0, 0, -outputs % 16)
@@ -41,7 +42,7 @@ class Int4Layer(PackedLayer):
         self.register_buffer("codes", packed)
         self.register_buffer("scales_and_zeros", torch.stack([scales, scales * 0], 2).contiguous())
 
-    def forward(self, x: Tensor) -> Tensor:
+    def compute(self, x: Tensor) -> Tensor:
         if self.is_conv:
             return self._linear(self._patches(x)).permute(0, 3, 1, 2)
         return self._linear(x)

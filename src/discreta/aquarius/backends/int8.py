@@ -11,7 +11,8 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from discreta.aquarius.backends.base import PackedLayer, channels_last
+from discreta.aquarius.backends.base import PackedLayer, channels_last, output_side
+from discreta.aquarius.backends.operators import operator
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized
 
@@ -32,7 +33,9 @@ def _weight_levels() -> int:
         codes = torch.ones(shape, dtype=torch.int8)
         ones = Quantized(codes, torch.ones(shape[0], dtype=torch.float16), codes[0].numel())
         x = torch.ones((1, 64, 16, 16) if len(shape) == 4 else (64, 256), dtype=torch.float32)
-        if (Int8Layer(layer, ones, 127)(x) / codes[0].numel() - 1).abs().max() > 0.02:
+        if (
+            Int8Layer(layer, ones, 127, x.dtype).compute(x) / codes[0].numel() - 1
+        ).abs().max() > 0.02:
             return 63
     return 127
 
@@ -41,8 +44,9 @@ class Int8Layer(PackedLayer):
     scales: Tensor
     zero_points: Tensor
 
-    def __init__(self, layer: Layer, weight: Quantized, largest: int) -> None:
+    def __init__(self, layer: Layer, weight: Quantized, largest: int, dtype: torch.dtype) -> None:
         super().__init__(layer)
+        self.kernel_dtype = dtype
         rows = weight.dequantize().flatten(1)
         scales = torch.maximum(rows.amax(1), -rows.amin(1)).clamp_min(1e-12) / largest
         levels = rows.div_(scales[:, None]).round_().to(torch.int8).view(self.shape)
@@ -55,15 +59,54 @@ class Int8Layer(PackedLayer):
         else:
             self.packed = torch.ops.onednn.qlinear_prepack(levels, None)
 
-    def forward(self, x: Tensor) -> Tensor:
-        activations = _to_uint8(channels_last(x) if self.is_conv else x.contiguous())
+    def compute(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.float()
-        operands = (*activations, self.packed, self.scales, self.zero_points, bias)
-        output: tuple[object, ...] = (1.0, 0, x.dtype, "none", [], "")
-        if self.is_conv:
-            geometry = (self.stride, self.padding, self.dilation, 1)
-            return torch.ops.onednn.qconv_pointwise(*operands, *geometry, *output)
-        return torch.ops.onednn.qlinear_pointwise(*operands, *output)
+        operands = (self.packed, self.scales, self.zero_points, bias)
+        if not self.is_conv:
+            return _int8_linear(x, *operands)
+        geometry = (list(self.kernel_size), self.stride, self.padding, self.dilation)
+        return _int8_conv(x, *operands, *geometry)
+
+
+def _empty_rows(x: Tensor, packed: Tensor, scales: Tensor, *_: object) -> Tensor:
+    return x.new_empty(*x.shape[:-1], len(scales))
+
+
+@operator(_empty_rows)
+def _int8_linear(
+    x: Tensor, packed: Tensor, scales: Tensor, zero_points: Tensor, bias: Tensor | None
+) -> Tensor:
+    operands = (*_to_uint8(x.contiguous()), packed, scales, zero_points, bias)
+    return torch.ops.onednn.qlinear_pointwise(*operands, 1.0, 0, x.dtype, "none", [], "")
+
+
+def _empty_images(
+    x: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    zero_points: Tensor,
+    bias: object,
+    *geometry: list[int],
+) -> Tensor:
+    sides = map(output_side, x.shape[2:], *geometry)
+    return x.new_empty(x.shape[0], *sides, len(scales)).permute(0, 3, 1, 2)
+
+
+@operator(_empty_images)
+def _int8_conv(
+    x: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    zero_points: Tensor,
+    bias: Tensor | None,
+    kernel: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+) -> Tensor:
+    operands = (*_to_uint8(channels_last(x)), packed, scales, zero_points, bias)
+    output: tuple[object, ...] = (1.0, 0, x.dtype, "none", [], "")
+    return torch.ops.onednn.qconv_pointwise(*operands, stride, padding, dilation, 1, *output)
 
 
 def _to_uint8(x: Tensor) -> tuple[Tensor, float, int]:
@@ -97,4 +140,4 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def build(layer: Layer, weight: Quantized, dtype: torch.dtype) -> PackedLayer:
-    return Int8Layer(layer, weight, _weight_levels())
+    return Int8Layer(layer, weight, _weight_levels(), dtype)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from discreta.aquarius.backends.base import PackedLayer
+from discreta.aquarius.backends.operators import operator
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized, as_groups, from_groups
 
@@ -43,22 +44,44 @@ class UnpackLayer(PackedLayer):
 
     def expand(self, dtype: torch.dtype) -> Tensor:
         """Return the dense weight, which is valid until the next layer is expanded."""
+        if torch.compiler.is_compiling():  # a compiled graph owns the memory of its values
+            groups = _unpack_groups(self.words, self.scales, self.shifts, self.group_size, dtype)
+            return from_groups(groups, self.shape)
         groups = _buffer(len(self.words) * self.group_size, dtype, self.words.device)
         groups = groups.view(-1, self.group_size)
-        scales = self.scales.to(dtype).float() / 64
-        for start in range(0, len(groups), _CHUNK_GROUPS):
-            part = slice(start, start + _CHUNK_GROUPS)
-            codes = (self.words[part] * self.shifts).bitwise_and_(_TOP_TWO_BITS)
-            codes = codes.view(torch.int8).flatten(1)[:, : self.group_size]
-            groups[part].copy_(codes).mul_(scales[part])
+        _expand_into(groups, self.words, self.scales, self.shifts)
         return from_groups(groups, self.shape)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def compute(self, x: Tensor) -> Tensor:
         weight = self.expand(x.dtype)
         if self.is_conv and self.shape[2:].numel() > 1:
             # For channels-last input torch would transpose the weight, which is the larger.
             return self.product(x.contiguous(), weight)
         return self.product(x, weight)
+
+
+def _expand_into(groups: Tensor, words: Tensor, scales: Tensor, shifts: Tensor) -> None:
+    scales = scales.to(groups.dtype).float() / 64
+    for start in range(0, len(groups), _CHUNK_GROUPS):
+        part = slice(start, start + _CHUNK_GROUPS)
+        codes = (words[part] * shifts).bitwise_and_(_TOP_TWO_BITS)
+        codes = codes.view(torch.int8).flatten(1)[:, : groups.shape[1]]
+        groups[part].copy_(codes).mul_(scales[part])
+
+
+def _empty_groups(
+    words: Tensor, scales: Tensor, shifts: Tensor, group_size: int, dtype: torch.dtype
+) -> Tensor:
+    return words.new_empty(len(words), group_size, dtype=dtype)
+
+
+@operator(_empty_groups)
+def _unpack_groups(
+    words: Tensor, scales: Tensor, shifts: Tensor, group_size: int, dtype: torch.dtype
+) -> Tensor:
+    groups = _empty_groups(words, scales, shifts, group_size, dtype)
+    _expand_into(groups, words, scales, shifts)
+    return groups
 
 
 def _buffer(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:

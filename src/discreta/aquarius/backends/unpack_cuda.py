@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from discreta.aquarius.backends.base import PackedLayer
+from discreta.aquarius.backends.operators import operator
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized, as_groups
 
@@ -47,6 +48,20 @@ def _expand(
     tl.store(out + place, codes.to(tl.float32) * scale.to(tl.float32), inside)
 
 
+def _empty_weights(words: Tensor, scales: Tensor, sizes: list[int], dtype: torch.dtype) -> Tensor:
+    return words.new_empty(8 * len(words), dtype=dtype)
+
+
+@operator(_empty_weights)
+def _unpack_on_cuda(words: Tensor, scales: Tensor, sizes: list[int], dtype: torch.dtype) -> Tensor:
+    """`sizes` are the input channels, the kernel's taps and the group size."""
+    out = _empty_weights(words, scales, sizes, dtype)
+    with torch.cuda.device_of(out):
+        grid = (triton.cdiv(len(words), _WORDS_PER_PROGRAM),)
+        _expand[grid](words, scales, out, len(words), len(scales) - 1, *sizes, _WORDS_PER_PROGRAM)
+    return out
+
+
 class CudaUnpackLayer(PackedLayer):
     """Codes are kept in the order of the output, eight to an int16."""
 
@@ -63,13 +78,10 @@ class CudaUnpackLayer(PackedLayer):
         self.register_buffer("scales", weight.scales)
 
     def expand(self, dtype: torch.dtype) -> Tensor:
-        count, (outputs, channels, *kernel) = len(self.words), self.shape
-        out = torch.empty(8 * count, dtype=dtype, device=self.words.device)
-        sizes = (channels, self.shape[2:].numel(), self.group_size, _WORDS_PER_PROGRAM)
-        with torch.cuda.device_of(out):
-            grid = (triton.cdiv(count, _WORDS_PER_PROGRAM),)
-            _expand[grid](self.words, self.scales, out, count, len(self.scales) - 1, *sizes)
+        outputs, channels, *kernel = self.shape
+        sizes = [channels, self.shape[2:].numel(), self.group_size]
+        out = _unpack_on_cuda(self.words, self.scales, sizes, dtype)
         return out[: self.shape.numel()].view(outputs, *kernel, channels).movedim(-1, 1)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def compute(self, x: Tensor) -> Tensor:
         return self.product(x, self.expand(x.dtype))

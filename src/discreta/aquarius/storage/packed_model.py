@@ -3,19 +3,20 @@
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from diffusers import ModelMixin  # noqa: F401  a stock pipeline looks here for a part's base class
 from torch import Tensor, nn
 
-from discreta.aquarius.backends.low_rank import CALL_SCALE
+from discreta.aquarius.backends.low_rank import CALL
 from discreta.aquarius.lowbit.layers import low_bit_layers
+from discreta.aquarius.storage.casting import callers_type, cast
 from discreta.aquarius.storage.families import OWN, foreign_family
 from discreta.aquarius.storage.hub import model_here_or_on_hub
-from discreta.aquarius.storage.loaded import Loaded
 from discreta.aquarius.storage.lora import TakesLora
 from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile
+from discreta.aquarius.storage.packed_state import PackedState
 from discreta.console import warn
 from discreta.devices import resolve_device
 from discreta.errors import DiscretaError
@@ -25,7 +26,7 @@ from discreta.files import PathLike
 class PackedModel(TakesLora, nn.Module):
     """What a packed model adds to its own class, of which it remains an instance."""
 
-    _loaded: Loaded
+    _packed_state: PackedState
 
     @staticmethod
     def build(
@@ -33,8 +34,8 @@ class PackedModel(TakesLora, nn.Module):
     ) -> Any:
         family = file.blueprint.family
         model = file.blueprint.shell(family.model_class and _packed_class(family.model_class))
-        model._loaded = Loaded(file, model, family.is_foreign)
-        model._loaded.fill(model, backend, device, dtype)
+        model._packed_state = PackedState(file, model, family.is_foreign)
+        model._packed_state.fill(model, backend, device, dtype)
         return model.eval()
 
     @classmethod
@@ -56,52 +57,71 @@ class PackedModel(TakesLora, nn.Module):
 
     @property
     def file(self) -> ModelFile:
-        return self._loaded.file
+        return self._packed_state.file
 
     @property
     def backend(self) -> str:
         """The backend in use, which is never "auto"."""
-        return self._loaded.backend
+        return self._packed_state.backend
 
     @property
     def dtype(self) -> torch.dtype:
         """The type that the model computes in."""
-        return self._loaded.dtype
+        return self._packed_state.dtype
 
     @property
     def device(self) -> torch.device:
-        return self._loaded.device
+        return self._packed_state.device
 
     @property
     def adaptations(self) -> int:
         """A count that rises whenever the LoRAs in effect change."""
-        return self._loaded.adaptations
+        return self._packed_state.adaptations
 
     def accelerate(self, model: nn.Module) -> None:
         """Give a VAE's decoder the backend's own blocks, if it has any."""
-        self._loaded.accelerate(model)
+        self._packed_state.accelerate(model)
 
     def resident_bytes(self) -> int:
         """Return the size of the weights that this backend keeps on its device."""
         hidden = sum(getattr(module, "opaque_bytes", 0) for module in self.modules())
         return hidden + sum(tensor.nbytes for tensor in (*self.parameters(), *self.buffers()))
 
+    def fuse_qkv_projections(self) -> NoReturn:
+        raise DiscretaError(
+            "fuse_qkv_projections joins dense weights, and a packed model's projections stay "
+            "apart; leave the call out, as it would change no output"
+        )
+
+    def enable_layerwise_casting(self, *_: Any, **__: Any) -> NoReturn:
+        raise DiscretaError(
+            "a packed model's weights cannot be cast or offloaded layer by layer, and are smaller "
+            "than 8-bit ones already; move the whole model with .to"
+        )
+
+    enable_group_offload = enable_layerwise_casting
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        return self._loaded.move(self, fn)
+        return self._packed_state.move(self, fn)
 
 
 @cache
 def _packed_class(stock: Any) -> type:
     @wraps(stock.forward)  # some pipelines read its signature
     def forward(self: PackedModel, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = self._loaded.cast(self, args, kwargs)
+        asked = callers_type([*args, *kwargs.values()])
+        args, kwargs = self._packed_state.cast(self, args, kwargs)
         options = [value for key, value in kwargs.items() if key.endswith("attention_kwargs")]
-        token = CALL_SCALE.set(next((o["scale"] for o in options if o and "scale" in o), 1.0))
+        scales = [option["scale"] for option in options if option and "scale" in option]
+        outer = CALL.scale
+        CALL.scale = scales[0] if scales else 1.0
         try:
             with torch.no_grad():
-                return stock.forward(self, *args, **kwargs)
+                output = stock.forward(self, *args, **kwargs)
         finally:
-            CALL_SCALE.reset(token)
+            CALL.scale = outer
+        # A scheduler passes the type on to the pipeline's other models.
+        return output if asked in (None, self._packed_state.dtype) else cast(output, asked)
 
     members = {"forward": forward, "__init__": stock.__init__, "__module__": __name__}
     return type(f"Packed{stock.__name__}", (PackedModel, stock), members)
@@ -122,30 +142,30 @@ def __getattr__(name: str) -> type:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-def _loaded_of(model: nn.Module) -> Loaded | None:
-    found = vars(model).get("_loaded")
-    return found if isinstance(found, Loaded) else None
+def _state_of(model: nn.Module) -> PackedState | None:
+    found = vars(model).get("_packed_state")
+    return found if isinstance(found, PackedState) else None
 
 
 def as_model_file(model: nn.Module) -> ModelFile:
     """Return a model's packed form. A loaded one has it, and must not be quantized again."""
     model = getattr(model, "_orig_mod", model)  # from under torch.compile
-    if loaded := _loaded_of(model):
-        if loaded.adapters:
+    if state := _state_of(model):
+        if state.adapters:
             raise DiscretaError(
                 "a packed file holds no LoRA; keep the LoRA's own file, and unload it before saving"
             )
-        return loaded.current_file(model)
+        return state.current_file(model)
     return ModelFile.from_unet(model)
 
 
-def save_packed(unet: nn.Module, path: PathLike, *, compact: bool = False) -> None:
+def save_packed(module: nn.Module, path: PathLike, *, compact: bool = False) -> None:
     """Write a module from `make_lowbit`, `build_unet` or `load_packed` to one file.
 
     With `compact`, a UNet's time-embedding path is stored in 8 bits.
     """
-    file = as_model_file(unet)
-    if file.mode == "float" and not _loaded_of(unet) and not low_bit_layers(unet):
+    file = as_model_file(module)
+    if file.mode == "float" and not _state_of(module) and not low_bit_layers(module):
         warn("no layer is low-bit, so all weights are stored in 16 bits; call make_lowbit first")
     (file.compacted() if compact else file).write(Path(path).expanduser())
 
@@ -167,7 +187,7 @@ def load_packed(
     file = ModelFile.read(location)
     if into is None:
         return PackedModel.build(file, backend, target, dtype)
-    if _loaded_of(into):
+    if _state_of(into):
         raise DiscretaError("`into` is packed already; pass a module that is newly built")
     try:
         file.check(into)
@@ -175,8 +195,8 @@ def load_packed(
             raise DiscretaError(f"{min(extra)} is low-bit in the module, and not in the file")
     except DiscretaError as error:
         raise DiscretaError(f"{location} does not fit this module: {error}") from error
-    loaded = Loaded(file, into, is_foreign=True)
-    loaded.fill(into, backend, target, dtype)
-    vars(into).update(_loaded=loaded, _apply=partial(loaded.move, into))
-    into.register_forward_pre_hook(loaded.cast, with_kwargs=True)
+    state = PackedState(file, into, is_foreign=True)
+    state.fill(into, backend, target, dtype)
+    vars(into).update(_packed_state=state, _apply=partial(state.move, into))
+    into.register_forward_pre_hook(state.cast, with_kwargs=True)
     return into.eval()

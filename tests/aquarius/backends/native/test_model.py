@@ -91,3 +91,11 @@ def test_without_a_compiler_the_build_and_auto_both_say_what_is_missing(tmp_path
     choice = choose("auto", "ternary", CPU, None)
     assert choice.name in ("int8", "unpack")
     assert "install a C++ compiler" in choice.remark
+
+
+def test_auto_passes_over_a_library_that_will_not_load(tmp_path, monkeypatch):
+    (tmp_path / compiler.library_name("portable")).write_text("built for another machine")
+    monkeypatch.setenv(library.FOLDER_VARIABLE, str(tmp_path))
+    choice = choose("auto", "ternary", CPU, None)
+    assert choice.name != "native"
+    assert "not native: its kernel fails here" in choice.remark

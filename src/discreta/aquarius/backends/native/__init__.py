@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from discreta.aquarius.backends.base import PackedLayer
-from discreta.aquarius.backends.native import blocks, decoder, library
+from discreta.aquarius.backends.native import blocks, decoder, library, stand_ins
 from discreta.aquarius.backends.native.layer import NativeLayer
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized
@@ -32,9 +32,11 @@ def build(layer: Layer, weight: Quantized, dtype: torch.dtype) -> PackedLayer:
 
 
 def fuse(model: nn.Module) -> None:
-    blocks.swap_blocks(model, blocks.FusedResnet, blocks.FusedTransformer, blocks.FusedAttention)
-    blocks.swap_blocks(model, blocks.HalfLinear, decoder.WinogradResnet, decoder.WinogradUpsample)
+    stand_ins.swap_blocks(model, blocks.FusedResnet, blocks.FusedTransformer, blocks.FusedAttention)
+    stand_ins.swap_blocks(
+        model, blocks.HalfLinear, decoder.WinogradResnet, decoder.WinogradUpsample
+    )
 
 
 def unfuse(model: nn.Module) -> None:
-    blocks.restore_blocks(model)
+    stand_ins.restore_blocks(model)

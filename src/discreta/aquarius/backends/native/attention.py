@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from discreta.aquarius.backends.native import structs
-from discreta.aquarius.backends.native.library import Library
+from discreta.aquarius.backends.native import library, structs
 from discreta.aquarius.backends.native.structs import pointer
+from discreta.aquarius.backends.operators import operator
 
 _KEY_BLOCK = 128
 
 
 def attend(
-    library: Library,
+    kernel: library.Library,
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -23,6 +23,23 @@ def attend(
 
     `keys` and `values` are [B, C, ...] too, and `bias` is [B, keys].
     """
+    return _native_attention(kernel.path, queries, keys, values, heads, scale, bias)
+
+
+def _empty_like_queries(path: str, queries: Tensor, *_: object) -> Tensor:
+    return queries.new_empty(queries.shape)
+
+
+@operator(_empty_like_queries)
+def _native_attention(
+    path: str,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    heads: int,
+    scale: float,
+    bias: Tensor | None,
+) -> Tensor:
     images, channels = queries.shape[:2]
     if not queries.numel() or not keys.numel() or heads < 1 or channels % heads:
         raise ValueError(
@@ -51,5 +68,5 @@ def attend(
         key_count=key_count,
         scale=scale,
     )
-    library.call("attention", job)
+    library.of_path(path).call("attention", job)
     return out

@@ -1,13 +1,14 @@
 """diffusers' residual and transformer blocks, with the work between their layers fused away.
 
 A fused block keeps the stock one's layers and names. One whose options the kernels do not cover
-stays as it is, and so does a call with arguments that they do not.
+stays as it is, and a call with arguments that they do not cover runs the stock code.
 """
 
 from typing import Any
 
 import torch
 from diffusers.models.activations import GEGLU
+from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.models.resnet import ResnetBlock2D
@@ -18,46 +19,26 @@ from discreta.aquarius.backends.base import HalfLayer, PackedLayer
 from discreta.aquarius.backends.native import library, structs
 from discreta.aquarius.backends.native.attention import attend
 from discreta.aquarius.backends.native.layer import NativeLayer
+from discreta.aquarius.backends.native.stand_ins import StandIn
 from discreta.aquarius.backends.native.structs import pointer
+from discreta.aquarius.backends.operators import operator
 from discreta.aquarius.lowbit.layers import Layer
 
 _FEW_ROWS = 32
 
 
-class StandIn:
-    """The base of a subclass that takes the place of a stock block, and computes the same."""
-
-    stock: type
-
-    def __init__(self, block: nn.Module) -> None:
-        vars(self).update(vars(block))
-
-    @staticmethod
-    def covers(block: Any) -> bool:
-        raise NotImplementedError
-
-
-def swap_blocks(model: nn.Module, *kinds: Any) -> None:
-    for name, block in list(model.named_modules())[1:]:
-        for kind in kinds:
-            if type(block) is kind.stock and kind.covers(block):
-                model.set_submodule(name, kind(block))
-
-
-def restore_blocks(model: nn.Module) -> None:
-    for name, block in list(model.named_modules()):
-        if isinstance(block, StandIn):
-            stock: nn.Module = object.__new__(block.stock)
-            vars(stock).update(vars(block))
-            model.set_submodule(name, stock)
-
-
 def is_plain_resnet(block: Any) -> bool:
     return (
-        isinstance(block.nonlinearity, nn.SiLU)
+        type(block.nonlinearity) is nn.SiLU
+        and _is_affine(block.norm1, nn.GroupNorm)
+        and _is_affine(block.norm2, nn.GroupNorm)
         and (block.upsample, block.downsample, block.output_scale_factor) == (None, None, 1)
         and (block.time_embedding_norm == "default" or block.time_emb_proj is None)
     )
+
+
+def _is_affine(norm: Any, kind: type) -> bool:
+    return type(norm) is kind and norm.weight is not None and norm.bias is not None
 
 
 class HalfLinear(StandIn, HalfLayer):
@@ -69,31 +50,47 @@ class HalfLinear(StandIn, HalfLayer):
     def covers(block: Any) -> bool:
         return not block.is_conv and block.shape[1] % 32 == 0
 
-    def forward(self, x: Tensor) -> Tensor:
-        if x.ndim != 2 or len(x) > _FEW_ROWS:
-            return super().forward(x)
-        x, (outputs, inputs) = x.contiguous(), self.shape
-        out = x.new_empty(len(x), outputs)
-        weights, bias = (
-            pointer(self.weight, outputs, inputs, dtype=torch.float16),
-            pointer(self.bias, outputs),
-        )
-        job = structs.HalfProduct(
-            pointer(x, len(x), inputs), weights, bias, out.data_ptr(), len(x), inputs, outputs
-        )
-        library.load().call("half_product", job)
-        return out
+    def compute(self, x: Tensor) -> Tensor:
+        if x.ndim != 2 or x.shape[0] > _FEW_ROWS or torch.is_autocast_enabled("cpu"):
+            return super().compute(x)
+        return _native_half_product(x.contiguous(), self.weight, self.bias)
+
+
+def _empty_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty(x.shape[0], len(weight))
+
+
+@operator(_empty_rows)
+def _native_half_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    outputs, inputs = weight.shape
+    out = _empty_rows(x, weight, bias)
+    job = structs.HalfProduct(
+        pointer(x, len(x), inputs),
+        pointer(weight, outputs, inputs, dtype=torch.float16),
+        pointer(bias, outputs),
+        out.data_ptr(),
+        len(x),
+        inputs,
+        outputs,
+    )
+    library.load().call("half_product", job)
+    return out
 
 
 class FusedResnet(StandIn, ResnetBlock2D):
     stock = ResnetBlock2D
+    replaceable = ("time_emb_proj",)
 
     @staticmethod
     def covers(block: Any) -> bool:
         layers = (block.conv1, block.conv2, block.conv_shortcut or block.conv2)
         return is_plain_resnet(block) and all(isinstance(layer, NativeLayer) for layer in layers)
 
-    def forward(self, input_tensor: Tensor, temb: Tensor | None = None) -> Tensor:
+    def forward(
+        self, input_tensor: Tensor, temb: Tensor | None = None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if args or kwargs or not self.can_fuse():
+            return super().forward(input_tensor, temb, *args, **kwargs)
         x, shift = input_tensor.contiguous(), None
         if self.time_emb_proj is not None:
             shift = self.time_emb_proj(temb if self.skip_time_act else self.nonlinearity(temb))
@@ -109,21 +106,16 @@ class FusedAttention(StandIn, Attention):
 
     @staticmethod
     def covers(block: Any) -> bool:
-        extras = (block.spatial_norm, block.norm_q, block.norm_k, block.added_kv_proj_dim)
         return (
-            block.group_norm is not None
-            and all(extra is None for extra in extras)
-            and (block.residual_connection, block.rescale_output_factor) == (True, 1)
-            and all(
-                isinstance(layer, NativeLayer)
-                for layer in (block.to_q, block.to_k, block.to_v, block.to_out[0])
-            )
+            _is_affine(block.group_norm, nn.GroupNorm)
+            and block.residual_connection
+            and _is_plain_attention(block)
         )
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         others = (*args, *(value for key, value in kwargs.items() if key != "temb"))
         is_usual = hidden_states.ndim == 4 and all(value is None for value in others)
-        if not is_usual or type(self.processor) is not AttnProcessor2_0:
+        if not is_usual or type(self.processor) is not AttnProcessor2_0 or not self.can_fuse():
             return super().forward(hidden_states, *args, **kwargs)
         return _attention(self, hidden_states.contiguous(), self.group_norm)
 
@@ -132,12 +124,14 @@ class FusedTransformer(StandIn, Transformer2DModel):
     """Its tokens stay in the image's layout throughout, so nothing is transposed."""
 
     stock = Transformer2DModel
+    replaceable = ("attn2.to_k", "attn2.to_v")
 
     @staticmethod
     def covers(block: Any) -> bool:
         layers = (m for m in block.modules() if isinstance(m, PackedLayer | Layer))
         return (
             block.is_input_continuous
+            and _is_affine(block.norm, nn.GroupNorm)
             and all(isinstance(layer, NativeLayer) for layer in layers)
             and all(map(_is_plain, block.transformer_blocks))
         )
@@ -151,18 +145,18 @@ class FusedTransformer(StandIn, Transformer2DModel):
         return_dict: bool = True,
         **kwargs: Any,
     ) -> Any:
-        context, bias, blocks = (
-            encoder_hidden_states,
-            encoder_attention_mask,
-            self.transformer_blocks,
-        )
-        processors = {type(a.processor) for block in blocks for a in (block.attn1, block.attn2)}
+        context = encoder_hidden_states
+        bias = encoder_attention_mask
+        blocks = self.transformer_blocks
         is_usual = (
             context is not None
             and not args
             and not any(isinstance(value, Tensor) or value for value in kwargs.values())
-            and (bias is None or bias.shape == (len(context), 1, context.shape[1]))
-            and processors == {AttnProcessor2_0}
+            and (bias is None or bias.shape == (context.shape[0], 1, context.shape[1]))
+            and self.can_fuse()
+            and all(
+                type(a.processor) is AttnProcessor2_0 for b in blocks for a in (b.attn1, b.attn2)
+            )
         )
         if not is_usual:
             options = {**kwargs, "encoder_attention_mask": bias, "return_dict": return_dict}
@@ -208,11 +202,26 @@ def _projected(layer: nn.Module, context: Tensor) -> Tensor:
 def _is_plain(block: Any) -> bool:
     """Whether a transformer block is self-attention, cross-attention and GEGLU, and no more."""
     return (
-        block.norm_type == "layer_norm"
-        and block.norm1.elementwise_affine
-        and block.attn2 is not None
+        type(block) is BasicTransformerBlock
+        and block.norm_type == "layer_norm"
+        and all(_is_affine(n, nn.LayerNorm) for n in (block.norm1, block.norm2, block.norm3))
+        and block.pos_embed is None
         and block.attn2.is_cross_attention
         and not block.only_cross_attention
         and not hasattr(block, "fuser")
-        and isinstance(block.ff.net[0], GEGLU)
+        and all(
+            _is_plain_attention(a) and a.group_norm is None and not a.residual_connection
+            for a in (block.attn1, block.attn2)
+        )
+        and [type(layer) for layer in block.ff.net] == [GEGLU, nn.Dropout, NativeLayer]
+    )
+
+
+def _is_plain_attention(layer: Any) -> bool:
+    extras = (layer.spatial_norm, layer.norm_q, layer.norm_k, layer.norm_cross)
+    projections = (layer.to_q, layer.to_k, layer.to_v, layer.to_out[0])
+    return (
+        all(extra is None for extra in (*extras, layer.added_kv_proj_dim))
+        and layer.rescale_output_factor == 1
+        and all(isinstance(projection, NativeLayer) for projection in projections)
     )

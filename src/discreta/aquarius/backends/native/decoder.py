@@ -11,7 +11,8 @@ from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
 from discreta.aquarius.backends.native import library, structs
-from discreta.aquarius.backends.native.blocks import StandIn, is_plain_resnet
+from discreta.aquarius.backends.native.blocks import is_plain_resnet
+from discreta.aquarius.backends.native.stand_ins import StandIn
 from discreta.aquarius.backends.native.structs import pointer
 
 _CHANNELS_STEP = 64  # the columns of the widest tile
@@ -26,9 +27,11 @@ class WinogradResnet(StandIn, ResnetBlock2D):
         is_untimed = block.time_emb_proj is None
         return is_untimed and is_plain_resnet(block) and _fits(block.conv1) and _fits(block.conv2)
 
-    def forward(self, input_tensor: Tensor, temb: Tensor | None = None) -> Tensor:
-        if temb is not None or not _can_run(input_tensor):
-            return super().forward(input_tensor, temb)
+    def forward(
+        self, input_tensor: Tensor, temb: Tensor | None = None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if temb is not None or args or kwargs or not _can_run(self, input_tensor):
+            return super().forward(input_tensor, temb, *args, **kwargs)
         x = input_tensor.contiguous(memory_format=torch.channels_last)
         hidden = convolve(self.conv1, x, self.norm1)
         skip = x if self.conv_shortcut is None else self.conv_shortcut(x)
@@ -42,14 +45,17 @@ class WinogradUpsample(StandIn, Upsample2D):
 
     @staticmethod
     def covers(block: Any) -> bool:
-        return block.interpolate and block.norm is None and _fits(getattr(block, "conv", None))
+        return block.interpolate and block.norm is None and _fits(block.conv)
 
-    def forward(self, hidden_states: Tensor, output_size: Any = None) -> Tensor:
-        if output_size is not None or not _can_run(hidden_states):
-            return super().forward(hidden_states, output_size)
+    def forward(
+        self, hidden_states: Tensor, output_size: Any = None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if output_size is not None or args or kwargs or not _can_run(self, hidden_states):
+            return super().forward(hidden_states, output_size, *args, **kwargs)
         return convolve(self.conv, hidden_states, upsample=True)
 
 
+@torch.compiler.disable
 def convolve(
     conv: nn.Conv2d,
     x: Tensor,
@@ -115,6 +121,8 @@ def _fits(conv: Any) -> bool:
     )
 
 
-def _can_run(x: Tensor) -> bool:
-    is_plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return is_plain and not torch.is_grad_enabled()
+def _can_run(block: StandIn, x: Tensor) -> bool:
+    """The weights are torch's own, so `torch.compile` can have the stock block."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled():
+        return False
+    return x.is_cpu and x.dtype == torch.float32 and block.can_fuse()

@@ -1,6 +1,5 @@
 """A Linear or Conv2d whose weights stay at two bits, and are multiplied as integers."""
 
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -8,10 +7,9 @@ from torch import Tensor, nn
 
 from discreta.aquarius.backends import low_rank
 from discreta.aquarius.backends.base import PackedLayer
-from discreta.aquarius.backends.native import structs
 from discreta.aquarius.backends.native.library import Library
+from discreta.aquarius.backends.native.product import product
 from discreta.aquarius.backends.native.rounding import Rounded
-from discreta.aquarius.backends.native.structs import CPU, pointer
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized, as_groups
 
@@ -25,8 +23,7 @@ class NativeLayer(PackedLayer):
     codes: Tensor
     scales: Tensor
     row_sums: Tensor
-    adds_low_rank = True
-    """Fused blocks call `multiply`, which a hook would not see."""
+    kernel_dtype = torch.float32
 
     def __init__(self, layer: Layer, weight: Quantized, library: Library) -> None:
         super().__init__(layer)
@@ -35,8 +32,7 @@ class NativeLayer(PackedLayer):
         if not self.is_conv:
             self.stride, self.padding, self.dilation = [1, 1], [0, 0], [1, 1]
         self.is_pointwise = (*kernel, *self.stride, *self.padding) == (1, 1, 1, 1, 0, 0)
-        self._axes = tuple(zip(kernel, self.stride, self.padding, self.dilation, strict=True))
-        self._blocks, self._groups = (-(-self.shape.numel() // n) for n in (128, self.group_size))
+        self._geometry = [*kernel, *self.stride, *self.padding, *self.dilation]
         # Eight bytes at a time: each digit is below 4, so nothing carries from one to the next.
         digits = as_groups(weight.codes, 128).add(1).view(torch.int64).view(-1, 4, 4)
         packed = (
@@ -49,19 +45,19 @@ class NativeLayer(PackedLayer):
         self.register_buffer("scales", weight.scales.contiguous())
         self.register_buffer("row_sums", _row_sums(weight))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def compute(self, x: Tensor) -> Tensor:
         if self.is_conv:
-            return self.multiply(self.round(x)) if x.ndim == 4 else self(x[None])[0]
+            return self._multiply(self.round(x)) if x.ndim == 4 else self.compute(x[None])[0]
         if not x.numel():
             return x.new_empty(*x.shape[:-1], self.shape[0])
         tokens = x.reshape(-1, x.shape[-1]).T[None, :, None]
-        return self.multiply(self.round(tokens))[0, :, 0].T.contiguous().view(*x.shape[:-1], -1)
+        return self._multiply(self.round(tokens))[0, :, 0].T.contiguous().view(*x.shape[:-1], -1)
 
     def round(
         self, x: Tensor, norm: nn.GroupNorm | nn.LayerNorm | None = None, silu: bool = False
     ) -> Rounded:
         by_column = self.is_pointwise and not silu and not isinstance(norm, nn.GroupNorm)
-        return Rounded(self.library, x.contiguous(), by_column, norm, silu, self.padding)
+        return Rounded(self.library.path, x.contiguous(), by_column, norm, silu, self.padding)
 
     def multiply(
         self,
@@ -77,7 +73,7 @@ class NativeLayer(PackedLayer):
         term: Any = self._modules.get(low_rank.NAME)
         if term is None:
             return self._multiply(x, shift, residual, gated)
-        added = term.on_pixels(x.exact)
+        added = term.on_pixels(x.exact())
         out = self._multiply(x, shift, added, False)
         if gated:
             values, gates = out.chunk(2, 1)
@@ -85,45 +81,35 @@ class NativeLayer(PackedLayer):
         return out if residual is None else out.add_(residual)
 
     def _multiply(
-        self, x: Rounded, shift: Tensor | None, residual: Tensor | None, gated: bool
+        self,
+        x: Rounded,
+        shift: Tensor | None = None,
+        residual: Tensor | None = None,
+        gated: bool = False,
     ) -> Tensor:
-        images, channels, height, width = x.shape
-        rows, held = self.shape[0], self._buffers  # a step is short enough for getattr to show
-        down, across = _axis(height, *self._axes[0]), _axis(width, *self._axes[1])
-        shape = (images, rows // 2 if gated else rows, down.output, across.output)
         fits = (self.is_pointwise or not x.by_column) and x.overhang == self.padding
-        if channels != self.shape[1] or min(shape) < 1 or not fits or (gated and rows % 2):
+        if x.shape[1] != self.shape[1] or not fits:
             raise ValueError(
                 f"a layer of {self.extra_repr()} cannot take the input {list(x.shape)}"
             )
-        out, bias = torch.empty(shape, dtype=torch.float32, device=CPU), self.bias
+        held = self._buffers  # a step is short enough for getattr to show
+        bias: Tensor | None = self.bias
         if shift is not None:
-            bias = (shift if bias is None else shift + bias).expand(images, rows).contiguous()
-        residual = None if residual is None else residual.contiguous()
-        job = structs.Product(
-            x.levels,
-            pointer(held["codes"], self._blocks, 32, dtype=torch.uint8),
-            pointer(held["scales"], self._groups, dtype=torch.float16),
-            pointer(held["row_sums"], rows),
-            pointer(bias, rows) if shift is None else pointer(bias, images, rows),
-            pointer(residual, *shape),
-            out.data_ptr(),
-            down,
-            across,
-            rows,
+            bias = shift if bias is None else shift + bias
+            bias = bias.expand(x.shape[0], self.shape[0]).contiguous()
+        return product(
+            self.library.path,
+            x.memory,
+            x.shape,
+            self._geometry,
+            held["codes"],
+            held["scales"],
+            held["row_sums"],
             self.group_size,
-            self._groups - 1,
-            0 if shift is None else rows,
+            bias,
+            None if residual is None else residual.contiguous(),
             gated,
         )
-        self.library.call("product", job)
-        return out
-
-
-@lru_cache(1024)
-def _axis(side: int, kernel: int, stride: int, padding: int, dilation: int) -> Any:
-    output = (side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
-    return structs.Axis(side, output, kernel, stride, padding, dilation)
 
 
 def _row_sums(weight: Quantized) -> Tensor:

@@ -65,6 +65,11 @@ def load() -> Library:
     return _opened(path, files[path])
 
 
+def of_path(path: str) -> Library:
+    """Return the library of a path that is available. An operator can only be given its name."""
+    return _opened(path, _files(os.environ.get(FOLDER_VARIABLE))[path])
+
+
 @cache
 def _opened(path: str, file: Path) -> Library:
     return Library(path, file)

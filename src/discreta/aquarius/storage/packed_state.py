@@ -1,0 +1,109 @@
+"""What a packed model keeps beside its layers, so that it can be moved, adapted and saved."""
+
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from discreta.aquarius import backends
+from discreta.aquarius.backends import low_rank
+from discreta.aquarius.lowbit.selection import swappable
+from discreta.aquarius.storage.casting import cast
+from discreta.aquarius.storage.changes import with_changes
+from discreta.aquarius.storage.filling import Filler
+from discreta.aquarius.storage.model_file import ModelFile
+from discreta.console import note
+
+Adapter = dict[str, tuple[Tensor, Tensor]]  # a LoRA: each layer's factors, `down` and `up`
+
+
+class PackedState:
+    """`file` is the source of truth.
+
+    A backend's layout fits one device and type alone, so moving the model builds its layers anew.
+    """
+
+    backend: str
+    """The backend in use, which is never "auto"."""
+    device: torch.device
+    dtype: torch.dtype
+    """The type that the model computes in."""
+
+    def __init__(self, file: ModelFile, model: nn.Module, is_foreign: bool) -> None:
+        self.file = file
+        self.backend = ""
+        self.adaptable = {name: layer.weight.shape for name, layer in swappable(model).items()}
+        self.adapters: dict[str, Adapter] = {}
+        self.active: dict[str, float] = {}
+        self.adaptations = 0
+        self._filler = Filler(file, model, is_foreign)
+
+    def fill(
+        self, model: nn.Module, backend: str, device: torch.device, dtype: torch.dtype | None
+    ) -> None:
+        usual = torch.float32 if self._filler.is_foreign else None
+        choice = backends.choose(backend, self.file.mode, device, dtype, usual)
+        if backend == "auto":
+            kind = str(choice.dtype).removeprefix("torch.")
+            remark = f" ({choice.remark})" if choice.remark else ""
+            note(f"backend: {choice.name}, in {kind} on {device}{remark}")
+        self._restore_blocks(model)
+        self.backend = choice.name
+        self.device = device
+        self.dtype = choice.dtype
+        self._request = backend, dtype
+        self._filler.fill(model, self.file, self.backend, device, self.dtype)
+        self.adapt(model, self.adapters, self.active)
+
+    def adapt(self, model: Any, adapters: dict[str, Adapter], active: dict[str, float]) -> None:
+        """Keep these LoRAs, and give each layer the weighted sum of the `active` ones."""
+        self._restore_blocks(model)
+        low_rank.detach_all(model)
+        self.adapters = adapters
+        self.active = active
+        self.adaptations += 1
+        for name in {name for key in active for name in adapters[key]}:
+            terms = [(*adapters[key][name], active[key]) for key in active if name in adapters[key]]
+            down = torch.cat([down for down, _, _ in terms])
+            up = torch.cat([up * weight for _, up, weight in terms], 1)
+            factors = (factor.to(self.device, self.dtype) for factor in (down, up))
+            low_rank.attach(model.get_submodule(name), *factors)
+        self.accelerate(model)
+
+    def accelerate(self, model: nn.Module) -> None:
+        """Give the model, or its VAE's decoder, the backend's own blocks if it has any."""
+        if fuse := backends.BACKENDS[self.backend].fuse:
+            fuse(model)
+
+    def move(self, model: nn.Module, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Serve `.to`, `.cuda`, `.half` and the like, in place of `nn.Module._apply`."""
+        # No model computes in float64, so this probe shows whether a type was asked for.
+        probe_type = torch.float32 if self.device.type == "mps" else torch.float64
+        try:
+            probe = fn(torch.empty(0, dtype=probe_type, device=self.device))
+        except TypeError:  # MPS has no float64
+            probe = fn(torch.empty(0, dtype=(probe_type := torch.float32), device=self.device))
+        backend, dtype = self._request
+        dtype = dtype if probe.dtype == probe_type else probe.dtype
+        if probe.device != self.device or (dtype or self.dtype) != self.dtype:
+            self.file = self.current_file(model)
+            self.fill(model, backend, probe.device, dtype)
+        return model
+
+    def cast(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Return a call's arguments in the model's type."""
+        return cast((args, kwargs), self.dtype, channels_last=not self._filler.is_foreign)
+
+    def current_file(self, model: nn.Module) -> ModelFile:
+        """Return `file` with what has changed in the model since it was filled."""
+        filler = self._filler
+        layers = filler.stand_ins(filler.layers, self.file, self.backend, self.device, self.dtype)
+        built = (item for name, layer in layers for item in layer.named_buffers(name))
+        plain = ((k, self.file.unquantized(k)) for k in filler.stored if not filler.is_built(k))
+        return with_changes(self.file, model, chain(built, plain))
+
+    def _restore_blocks(self, model: nn.Module) -> None:
+        if self.backend and (unfuse := backends.BACKENDS[self.backend].unfuse):
+            unfuse(model)
