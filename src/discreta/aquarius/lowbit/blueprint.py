@@ -1,15 +1,16 @@
 """The description of a low-bit model, apart from its weights and from any file."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from discreta.aquarius.lowbit.exact import exactly, own_group_size
 from discreta.aquarius.lowbit.layers import Layer, make_low_bit, weight_layers
-from discreta.aquarius.lowbit.quantizer import MODES
+from discreta.aquarius.lowbit.quantizer import MODES, Quantized
 from discreta.aquarius.lowbit.selection import MAX_GROUP_SIZE, swappable
 from discreta.errors import DiscretaError, first_few
 
@@ -79,6 +80,24 @@ class Blueprint:
                 f"low-bit layers are missing, misshapen or not plain: {first_few(wrong, 3)}"
             )
         return {name: found[name] for name in self.layers}
+
+    def fitted(self, weights: Mapping[str, Tensor]) -> Self:
+        """Return this with smaller groups, if those of a float model's `weights` are so already."""
+        own = {name: weights[f"{name}.weight"] for name in self.low_bit(self.skeleton())}
+        return replace(self, group_size=own_group_size(own, self.mode, self.group_size))
+
+    def exact(self, weights: Mapping[str, Tensor]) -> dict[str, Quantized]:
+        """Return the layers that are low-bit already in a float model's `weights`."""
+        return {
+            name: found
+            for name in self.low_bit(self.skeleton())
+            if (found := exactly(weights[f"{name}.weight"], self.mode, self.group_size))
+        }
+
+    def latent(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return a float model's `weights` as latent ones, which keep the `exact` layers so."""
+        exact = self.exact(weights)
+        return {**weights, **{f"{name}.weight": exact[name].latent_weight() for name in exact}}
 
     def is_compactable(self, key: str) -> bool:
         return not self.family.compactable.isdisjoint(key.split("."))

@@ -11,7 +11,9 @@ from torch import Tensor
 from discreta.errors import DiscretaError
 
 MODES = ("ternary", "binary", "float")
+USUAL_GROUP_SIZE = 128
 _MIN_SCALE = 1e-8
+_LATENT_ZERO = 1 / 32  # of the scale
 
 
 @dataclass(frozen=True)
@@ -26,15 +28,31 @@ class Quantized:
         values = as_groups(self.codes, self.group_size).to(dtype) * self.scales.to(dtype)[:, None]
         return from_groups(values, self.codes.shape)
 
-    def latent_weight(self) -> Tensor:
-        """Return a weight that quantizes to these very codes and scales, to train on from.
+    def latent_weight(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Return a weight of `dtype` that quantizes to these very codes and scales, to train on.
 
-        The dequantized one does not: its zeros pull the mean down to about 70% of the scale.
+        The dequantized one does not: its zeros pull the mean down to about 70% of the scale, so
+        the others have to be larger. Here the zeros are small and not zero. They make up for the
+        rounding to `dtype`, and they keep this weight from being taken for a dequantized one.
         """
-        codes = as_groups(self.codes, self.group_size).float()
-        sizes = as_groups(torch.ones_like(self.codes), self.group_size).sum(1, keepdim=True)
-        share_nonzero = codes.abs().sum(1, keepdim=True).clamp_min(1) / sizes
-        return from_groups(codes * self.scales[:, None] / share_nonzero, self.codes.shape)
+        codes = as_groups(self.codes, self.group_size)
+        is_nonzero = codes != 0
+        is_zero = as_groups(self.codes == 0, self.group_size) & is_nonzero.any(1, keepdim=True)
+        nonzeros = is_nonzero.sum(1, keepdim=True)
+        zeros = is_zero.sum(1, keepdim=True)
+        scales = self.scales.float()[:, None]
+        total = scales * (nonzeros + zeros)
+        share = total - scales * zeros * _LATENT_ZERO
+
+        # Each is rounded down, the first takes what that leaves, and the zeros take the rest.
+        each = (share / nonzeros.clamp_min(1) * (1 - torch.finfo(dtype).eps)).to(dtype).float()
+        first = (share - each * (nonzeros - 1)).to(dtype).float()
+        rest = ((total - first - each * (nonzeros - 1)) / zeros.clamp_min(1)).abs()
+        sizes = each.repeat(1, self.group_size)
+        sizes.scatter_(1, is_nonzero.byte().argmax(1, keepdim=True), first)
+        signs = 1 - 2 * (torch.arange(self.group_size, device=codes.device) % 2)
+        weight = codes * torch.where(zeros > 0, sizes, scales) + is_zero * rest * signs
+        return from_groups(weight, self.codes.shape).to(dtype)
 
 
 def as_groups(weight: Tensor, group_size: int) -> Tensor:

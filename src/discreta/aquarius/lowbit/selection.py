@@ -4,14 +4,24 @@ import dis
 import inspect
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from functools import cache
 from typing import TypeVar
 
+import torch
 from torch import nn
 
-from discreta.aquarius.lowbit.layers import Layer, LowBitConv2d, LowBitLinear, make_low_bit
+from discreta.aquarius.lowbit.exact import exactly, own_group_size
+from discreta.aquarius.lowbit.layers import (
+    Layer,
+    LowBit,
+    LowBitConv2d,
+    LowBitLinear,
+    make_low_bit,
+    weight_layers,
+)
+from discreta.aquarius.lowbit.quantizer import USUAL_GROUP_SIZE
 from discreta.errors import DiscretaError, first_few
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -20,16 +30,20 @@ _PLAIN = (nn.Linear, nn.Conv2d, LowBitLinear, LowBitConv2d)
 
 
 def make_lowbit(
-    module: Module, mode: str = "ternary", group_size: int = 128, skip: Iterable[str] = ()
+    module: Module, mode: str = "ternary", group_size: int | None = None, skip: Iterable[str] = ()
 ) -> Module:
     """Swap the Linear and Conv2d layers of `module` for low-bit ones, in place, and return it.
 
     Names and parameters stay the same. `skip` leaves out the layers whose path holds one of its
     entries, such as "head", "blocks.0" or "*_proj". A warning lists those that cannot be swapped.
+
+    Weights that are ternary or binary already compute what they did. Without `group_size`, it is
+    128, or a smaller one if their scales need it.
     """
+    size = USUAL_GROUP_SIZE if group_size is None else group_size
     if mode not in ("ternary", "binary"):
         raise DiscretaError(f"unknown mode {mode!r}; choose ternary or binary")
-    if not isinstance(group_size, int) or not 1 <= group_size <= MAX_GROUP_SIZE:
+    if not isinstance(size, int) or not 1 <= size <= MAX_GROUP_SIZE:
         raise DiscretaError(f"a group has from 1 to 65,536 weights, not {group_size}")
     if isinstance(module, Layer):
         raise DiscretaError("a layer cannot be swapped in place; put it in an nn.Sequential")
@@ -41,15 +55,38 @@ def make_lowbit(
     for name, obstacle in found.items():
         if not any(_holds(name, pattern) for pattern in patterns):
             by_obstacle[obstacle].append(name)
-    chosen = {name: module.get_submodule(name) for name in by_obstacle.pop(None, [])}
+    layers = weight_layers(module)
+    chosen = {name: layers[name] for name in by_obstacle.pop(None, [])}
     left = "; ".join(f"{', '.join(names)} ({why})" for why, names in by_obstacle.items())
     if not chosen:
         remark = f": {left}" if left else ""
         raise DiscretaError(f"this module has no layer to make low-bit{remark}")
-    make_low_bit(module, chosen, mode, group_size)  # type: ignore[arg-type]
+    plain = {name: layer.weight for name, layer in chosen.items() if not isinstance(layer, LowBit)}
+    size = own_group_size(plain, mode, size)
+    if group_size not in (None, size):
+        raise DiscretaError(
+            f"this module is {mode} already, and groups of {group_size} would change it; leave "
+            f"group_size out, or give {size}"
+        )
+    _make_latent(chosen, mode, size)
+    make_low_bit(module, chosen, mode, size)
     if left:
         warnings.warn(f"these layers cannot be low-bit, and are left: {left}", stacklevel=2)
     return module
+
+
+@torch.no_grad()
+def _make_latent(layers: Mapping[str, Layer], mode: str, group_size: int) -> None:
+    """Give each layer that has codes and scales of its own the weight that quantizes to them."""
+    for layer in layers.values():
+        if isinstance(layer, LowBit):
+            found = None if layer.learned is None else layer.quantized()
+        else:
+            found = exactly(layer.weight, mode, group_size)
+        if found:
+            # In new memory: the old may be that of the caller's state dict.
+            latent = found.latent_weight(layer.weight.dtype)
+            layer.weight.data = torch.empty_like(layer.weight).copy_(latent)
 
 
 def swappable(model: nn.Module) -> dict[str, Layer]:

@@ -1,6 +1,7 @@
 """The packed model file. docs/formats.md describes it."""
 
-from collections.abc import Mapping
+import shlex
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -116,15 +117,20 @@ class ModelFile:
 
     def latent_weights(self) -> dict[str, Tensor]:
         """Return weights to train on from, which pack to this file again."""
+        return self._weights(Quantized.latent_weight)
+
+    def dense_weights(self) -> dict[str, Tensor]:
+        """Return the weights of a float model that computes what this one does."""
+        return self._weights(Quantized.dequantize)
+
+    def _weights(self, expand: Callable[[Quantized], Tensor]) -> dict[str, Tensor]:
         weights = {}
         for key, tensor in stored_tensors(self.blueprint.skeleton()).items():
             if key in self.tensors:
                 weights[key] = self.unquantized(key).float()
             else:
                 name = key.removesuffix(".weight")
-                weights[key] = self.quantized(
-                    name, tensor.shape, torch.device("cpu")
-                ).latent_weight()
+                weights[key] = expand(self.quantized(name, tensor.shape, torch.device("cpu")))
         return weights
 
     def compacted(self) -> Self:
@@ -209,6 +215,6 @@ def refuse_diffusers_folder(folder: Path, shown: PathLike) -> None:
         )
     if (folder / "model_index.json").is_file() or b"_class_name" in head(folder / "config.json"):
         raise DiscretaError(
-            f"{shown}: a model of diffusers, whose weights are not low-bit. Rounding alone would "
-            f"ruin it; use: discreta aquarius convert {shown} --out DIR"
+            f"{shown}: a model of diffusers, and no packed one; to make one of it, use: "
+            f"discreta aquarius convert {shlex.quote(str(shown))} --out DIR"
         )
