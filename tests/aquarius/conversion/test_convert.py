@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from support import (
     TINY_DDPM,
     TINY_UNET,
     aquarius_config,
+    flip_bit,
     last_checkpoint,
     picture,
     relative_error,
@@ -22,13 +24,17 @@ from support import (
 
 from discreta import DiscretaError, aquarius
 from discreta.aquarius import AquariusPipeline
+from discreta.aquarius.diffusion.process import Process
+from discreta.aquarius.lowbit.layers import weight_layers
 from discreta.aquarius.run.workflow import fit
 from discreta.aquarius.serving.studio import Studio
+from discreta.aquarius.storage.pretrained import Pretrained
 from discreta.files import read_json
 
 QUICK = ["device=cpu", "conversion.calibration=16", "sampling.steps=2", "teacher.steps=2"]
 QUICK += ["train.precision=fp32", "train.workers=0", "evaluation.backend=dense"]
 DRAWN = [*QUICK, "conversion.samples=8"]
+UNTRAINED = [*DRAWN, "conversion.calibration=0", "train.steps=0"]
 
 
 def ddpm(folder, scheduler=None, **unet):
@@ -247,3 +253,65 @@ def test_what_convert_would_ignore_or_overwrite_is_refused(source, aquarius_run,
         status, _, error = cli("aquarius", "convert", *words)
         assert (status, message in error, Path("run").exists()) == (2, True, False)
     assert "aquarius convert" in cli("aquarius", "pack", source, "--out", "packed")[2]
+
+
+def test_a_source_that_is_ternary_already_is_kept_exactly_from_its_fp16_variant(source, cli):
+    stock = diffusers.DDPMPipeline.from_pretrained(source, low_cpu_mem_usage=False)
+    layers = {n: m for n, m in weight_layers(stock.unet).items() if "blocks" in n or "mid" in n}
+    for layer in layers.values():
+        layer.weight.data = aquarius.quantize(layer.weight, group_size=32).dequantize()
+    stock.to(torch.float16).save_pretrained("my source", variant="fp16")
+    status, _, error = cli("aquarius", "convert", "my source", "--out", "run", *DRAWN)
+    assert (status, "nothing trains" in error) == (0, True), error
+    assert cli("aquarius", "pack", "run/teacher", "--mode", "ternary", "--out", "packed")[0] == 0
+    for path in ("run", "packed"):
+        unet = aquarius.load_packed(path, "dense")
+        for name, layer in layers.items():
+            assert torch.equal(unet.get_submodule(name).weight.half(), layer.weight), name
+    for file in Path("run").rglob("*.safetensors"):
+        assert str(Path.cwd()).encode() not in file.read_bytes(), file
+    assert "convert 'my source' --out" in cli("aquarius", "pack", "my source", "--out", "x")[2]
+
+
+def test_a_second_run_keeps_the_user_s_files_and_refuses_a_changed_source(cli):
+    words = ["aquarius", "convert", ddpm("source"), "--out", "run"]
+    assert cli(*words, *UNTRAINED)[0] == 0
+    notes = [Path("run/model/README.md"), Path("run/report/notes.txt"), Path("source/README.md")]
+    for note in notes:
+        note.write_text("mine")
+    status, _, error = cli(*words, *QUICK[:1], *QUICK[2:], "train.steps=1")
+    assert status == 0, error
+    assert [note.read_text() for note in notes] == ["mine"] * 3
+    flip_bit(Path("source/unet/diffusion_pytorch_model.safetensors"))
+    status, _, error = cli(*words, "train.steps=1")
+    assert (status, "has changed since it began" in error) == (2, True)
+
+
+def with_scheduler(source, name, config, pipeline="DDPMPipeline"):
+    shutil.copytree(source, "source", dirs_exist_ok=True, ignore=shutil.ignore_patterns("*tensors"))
+    index = {"_class_name": pipeline, "scheduler": ["diffusers", name]}
+    Path("source/model_index.json").write_text(json.dumps(index))
+    Path("source/scheduler/scheduler_config.json").write_text(json.dumps(config))
+    return Pretrained.check("source", Path("source")).diffusion
+
+
+def test_each_scheduler_of_diffusers_is_reproduced_with_its_own_defaults_or_refused(source):
+    taken = set()
+    for name in (name for name in dir(diffusers) if name.endswith("Scheduler")):
+        try:
+            process = Process(**with_scheduler(source, name, {}))
+        except DiscretaError as error:
+            assert name in str(error)
+            continue
+        theirs = getattr(diffusers, name)()
+        torch.testing.assert_close(process.alpha_bars(), theirs.alphas_cumprod, rtol=1e-4, atol=0)
+        assert process.clip == theirs.config.get("clip_sample", False)
+        taken.add(name.removesuffix("Scheduler"))
+    assert taken >= {"DDPM", "DDIM", "PNDM", "EulerDiscrete", "HeunDiscrete", "UniPCMultistep"}
+    assert taken.isdisjoint({"LCM", "EDMEuler", "FlowMatchEulerDiscrete", "ScoreSdeVe"})
+
+
+def test_clipping_is_that_of_the_scheduler_that_the_pipeline_runs(source):
+    assert not with_scheduler(source, "EulerDiscreteScheduler", {"clip_sample": True})["clip"]
+    assert not with_scheduler(source, "DDPMScheduler", {}, "PNDMPipeline")["clip"]
+    assert with_scheduler(source, "PNDMScheduler", {}, "DDIMPipeline")["clip"]

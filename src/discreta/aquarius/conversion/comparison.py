@@ -17,6 +17,8 @@ from discreta.devices import fastest_dtype, resolve_device
 from discreta.report import Part, new_figure, plotting, to_png, write_png
 from discreta.training.logs import read_rows
 
+REPORT_FILES = ("report.html", "metrics.json", "samples.png", "comparison.png")
+
 
 def psnr(images: Sequence[Image.Image], references: Sequence[Image.Image]) -> float:
     """Return the peak signal-to-noise ratio in dB, of the mean squared error over all images."""

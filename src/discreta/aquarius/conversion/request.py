@@ -14,7 +14,9 @@ from discreta.config import chosen_keys
 from discreta.data.captioned import clean_captions
 from discreta.errors import DiscretaError
 from discreta.files import existing, head, read_text
+from discreta.tensor_file import checksum
 
+SOURCE_DIGEST = "the source's digest"
 _NO_TRAINING = "train.steps=0"
 _THE_SOURCE_S = (
     *("text.", "latents.", "diffusion.", "model.channels", "model.layers_per_block", "model.head"),
@@ -73,11 +75,26 @@ class Request:
             return self.source.takes_text
         return bool(self.source.parts.settings.text.encoder)
 
-    @property
     def inputs(self) -> dict[str, Any]:
+        """Return what a resume may not change. This reads the whole source."""
         digest = hashlib.sha256("\n".join(self.prompts).encode()).hexdigest()[:16]
         data = self.config.data.path and str(existing(self.config.data.path).resolve())
-        return {"source": self.name, "the prompts' digest": digest, "data.path": data}
+        return {
+            "source": self.name,
+            SOURCE_DIGEST: self._source_digest(),
+            "the prompts' digest": digest,
+            "data.path": data,
+        }
+
+    def _source_digest(self) -> str:
+        if isinstance(self.source, Pretrained):
+            return self.source.digest()
+        encoders = [source.revision for source in self.source.parts.sources.values()]
+        return checksum(self.source.packed().tensors, str(encoders))[:16]
+
+    @property
+    def asks_for_steps(self) -> bool:
+        return not chosen_keys(self.config).keys().isdisjoint(("train.steps", "train.epochs"))
 
     def write_teacher(self, folder: Path) -> None:
         if isinstance(self.source, Pretrained):

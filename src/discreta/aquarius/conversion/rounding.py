@@ -43,24 +43,33 @@ def spare_bytes(blueprint: Blueprint, max_mb: float) -> float:
 def round_teacher(
     unet: Any, blueprint: Blueprint, batches: CachedBatches, config: Config
 ) -> ModelFile:
-    """Return the low-bit file of `unet`, which has plain layers and is changed."""
-    settings, layers = config.conversion, blueprint.low_bit(unet)
-    harm = _harm(unet, layers, batches, config)
-    if kept := _fragile(layers, harm, blueprint, settings.max_mb):
-        note(f"{len(kept)} of {len(layers)} layers stay in 16 bits: {first_few(kept)}")
-        layers = {name: layer for name, layer in layers.items() if name not in kept}
-        shapes = {name: list(layer.weight.shape) for name, layer in layers.items()}
-        blueprint = replace(blueprint, layers=shapes)
+    """Return the low-bit file of `unet`, which has plain layers and is changed.
+
+    Layers that are low-bit already keep their codes and scales.
+    """
+    settings = config.conversion
     kind = blueprint.mode, blueprint.group_size
-    if settings.calibration:
+    weights = blueprint.exact(unet.state_dict())
+    layers = {name: layer for name, layer in blueprint.low_bit(unet).items() if name not in weights}
+    if layers:
+        harm = _harm(unet, layers, batches, config)
+        if kept := _fragile(layers, harm, blueprint, settings.max_mb):
+            low_bit = {name: m for name, m in blueprint.low_bit(unet).items() if name not in kept}
+            count = len(low_bit) + len(kept)
+            note(f"{len(kept)} of {count} layers stay in 16 bits: {first_few(kept)}")
+            layers = {name: layer for name, layer in layers.items() if name not in kept}
+            shapes = {name: list(layer.weight.shape) for name, layer in low_bit.items()}
+            blueprint = replace(blueprint, layers=shapes)
+    if layers and settings.calibration:
         inputs = _inputs(batches, settings.calibration, 0, config, unet.device)
         twice: list[Any] = [None if x is None else torch.cat([x, x]) for x in inputs]
+        refitted = {name: layer for name, layer in swappable(unet).items() if name not in weights}
         with progress(None, "rounding", total=len(layers)) as bar:
-            weights = round_in_order(
-                swappable(unet), layers, lambda: predict(unet, *twice), *kind, bar.update
+            weights |= round_in_order(
+                refitted, layers, lambda: predict(unet, *twice), *kind, bar.update
             )
     else:
-        weights = {name: rounded(layer.weight, *kind) for name, layer in layers.items()}
+        weights |= {name: rounded(layer.weight, *kind) for name, layer in layers.items()}
     file = ModelFile.from_weights(blueprint, unet.state_dict())
     for name, weight in weights.items():
         file.store(name, weight)

@@ -1,6 +1,5 @@
 """A whole conversion: copy the teacher, let it draw, round it, train the student, and compare."""
 
-import shutil
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,9 +10,9 @@ import torch
 
 from discreta.aquarius import backends
 from discreta.aquarius.config import Config
-from discreta.aquarius.conversion.comparison import write_comparison
+from discreta.aquarius.conversion.comparison import REPORT_FILES, write_comparison
 from discreta.aquarius.conversion.drawing import Drawing
-from discreta.aquarius.conversion.request import Request
+from discreta.aquarius.conversion.request import SOURCE_DIGEST, Request
 from discreta.aquarius.conversion.rounding import round_teacher, spare_bytes
 from discreta.aquarius.data.splits import make_splits
 from discreta.aquarius.evaluation.scoring import grid_prompts
@@ -24,11 +23,11 @@ from discreta.aquarius.run.workflow import cached_batches, fit
 from discreta.aquarius.storage.components import read_settings
 from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile
 from discreta.aquarius.storage.stored import StoredModel
-from discreta.config import flatten
+from discreta.config import chosen_keys, flatten
 from discreta.console import duration, note, warn
 from discreta.devices import fastest_dtype
 from discreta.errors import DiscretaError
-from discreta.files import unused_folder
+from discreta.files import check_replaceable, remove, unused_folder
 from discreta.randomness import Stream, borrowed_generators, seed_globals
 from discreta.training.checkpoints import Checkpoints
 from discreta.training.run_folder import RECORD, lock
@@ -55,14 +54,18 @@ def convert(request: Request, run: Path) -> None:
         asked = request.config
         backends.choose(asked.evaluation.backend, asked.model.mode, world.device, None)  # or refuse
         state = world.on_first(lambda: _open_state(request, run))
-        request = request.with_defaults(state["settings"])
+        world.on_first(lambda: check_replaceable(*(run / "report" / name for name in REPORT_FILES)))
         if "seconds" not in state:
             state = _prepare(request, run, state, world)
             state["seconds"] = max(world.gather(time.perf_counter() - start))
             world.on_first(lambda: CONVERSION.write_json(run / _STATE, state))
+        is_done = state.get("is_exact") and not (request.asks_for_steps or (run / RECORD).exists())
+        if is_done:
+            note("the source is low-bit already and is kept exactly, so nothing trains")
+        request = request.with_defaults(state["settings"])
         config = _student_config(request, run, run / _ROUNDED)
         models = {"teacher": run / _TEACHER, "rounded": run / _ROUNDED}
-        if request.trains:
+        if request.trains and not is_done:
             world.on_first(lambda: _clear_untrained(run))
             _, config, _ = fit(_within_budget(config, state["seconds"]))
             models["student"] = run
@@ -77,26 +80,31 @@ def _open_state(request: Request, run: Path) -> dict[str, Any]:
     settings = request.config.model_dump(mode="json", include=_BEFORE_TRAINING)  # type: ignore[arg-type]
     if not (run / _STATE).exists():
         unused_folder(run)
-        return {"inputs": request.inputs, "settings": settings}
+        return {"inputs": request.inputs(), "settings": settings}
     state = CONVERSION.read_json(run / _STATE)
     config = request.config.with_defaults(state["settings"])
     settings = config.model_dump(mode="json", include=_BEFORE_TRAINING)  # type: ignore[arg-type]
     before = state["inputs"] | dict(flatten(state["settings"]))
-    for key, value in (request.inputs | dict(flatten(settings))).items():
+    for key, value in (request.inputs() | dict(flatten(settings))).items():
         if before.get(key, value) != value:
+            change = f"{key} was {before[key]} and is now {value}"
+            if key == SOURCE_DIGEST:
+                change = f"the source {request.name} has changed since it began"
             raise DiscretaError(
-                f"{run}: it holds another conversion: {key} was {before[key]} and is now {value}. "
-                "Nothing was changed; choose another --out"
+                f"{run}: it holds another conversion: {change}. Nothing was changed; choose "
+                "another --out"
             )
     return state
 
 
 def _prepare(request: Request, run: Path, state: dict[str, Any], world: World) -> dict[str, Any]:
     """Write what is missing of the teacher's folder: the model, its pictures, its rounded form."""
-    folder, config = run / _TEACHER, request.config
+    folder = run / _TEACHER
     with ExitStack() as stack:
         world.keep_on_first(lambda: stack.enter_context(lock(run)))
-        world.on_first(lambda: _copy_teacher(request, run, state))
+        state = world.on_first(lambda: _copy_teacher(request, run, state))
+        request = request.with_defaults(state["settings"])
+        config = request.config
         if not config.data.path:
             teacher = AquariusPipeline.from_pretrained(
                 folder, "dense", device=world.device, dtype=fastest_dtype(world.device)
@@ -112,22 +120,36 @@ def _prepare(request: Request, run: Path, state: dict[str, Any], world: World) -
     return state
 
 
-def _copy_teacher(request: Request, run: Path, state: dict[str, Any]) -> None:
-    folder, model = run / _TEACHER, request.config.model
+def _copy_teacher(request: Request, run: Path, state: dict[str, Any]) -> dict[str, Any]:
+    """Return `state` with what the teacher's weights tell."""
+    if "is_exact" in state or "pictures" in state:
+        return state
+    folder = run / _TEACHER
     CONVERSION.write_json(run / _STATE, state)
     try:
         if not (folder / FILE_NAME).exists():
             note(f"copying {request.name} to {folder}")
             folder.mkdir(exist_ok=True)
             request.write_teacher(folder)
-        if max_mb := request.config.conversion.max_mb:
-            blueprint = ModelFile.read(folder / FILE_NAME).blueprint
-            spare_bytes(replace(blueprint, mode=model.mode, group_size=model.group_size), max_mb)
+        kind = state["settings"]["model"]
+        file = ModelFile.read(folder / FILE_NAME)
+        blueprint = replace(file.blueprint, **kind).fitted(file.tensors)
+        if chosen_keys(request.config).get("model.group_size") not in (None, blueprint.group_size):
+            raise DiscretaError(
+                f"{request.name} is {blueprint.mode} already, and groups of {kind['group_size']} "
+                "would change it; leave model.group_size out"
+            )
+        if max_mb := state["settings"]["conversion"].get("max_mb"):
+            spare_bytes(blueprint, max_mb)
     except DiscretaError:  # leave the folder free for a corrected command
-        shutil.rmtree(folder, ignore_errors=True)
-        for name in (_STATE, ".lock"):
-            (run / name).unlink()
+        remove(folder)
+        remove(run / _STATE)
         raise
+    settings = state["settings"] | {"model": kind | {"group_size": blueprint.group_size}}
+    is_exact = len(blueprint.exact(file.tensors)) == len(blueprint.low_bit(blueprint.skeleton()))
+    state = state | {"settings": settings, "is_exact": is_exact}
+    CONVERSION.write_json(run / _STATE, state)
+    return state
 
 
 def _round(request: Request, run: Path, device: torch.device) -> None:
@@ -185,7 +207,7 @@ def _clear_untrained(run: Path) -> None:
     """Make way for the training, after a conversion that left it out."""
     if not (run / RECORD).exists():
         for name in ("model", "report"):
-            shutil.rmtree(run / name, ignore_errors=True)
+            remove(run / name)
 
 
 def _shown_prompts(request: Request, config: Config) -> list[str]:

@@ -1,31 +1,33 @@
 """A pretrained pipeline of diffusers, written as a full-precision model of ours."""
 
+import hashlib
+import re
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import diffusers
+import torch
 
 from discreta.aquarius.config import Settings
-from discreta.aquarius.diffusion.process import PREDICTIONS, SCHEDULES, TRAIN_STEPS, USUAL_BETAS
+from discreta.aquarius.diffusion.guidance import EVERY_TIMESTEP
 from discreta.aquarius.encoders.sources import Source
 from discreta.aquarius.storage.components import Components
 from discreta.aquarius.storage.model_file import ModelFile
+from discreta.aquarius.storage.schedulers import read_process
 from discreta.errors import DiscretaError, first_line
 from discreta.files import read_json
+from discreta.hub import is_hub_id
 
 INDEX = "model_index.json"
 _UNCONDITIONAL = ("DDPMPipeline", "DDIMPipeline", "PNDMPipeline")
 _STABLE_DIFFUSION = ("StableDiffusionPipeline", "StableDiffusionImg2ImgPipeline")
-_SCHEDULER_NEEDS = {
-    "num_train_timesteps": TRAIN_STEPS,
-    "trained_betas": None,
-    "rescale_betas_zero_snr": False,
-    "thresholding": False,
-    "clip_sample_range": 1,
-}
+_PARTS = ("unet", "scheduler", "vae", "text_encoder", "tokenizer")
+_READ = re.compile(r"[^.].*\.(json|safetensors|bin)|merges\.txt")
+_VARIANTS = (None, "fp16", "bf16")
 _UNET_NEEDS = {
     "num_class_embeds": None,
     "class_embed_type": None,
@@ -43,6 +45,8 @@ class Pretrained:
     name: str
     kind: str
     diffusion: dict[str, Any]
+    folder: Path
+    """The pipeline itself, or the snapshot of its configs from the hub."""
 
     @classmethod
     def check(cls, name: str, folder: Path) -> Self:
@@ -52,10 +56,13 @@ class Pretrained:
         try:
             if kind not in _UNCONDITIONAL + _STABLE_DIFFUSION:
                 raise DiscretaError("it takes DDPM pipelines, and Stable Diffusion 1.x and 2.x")
-            unet = _config(folder, "unet", "config.json", _UNET_NEEDS)
-            scheduler = _config(folder, "scheduler", "scheduler_config.json", _SCHEDULER_NEEDS)
-            _check_unet(unet, kind in _UNCONDITIONAL)
-            return cls(name, str(kind), _diffusion(scheduler, kind in _UNCONDITIONAL))
+            _check_unet(_config(folder, "unet", "config.json"), kind in _UNCONDITIONAL)
+            scheduler = _config(folder, "scheduler", "scheduler_config.json")
+            named = index.get("scheduler")  # which is the class that diffusers builds
+            diffusion = read_process(str(named[-1] if named else None), scheduler, str(kind))
+            if kind in _STABLE_DIFFUSION:  # its pipelines turn clipping off
+                diffusion["clip"] = False
+            return cls(name, str(kind), diffusion, folder)
         except DiscretaError as error:
             raise DiscretaError(f"{name}: convert cannot take this {kind}: {error}") from None
 
@@ -63,15 +70,24 @@ class Pretrained:
     def takes_text(self) -> bool:
         return self.kind in _STABLE_DIFFUSION
 
+    def digest(self) -> str:
+        """Return what changes with the pipeline's contents. On the hub, that is its commit."""
+        if is_hub_id(self.name):
+            return self.folder.parts[-self.name.count("/")]
+        parts = [self.folder / part for part in _PARTS if (self.folder / part).is_dir()]
+        files = [file for part in parts for file in part.iterdir()]
+        if not (self.folder / "unet").is_dir():
+            files += self.folder.iterdir()
+        digest = hashlib.sha256()
+        for file in sorted([self.folder / INDEX, *files]):
+            if _READ.fullmatch(file.name) and file.is_file():
+                with file.open("rb") as content:
+                    digest.update(hashlib.file_digest(content, "sha256").digest())
+        return digest.hexdigest()[:16]
+
     def write(self, folder: Path) -> None:
         """Write a model folder, with the UNet in 16 bits and copies of the encoders."""
-        unused = {"safety_checker": None, "feature_extractor": None} if self.takes_text else {}
-        try:
-            pipeline = getattr(diffusers, self.kind).from_pretrained(
-                self.name, low_cpu_mem_usage=False, **unused
-            )
-        except Exception as error:  # these libraries raise errors of many families
-            raise DiscretaError(f"cannot load {self.name}: {first_line(error)}") from error
+        pipeline = self._load()
         side, sources = _side(pipeline.unet.config), {}
         text: dict[str, Any] = {"encoder": None, "max_tokens": 1}
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -86,23 +102,42 @@ class Pretrained:
                 "text": text | {"normalize": False, "mask": False},
                 "latents": {"patch": 1, "grey": pipeline.unet.config.in_channels == 1},
                 "diffusion": self.diffusion,
-                "sampling": {"steps": _SAMPLING_STEPS, "guidance_scale": guidance},
+                "sampling": {
+                    "steps": _SAMPLING_STEPS,
+                    "guidance_scale": guidance,
+                    "guidance_interval": EVERY_TIMESTEP,
+                },
             }
             settings = Settings.model_validate({**sections, "height": side, "width": side})
-            file = replace(ModelFile.from_unet(pipeline.unet), training={"source": self.name})
+            source = self.name if is_hub_id(self.name) else Path(self.name).name
+            file = replace(ModelFile.from_unet(pipeline.unet), training={"source": source})
             Components(settings, sources).write_folder(file, folder)
 
+    def _load(self) -> Any:
+        """Return the pipeline in float32, from its plain weights or else from a 16-bit variant."""
+        unused = {"safety_checker": None, "feature_extractor": None} if self.takes_text else {}
+        load = partial(getattr(diffusers, self.kind).from_pretrained, low_cpu_mem_usage=False)
+        errors = []
+        for variant in _VARIANTS:
+            try:
+                return load(self.name, variant=variant, **unused).to(torch.float32)
+            except Exception as error:  # these libraries raise errors of many families
+                errors.append(error)
+        raise DiscretaError(f"cannot load {self.name}: {first_line(errors[0])}") from errors[0]
 
-def _config(folder: Path, part: str, name: str, needs: Mapping[str, Any]) -> dict[str, Any]:
+
+def _config(folder: Path, part: str, name: str) -> dict[str, Any]:
     """The earliest pipelines keep their parts' files at the top."""
     config = read_json(folder / part / name if (folder / part).is_dir() else folder / name)
-    for key, value in needs.items():
-        if config.get(key, value) != value:
-            raise DiscretaError(f"its {part} has {key} {str(config[key])[:40]}")
+    if not isinstance(config, dict):
+        raise DiscretaError(f"the config of its {part} is no JSON object")
     return config
 
 
 def _check_unet(unet: Mapping[str, Any], is_in_pixels: bool) -> None:
+    for key, value in _UNET_NEEDS.items():
+        if unet.get(key, value) != value:
+            raise DiscretaError(f"its unet has {key} {str(unet[key])[:40]}")
     channels = [unet.get(f"{end}_channels", 3 if is_in_pixels else 4) for end in ("in", "out")]
     if channels[0] != channels[1] or (is_in_pixels and channels[0] not in (1, 3)):
         raise DiscretaError(f"its unet takes {channels[0]} channels and gives {channels[1]}")
@@ -115,21 +150,6 @@ def _side(unet: Mapping[str, Any]) -> int:
     if len(sides) > 1 or not isinstance(side := sides.pop(), int):
         raise DiscretaError(f"its unet has sample_size {size}, which is no side of a square")
     return side
-
-
-def _diffusion(scheduler: Mapping[str, Any], is_in_pixels: bool) -> dict[str, Any]:
-    found = {}
-    for key, theirs, usual, names in (
-        ("schedule", "beta_schedule", "linear", SCHEDULES),
-        ("prediction", "prediction_type", "epsilon", PREDICTIONS),
-    ):
-        value, ours = scheduler.get(theirs, usual), {b: a for a, b in names.items()}
-        if value not in ours:
-            raise DiscretaError(f"its scheduler has {theirs} {value}")
-        found[key] = ours[value]
-    ends = scheduler.get("beta_start", USUAL_BETAS[0]), scheduler.get("beta_end", USUAL_BETAS[1])
-    betas = USUAL_BETAS if found["schedule"] == "cosine" else ends
-    return {**found, "betas": betas, "clip": is_in_pixels and scheduler.get("clip_sample", False)}
 
 
 def _saved_encoders(pipeline: Any, folder: Path) -> dict[str, Source]:
