@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from discreta.aquarius.config import Config
-from discreta.aquarius.storage.hub import here_or_on_hub, is_hub_id
 from discreta.aquarius.storage.pretrained import INDEX, Pretrained
 from discreta.aquarius.storage.stored import StoredModel
 from discreta.config import chosen_keys
 from discreta.data.captioned import clean_captions
 from discreta.errors import DiscretaError
 from discreta.files import existing, head, read_text
+from discreta.hub import here_or_on_hub, is_hub_id
 from discreta.tensor_file import checksum
 
 SOURCE_DIGEST = "the source's digest"

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from discreta.aquarius.config import Settings
+from discreta.aquarius.diffusion.guidance import EVERY_TIMESTEP
 from discreta.aquarius.diffusion.unet import UNET, architecture
 from discreta.aquarius.encoders.codec import VaeCodec
 from discreta.aquarius.encoders.sources import Source
@@ -27,7 +28,12 @@ SETTINGS = {
     "text": {"encoder": "Qwen/Qwen3.5-0.8B", "max_tokens": 32, "normalize": False, "mask": False},
     "latents": {"vae": "stable-diffusion-v1-5/stable-diffusion-v1-5/vae"},
     "diffusion": {"prediction": "x0", "caption_dropout": 0},
-    "sampling": {"steps": 20, "solver": "ddim", "guidance_scale": 1},
+    "sampling": {
+        "steps": 20,
+        "solver": "ddim",
+        "guidance_scale": 1,
+        "guidance_interval": EVERY_TIMESTEP,
+    },
     "height": 512,
     "width": 512,
 }
