@@ -7,14 +7,18 @@ from dataclasses import replace
 from typing import Any
 
 from discreta.data.captioned import CAPTION_TEMPLATE, Captioned, caption_for
+from discreta.data.config import DataSection
 from discreta.data.dataset import DataSet, read_captioned, read_labelled, trainable
 from discreta.data.images import FileImages
 from discreta.data.summary import class_counts, in_full
 
+_KEYS = ("class_folders", "page", "verbatim_labels")
+
 
 def inspect(arguments: Namespace) -> None:
     is_classifier = arguments.model == "didicm"
-    data = (read_labelled if is_classifier else read_captioned)(arguments.path)
+    config = DataSection().for_other_data(arguments.overrides, _KEYS)
+    data = (read_labelled if is_classifier else read_captioned)(arguments.path, config)
     data = replace(data, splits=trainable(data.splits, arguments.path, is_classifier))
     template = None if is_classifier else CAPTION_TEMPLATE
     if not arguments.json:
@@ -25,6 +29,7 @@ def inspect(arguments: Namespace) -> None:
         "layout": data.layout,
         "splits": {name: len(split) for name, split in data.splits.items()},
         "classes": class_counts(data) if data.is_labelled else None,
+        "merged": data.merged,
         "images": list(_images(data, template)),
         "unused": [item._asdict() for item in data.unused],
     }

@@ -68,3 +68,20 @@ def test_text_that_is_not_utf_8_is_named(tmp_path, encoding):
     (write_captioned(tmp_path, "txt") / "p1.txt").write_text("café", encoding=encoding)
     with pytest.raises(DiscretaError, match=r"p1\.txt: .*save it as UTF-8"):
         read_captioned(tmp_path)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_caption_past_the_limit_is_refused(tmp_path, layout, cli, monkeypatch):
+    monkeypatch.setitem(CAPTIONS, "p1.png", ["word " * 30_000])
+    status, _, error = cli("aquarius", "inspect", write_captioned(tmp_path / "data", layout))
+    assert status == 2
+    assert "100,000" in error
+
+
+def test_coco_keeps_any_number_of_captions_of_one_image_in_order(tmp_path):
+    listing = write_captioned(tmp_path, "coco") / "captions.json"
+    texts = tuple(map(str, range(50_000)))
+    annotations = [{"image_id": 0, "caption": text} for text in texts]
+    images = [{"id": 0, "file_name": "p0.png"}]
+    listing.write_text(json.dumps({"images": images, "annotations": annotations}))
+    assert read_captioned(tmp_path).splits["train"].captions == [texts]

@@ -10,7 +10,7 @@ from PIL import Image
 from support import picture
 
 from discreta import DiscretaError
-from discreta.data.decoding import check_image, read_image, to_image, upright_size
+from discreta.data.decoding import read_image, to_image, upright_size
 
 ORANGE = (250, 120, 10)
 
@@ -25,7 +25,6 @@ ORANGE = (250, 120, 10)
 )
 def test_every_format_and_mode_shows_its_colour(name, mode):
     Image.new("RGB", (9, 7), ORANGE).convert(mode, palette=Image.Palette.ADAPTIVE).save(name)
-    check_image(name)
     assert np.abs(np.asarray(read_image(name), int) - ORANGE).max() <= 3
 
 
@@ -55,12 +54,12 @@ def test_a_rotated_photo_is_upright_and_so_is_its_size(name):
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.bmp", "a.tiff"])
 @pytest.mark.parametrize("share", [0, 0.8])
-def test_the_cheap_check_names_an_empty_or_truncated_file(name, share):
+def test_an_empty_or_truncated_file_is_named(name, share):
     picture(0, (64, 64)).save(name)
     content = Path(name).read_bytes()
     Path(name).write_bytes(content[: int(share * len(content))])
     with pytest.raises(DiscretaError, match=name):
-        check_image(name)
+        read_image(name)
 
 
 def test_arrays_and_tensors_of_one_picture_agree():
@@ -89,7 +88,7 @@ def test_a_phone_s_heic_is_upright_and_pillow_stays_as_it_was():
     assert "HEIF" not in Image.OPEN
     Path("cut.heic").write_bytes(path.read_bytes()[:-20])
     with pytest.raises(DiscretaError, match=r"cut\.heic"):
-        check_image("cut.heic")
+        read_image("cut.heic")
 
 
 def exif_block(*entries):
@@ -126,3 +125,15 @@ def test_bytes_an_open_file_and_a_pipe_read_as_the_path_does():
         pipe.write(Path("a.png").read_bytes())
     assert to_image(f"/dev/fd/{reader}") == read_image("a.png")
     os.close(reader)
+
+
+def test_a_jpeg_is_decoded_smaller_on_request_but_not_below_the_side():
+    picture(0, (256, 128)).save("a.jpg")
+    assert read_image("a.jpg", at_least=30).size == (64, 32)
+
+
+def test_the_image_that_memory_runs_out_on_is_named(monkeypatch):
+    picture(0).save("large.png")
+    monkeypatch.setattr(Image.Image, "convert", lambda *_: bytes(2**60))
+    with pytest.raises(DiscretaError, match=r"large\.png: not enough memory"):
+        read_image("large.png")

@@ -1,26 +1,17 @@
 """Data as Kaggle, Roboflow, Label Studio, kohya and the hub lay it out, seen through `inspect`."""
 
-import io
 import json
 import os
 import subprocess
 import sys
 import unicodedata
-from pathlib import Path
 
 import pytest
-from support import picture
+from laying_out import TEST, TRAIN, VAL, inspect, lay_out
 
-picture(0).save(PNG := io.BytesIO(), "PNG")
-TRAIN, VAL, TEST = "train", "validation", "test"
 NFD = unicodedata.normalize("NFD", "café")
+RECORD = '{"format": "discreta.run"}'
 STUDIO = "annotation_id,annotator,created_at,id,image,lead_time,pet,updated_at\n"
-
-
-def lay_out(images, texts=None):
-    for name, content in {**dict.fromkeys(images, PNG.getvalue()), **(texts or {})}.items():
-        Path("data", name).parent.mkdir(parents=True, exist_ok=True)
-        Path("data", name).write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def jsonl(**captions):
@@ -34,22 +25,6 @@ def pets(folder, split):
 def flat(folder, split, names="abc"):
     labels = zip(names, ("cat", "dog", "cat"), strict=False)
     return {os.path.join(folder, f"{name}.png"): (split, label) for name, label in labels}  # noqa: PTH118
-
-
-@pytest.fixture
-def inspect(cli):
-    """Return each image's split and label or captions, and each unused file's reason."""
-
-    def run(model, path="data"):
-        status, out, error = cli(model, "inspect", path, "--json")
-        assert status == 0, error
-        content, prefix = json.loads(out), f"{Path('data').resolve()}/"
-        key = (lambda i: i["label"]) if model == "didicm" else (lambda i: "|".join(i["captions"]))
-        images = {i["path"].removeprefix(prefix): (i["split"], key(i)) for i in content["images"]}
-        assert len(images) == len(content["images"])
-        return images, {u["path"].removeprefix(prefix): u["reason"] for u in content["unused"]}
-
-    return run
 
 
 # Each case: the images with their right reading, the other files, and what is left out and why.
@@ -170,7 +145,7 @@ LABELLED = {
     ),
     "runs, reports, masks and raw files": (
         pets("train", TRAIN),
-        {"train/out/report.html": "", "train/out/metrics.json": "{}", "train/run/run.json": "{}"},
+        {"train/out/report.html": "", "train/out/.discreta": "", "train/run/run.json": RECORD},
         {
             **dict.fromkeys(("train/out/samples.png", "train/out/metrics.json"), "or a report"),
             **dict.fromkeys(("train/run/report/a.png", "train/run/run.json"), "in a run folder"),
@@ -237,10 +212,10 @@ CAPTIONED = {
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("case", [*LABELLED, *CAPTIONED])
-def test_each_file_is_read_rightly_or_left_out_with_its_reason(inspect, case):
+def test_each_file_is_read_rightly_or_left_out_with_its_reason(cli, case):
     expected, texts, reasons = (LABELLED | CAPTIONED)[case]
     lay_out([*expected, *reasons], texts)
-    images, unused = inspect("didicm" if case in LABELLED else "aquarius")
+    images, unused = inspect(cli, "didicm" if case in LABELLED else "aquarius")
     assert images == expected
     assert unused.keys() == reasons.keys()
     assert all(reasons[path] in unused[path] for path in unused), unused
@@ -275,6 +250,7 @@ def test_each_file_is_read_rightly_or_left_out_with_its_reason(inspect, case):
             "1 of its images are not",
         ),
         ("didicm", "train_set/a test_set/a", {}, "its images have no labels"),
+        ("didicm", "train/a test/a x/a", {}, "if test, train are splits, their images need labels"),
         ("didicm", "train/x/a train/y/a val/a", {}, "1 images have no label"),
         ("didicm", "train/x/a train/y/a val/z/a", {}, "classes that training lacks: 'z'"),
         ("didicm", "train/a test/b", {"train.csv": "id,u,v\na,1,x"}, "The columns are: id, u, v"),
@@ -305,32 +281,9 @@ def test_an_ambiguous_layout_is_refused_with_its_cause(cli, model, images, texts
     assert message in error
 
 
-@pytest.mark.parametrize(
-    ("images", "texts", "message"),
-    [
-        ("train/a test/a x/a", {}, "If test, train are splits, their images need labels"),
-        ("Cat/a cat/a", {}, "letter case alone are kept apart: 'Cat' and 'cat'"),
-        (
-            "a/x/0 a/y/0 b/x/0 b/y/0",
-            {},
-            "a, b are read as classes, but hold the same folders, x, y",
-        ),
-        (
-            "a b",
-            {"train.csv": "file,label\na.png,x\nb.png,y", "test.csv": "file,label\nb.png,y"},
-            "1 images are in both the train and the test split",
-        ),
-    ],
-)
-def test_a_doubtful_layout_is_read_with_a_warning(cli, images, texts, message):
-    lay_out([f"{name}.png" for name in images.split()], texts)
-    with pytest.warns(UserWarning, match=message):
-        assert cli("didicm", "inspect", "data")[0] == 0
-
-
-def test_the_path_of_a_table_reads_that_table_alone(inspect):
+def test_the_path_of_a_table_reads_that_table_alone(cli):
     lay_out(flat("images", TRAIN), {"labels/two.csv": "id,label\na,cat\nb,dog", "labels.csv": "x"})
-    assert inspect("didicm", "data/labels/two.csv") == (flat("images", TRAIN, "ab"), {})
+    assert inspect(cli, "didicm", "data/labels/two.csv") == (flat("images", TRAIN, "ab"), {})
 
 
 def test_the_text_shows_classes_with_counts_and_what_was_left_out(cli):

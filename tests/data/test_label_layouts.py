@@ -8,6 +8,7 @@ from support import picture, write_classes
 
 from discreta import DiscretaError
 from discreta.data import dataset
+from discreta.files import write_text
 
 CLEAN = "file,label\na.png,01\nb.png,NA\nc.png,None\nd.png,=A1\n"
 
@@ -30,8 +31,9 @@ def table(content):
 def test_clutter_is_neither_an_image_nor_a_class(tmp_path):
     write_classes(tmp_path, ["cat", "dog", ".ipynb_checkpoints", "__MACOSX", "cat/.thumbs"], 2)
     write_classes(tmp_path, ["runs/old/report"], 1)
-    for name in (".DS_Store", "README.md", "cat/._0.png", "cat/Thumbs.db", "runs/old/run.json"):
+    for name in (".DS_Store", "README.md", "cat/._0.png", "cat/Thumbs.db"):
         (tmp_path / name).write_text("x")
+    write_text(tmp_path / "runs/old/run.json", "{}")
     (tmp_path / "predictions.csv").write_text("path,label\ncat/0.png,dog\n")
     (tmp_path / "dog" / "loop").symlink_to(tmp_path / "dog")
     assert names(read_labelled(tmp_path)["train"]) == ["cat", "cat", "dog", "dog"]
@@ -113,3 +115,26 @@ def test_idx_files_read_plain_or_compressed_and_not_truncated():
     Path("train-images-idx3-ubyte.gz").write_bytes(gzip.compress(images[:-1]))
     with pytest.raises(DiscretaError, match=r"ubyte\.gz: truncated"):
         read_labelled(".")
+
+
+@pytest.mark.parametrize("link", ["train/dog", "train/002.Hot_dog", "val", "test"])
+def test_a_folder_behind_a_broken_link_is_named(tmp_path, link):
+    write_classes(tmp_path / "train", ["a", "b"], 1)
+    (tmp_path / link).symlink_to("/unmounted/disk")
+    with pytest.raises(DiscretaError, match=f"{link}: a broken link to /unmounted/disk"):
+        read_labelled(tmp_path)
+
+
+@pytest.mark.parametrize("place", ["report", "cat", "."])
+def test_a_report_is_never_data_and_hides_none(tmp_path, place):
+    write_classes(tmp_path, ["cat", "dog"], 1)
+    write_text(tmp_path / place / "report.html", "<p>ours</p>")
+    (tmp_path / place / "report.html").write_text("<p>edited</p>")
+    picture(0).save(tmp_path / place / "trajectories.png")
+    assert names(read_labelled(tmp_path)["train"]) == ["cat", "dog"]
+
+
+def test_a_class_with_another_program_s_run_json_is_a_class(tmp_path):
+    write_classes(tmp_path, ["cat", "dog"], 1)
+    (tmp_path / "dog" / "run.json").write_text('{"camera": 3}')
+    assert names(read_labelled(tmp_path)["train"]) == ["cat", "dog"]

@@ -12,6 +12,7 @@ from support import aquarius_config, didicm_config, picture
 from torch.utils.data import DataLoader
 
 from discreta import DiscretaError, aquarius, didicm
+from discreta.data.config import DataSection
 from discreta.data.dataset import read_captioned, read_labelled
 from discreta.data.shards import parquet
 
@@ -26,7 +27,7 @@ def png(seed, size=(12, 12)):
 def write_tar(path, members):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with tarfile.open(path, "w") as archive:
-        for name, content in members.items():
+        for name, content in members.items() if isinstance(members, dict) else members:
             member = tarfile.TarInfo(name)
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
@@ -164,6 +165,8 @@ def test_two_subsets_of_a_hub_data_set_are_not_mixed():
             r"1 images have no caption: .*tar/b\.png",
         ),
         ({"a.png": png(0), "a.txt": "é".encode("cp1252")}, r"a\.txt: .*save it as UTF-8"),
+        ({"a.png": png(0), "a.depth.png": png(1), "a.txt": b"x"}, "two images in one sample"),
+        ({"a.png": png(0), "a.txt": b"x " * 2**20}, r"a\.txt: .*limit for a caption"),
         ({"cat/a.png": png(0)}, "If it is an archive of folders, unpack it"),
     ],
 )
@@ -190,3 +193,25 @@ def test_a_split_column_in_a_shard_keeps_test_images_out_of_training():
     splits = read_labelled("all.parquet").splits
     assert {name: len(split) for name, split in splits.items()} == {"train": 2, "test": 1}
     assert np.array_equal(splits["test"].load(0), picture(1))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "a.png a.txt b.png b.txt a.png a.txt",
+        "v1.0/a.image.png v1.0/a.caption.txt v1.0/b.png v1.0/b.png.txt v1.1/a.png v1.1/a.txt",
+        "a.png b.png c.png a.txt b.txt c.txt",
+    ],
+)
+def test_a_sample_is_the_adjacent_members_that_agree_up_to_the_first_dot(names):
+    contents = {"png": map(png, range(3)), "txt": (b"photo %d" % i for i in range(3))}
+    write_tar("0.tar", [(name, next(contents[name[-3:]])) for name in names.split()])
+    train = read_captioned(".").splits["train"]
+    assert train.captions == [("photo 0",), ("photo 1",), ("photo 2",)]
+    assert all(np.array_equal(train.images.load(i), picture(i)) for i in range(3))
+
+
+def test_a_stored_run_still_pairs_names_up_to_the_last_dot():
+    write_tar("0.tar", {"a.1.png": png(0), "a.1.txt": b"x", "a.2.png": png(1), "a.2.txt": b"y"})
+    data = read_captioned(".", DataSection(legacy_layouts=True))
+    assert data.splits["train"].captions == [("x",), ("y",)]

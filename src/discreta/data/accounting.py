@@ -11,6 +11,7 @@ from discreta.data.layouts.reader import IN_OUTPUT, Reading, Survey, Unused
 from discreta.data.tables import TABLE_SUFFIXES
 from discreta.data.targets import CAPTIONS
 
+_A_MASK = "the mask of another image"
 _OTHER_KINDS = {
     UNREADABLE_SUFFIXES: "this format cannot be read; convert it to JPEG or PNG",
     (
@@ -49,10 +50,10 @@ def unused_files(root: Folder, reading: Reading, survey: Survey) -> list[Unused]
         hashes = np.fromiter(map(hash, files), np.int64)
         is_unused = used[np.searchsorted(used, hashes) % len(used)] != hashes
         for file in compress(files, is_unused):
-            if is_output:
+            if is_output or file in folder.report_files:
                 yield Unused(file, IN_OUTPUT)
             elif file in folder.masks:
-                yield Unused(file, "the mask of another image")
+                yield Unused(file, _A_MASK)
             elif file.lower().endswith(IMAGE_SUFFIXES):
                 yield Unused(file, survey.reasons.get(file, outer))
             elif not is_note(file):
@@ -62,6 +63,7 @@ def unused_files(root: Folder, reading: Reading, survey: Survey) -> list[Unused]
                 usual = kind.format(noun=survey.target.noun, layout=reading.layout)
                 yield Unused(file, survey.reasons.get(file, usual))
         for sub in folder.all_subfolders:
-            yield from visit(sub, outer, is_output or sub.is_output)
+            is_masks = not is_output and sub in folder.mask_folders
+            yield from visit(sub, _A_MASK if is_masks else outer, is_output or sub.is_output)
 
     return list(visit(root, f"not part of the {reading.layout}", False))

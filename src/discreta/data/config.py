@@ -8,6 +8,7 @@ from pydantic import NonNegativeInt
 from discreta.config import Document, Interval, Section
 from discreta.data.decoding import Decoding
 from discreta.errors import DiscretaError
+from discreta.versions import Format
 
 BEFORE_VERSION_2: dict[str, Any] = {
     "data.class_folders": "outer",
@@ -64,4 +65,6 @@ class DataSection(Section):
 
 
 class _Overrides(Document):
+    format = Format("config")
+
     data: DataSection = DataSection()

@@ -19,7 +19,6 @@ MAX_PIXELS = 120_000_000  # above a phone's 108-megapixel mode
 BACKGROUND = "white"  # what shows through transparency
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
-_ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _WITHOUT_CODECS = ("raw", "packbits", "tiff_deflate", "tiff_adobe_deflate", "lzma")
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -105,16 +104,6 @@ def upright_size(source: Encoded, decoding: Decoding = DEFAULT_DECODING) -> tupl
 def check_header(source: Encoded, decoding: Decoding = DEFAULT_DECODING) -> None:
     with _opened(source) as file:
         _identified(file, decoding)
-
-
-def check_image(source: Encoded, decoding: Decoding = DEFAULT_DECODING) -> None:
-    """Raise for an empty, truncated or oversized file, without decoding one that ends well."""
-    with _opened(source) as file:
-        header = _identified(file, decoding)
-        ending = _ENDINGS.get(str(header.image and header.image.format))
-        file.seek(max(0, file.seek(0, os.SEEK_END) - 8))
-        if ending is None or not file.read().endswith(ending):
-            _decoded(file, header)
 
 
 def to_image(

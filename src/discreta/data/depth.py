@@ -52,7 +52,21 @@ class Extent(NamedTuple):
 
 
 def fitting_range(extents: Sequence[Extent]) -> PixelRange | None:
-    """Return one range that holds all these images, or None if their usual range suits them."""
+    """Return one range that holds all these images, or None if their usual range suits them.
+
+    A few hot pixels are clipped, where they would leave the other images nearly black.
+    """
+    whole = _range_around(extents)
+    if not misfit(extents, whole):
+        return whole
+    least = np.quantile([extent.least for extent in extents], 0.2, method="higher")
+    most = np.quantile([extent.most for extent in extents], 0.8, method="lower")
+    typical = [extent for extent in extents if extent.least >= least and extent.most <= most]
+    narrow = _range_around(typical or extents)
+    return whole if misfit(extents, narrow) else narrow
+
+
+def _range_around(extents: Sequence[Extent]) -> PixelRange | None:
     least, most = min(e.least for e in extents), max(e.most for e in extents)
     white, *others = {e.usual_white for e in extents}
     fills_it = white / 4 < most <= white and not 0 < most - least < white * _FAINT

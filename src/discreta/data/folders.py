@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from discreta.console import warn
+from discreta.data.masks import FEW_FOLDERS, are_masks, is_named_as_masks, is_named_as_pictures
 from discreta.errors import DiscretaError
 from discreta.files import PathLike, existing
+from discreta.ownership import LEDGER, is_ours
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff"),
@@ -19,6 +21,16 @@ IMAGE_SUFFIXES = (
 UNREADABLE_SUFFIXES = (".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm", ".exr")
 CAPTION_SUFFIXES = (".txt", ".caption", ".captions", ".cap")
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin"}
+_RECORDS = ("run.json", "conversion.json")
+_REPORT = (
+    "report.html",
+    "metrics.json",
+    "samples.png",
+    "trajectories.png",
+    "comparison.png",
+    "study.png",
+)
+_FILE = re.compile(r"\.(?:[a-z][a-z0-9]{1,3}|[A-Z]{3,4}|parquet|jsonl|caption)$")
 _MASK = re.compile(r"(.+)[-_.](mask|masklabel|condlabel)(?:_\d+)?\.\w+", re.IGNORECASE)
 
 
@@ -41,26 +53,33 @@ class _Listing(NamedTuple):
     images: str
     others: str
     folders: list["Folder"]
+    broken_links: list[str]
 
 
 class Folder:
     """A folder that is listed once, when first needed. Links are followed, but not in circles.
 
     Paths are strings, for pathlib takes ten times as long and would intern every file's name.
+    In a data set (`is_data`), a broken link is an error and folders of masks are set apart.
     """
 
-    def __init__(self, path: PathLike, above: frozenset[str] = frozenset()) -> None:
-        self.path, self._above = os.fspath(path), above
+    def __init__(
+        self, path: PathLike, is_data: bool = False, above: frozenset[str] = frozenset()
+    ) -> None:
+        self.path = os.fspath(path)
+        self._is_data = is_data
+        self._above = above
         self.name = self.path.rpartition(os.sep)[2]
         self.prefix = self.path.removesuffix(os.sep) + os.sep
 
     @cached_property
     def _listing(self) -> _Listing:
         if (real := os.path.realpath(self.path)) in self._above:
-            return _Listing("", "", [])
+            return _Listing("", "", [], [])
         images: list[str] = []
         others: list[str] = []
         folders = []
+        broken = []
         try:
             with os.scandir(self.path) as entries:
                 for entry in entries:
@@ -68,18 +87,35 @@ class Folder:
                         folders.append(entry.name)
                     elif (name := entry.name)[0] != ".":
                         (images if name.lower().endswith(IMAGE_SUFFIXES) else others).append(name)
+                        if entry.is_symlink() and not _FILE.search(name) and not entry.is_file():
+                            broken.append(entry.path)
         except OSError as error:
-            raise DiscretaError(f"{self.path}: {error.strerror}") from error
+            raise DiscretaError(f"{error.filename or self.path}: {error.strerror}") from error
         paths = (self.prefix + name for name in sorted(folders) if not is_clutter(name))
-        inside = [Folder(path, self._above | {real}) for path in paths]
-        return _Listing("/".join(sorted(images)), "/".join(sorted(others)), inside)
+        inside = [Folder(path, self._is_data, self._above | {real}) for path in paths]
+        return _Listing("/".join(sorted(images)), "/".join(sorted(others)), inside, broken)
+
+    def _holds(self, name: str) -> bool:
+        return f"/{name}/" in f"/{self._listing.others}/"
+
+    @cached_property
+    def is_run(self) -> bool:
+        return any(self._holds(name) and is_ours(Path(self.path, name)) for name in _RECORDS)
+
+    @cached_property
+    def report_files(self) -> set[str]:
+        """What a report of Discreta's has put here. Its page may have been edited since."""
+        page = _REPORT[0]
+        if self._holds(page) and (
+            Path(self.path, LEDGER).exists() or is_ours(Path(self.path, page))
+        ):
+            return {self.prefix + name for name in _REPORT}
+        return set()
 
     @cached_property
     def is_output(self) -> bool:
-        """Whether Discreta wrote this folder: a run, or the report of an evaluation."""
-        others = self._listing.others.split("/")
-        has_results = "metrics.json" in others or "samples.png" in self._listing.images
-        return "run.json" in others or ("report.html" in others and has_results)
+        """Whether Discreta wrote this folder: a run, or a report that lies beside no data."""
+        return self.is_run or bool(self.report_files and not self.has_images)
 
     @property
     def all_subfolders(self) -> list["Folder"]:
@@ -87,12 +123,32 @@ class Folder:
 
     @cached_property
     def subfolders(self) -> list["Folder"]:
+        if self._is_data and (links := self._listing.broken_links):
+            raise DiscretaError(
+                f"{min(links)}: a broken link to {Path(min(links)).readlink()}, where a class or "
+                "a split may be missing. Restore or mount what it points to, or remove the link"
+            )
         return [folder for folder in self.all_subfolders if not folder.is_output]
 
     @cached_property
+    def mask_folders(self) -> list["Folder"]:
+        """The subfolders, such as `masks/`, that hold the masks of another one's images."""
+        named = [f for f in self.subfolders if self._is_data and is_named_as_masks(f.name)]
+        is_few = len(self.subfolders) <= FEW_FOLDERS
+        others = [f for f in self.subfolders if named and (is_few or is_named_as_pictures(f.name))]
+        return [
+            masks
+            for masks in named
+            if any(
+                are_masks(masks.name, masks.all_images(), other.name, other.all_images())
+                for other in others[:FEW_FOLDERS]
+            )
+        ]
+
+    @cached_property
     def image_folders(self) -> list["Folder"]:
-        """The subfolders that hold an image, at any depth."""
-        return [folder for folder in self.subfolders if folder.has_images]
+        """The subfolders that hold an image, at any depth, and are not masks."""
+        return [f for f in self.subfolders if f.has_images and f not in self.mask_folders]
 
     @cached_property
     def has_images(self) -> bool:
@@ -124,13 +180,15 @@ class Folder:
         }
 
     def images(self) -> list[str]:
-        return list(filterfalse(self.masks.__contains__, self.images_and_masks()))
+        others = self.masks | self.report_files
+        return list(filterfalse(others.__contains__, self.images_and_masks()))
 
-    def tree(self) -> Iterator["Folder"]:
+    def tree(self, with_masks: bool = True) -> Iterator["Folder"]:
         """Yield this folder and all below it, each before those that it holds."""
         yield self
         for folder in self.subfolders:
-            yield from folder.tree()
+            if with_masks or folder not in self.mask_folders:
+                yield from folder.tree(with_masks)
 
     def all_files(self, suffixes: tuple[str, ...]) -> list[str]:
         return [file for folder in self.tree() for file in folder.files(suffixes)]
@@ -168,6 +226,11 @@ def expand(paths: Iterable[PathLike]) -> list[str]:
             )
         if not folder.has_images:
             raise DiscretaError(f"{path}: no images in this folder")
-        images = (image for inner in folder.tree() for image in inner.images_and_masks())
+        images = (
+            image
+            for inner in folder.tree()
+            for image in inner.images_and_masks()
+            if image not in inner.report_files
+        )
         files += sorted(images, key=lambda file: Path(file).parts)
     return files

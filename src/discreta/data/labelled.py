@@ -11,7 +11,7 @@ from PIL import Image
 from discreta.data.carving import Split
 from discreta.data.content import joined_fingerprint
 from discreta.data.images import DatasetImages, Images
-from discreta.data.spellings import matching, plain_label  # noqa: F401
+from discreta.data.spellings import matching
 from discreta.errors import DiscretaError, first_few
 
 

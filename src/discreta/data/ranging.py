@@ -34,7 +34,7 @@ def _extent(images: FileImages, row: int) -> Extent | None:
     if images.path(row).lower().endswith(_EIGHT_BITS):
         return None
     try:
-        values = deep_values(images.encoded(row))
+        values = deep_values(images.encoded(row), images.decoding)
     except DiscretaError:  # the check for damaged images names it
         return None
     return None if values is None else Extent.of(values)

@@ -60,9 +60,8 @@ def splits_among(names: Iterable[str]) -> dict[str, str]:
     `seg_train` and `seg_test` are splits, and `bullet_train` and `test_tube` are not.
     """
     parsed = [name for name in map(_parse, sorted(names)) if name]
-    shared = {
-        a.rest for a in parsed for b in parsed if a.rest == b.rest and a.split == "train" != b.split
-    }
+    shared = {name.rest for name in parsed if name.split == "train"}
+    shared &= {name.rest for name in parsed if name.split != "train"}
     found = [name for name in parsed if not name.rest or name.rest in shared]
     is_alone = len({name.split for name in found}) < 2
     return {name.text: name.split for name in found if is_usual(name.text) or not is_alone}

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from discreta.console import note
@@ -19,6 +20,8 @@ def briefly(data: DataSet) -> str:
     lines = [f"{data.path}: {data.layout}; {_sizes(data)}"]
     if data.is_labelled:
         lines.append(f"classes: {first_few(list(class_counts(data)), 8)}")
+    if data.merged:
+        lines.append(f"merged: {first_few(list(_merged(data)), 3)}")
     lines += (f"left out: {line}" for line in _unused(data, 2))
     return "\n".join(lines)
 
@@ -33,6 +36,9 @@ def in_full(data: DataSet, template: str | None) -> str:
         lines.append(f"depth:   more than 8 bits; the values in {len(found)} images span {span}")
     if data.is_labelled:
         lines += ["", *_class_table(data)]
+    if data.merged:
+        lines += ["", "merged, as they differ only in letter case or spelling:"]
+        lines += (f"  {line}" for line in islice(_merged(data), _CLASSES_SHOWN))
     if template or not data.is_labelled:
         lines += ["", *_some_captions(data, template)]
     unused = [f"  {line}" for line in _unused(data, 5)]
@@ -46,6 +52,11 @@ def class_counts(data: DataSet) -> dict[str, dict[str, int]]:
         for label, count in sorted(Counter(split.labels.tolist()).items()):
             counts[split.classes[label]][name] = count
     return counts
+
+
+def _merged(data: DataSet) -> Iterator[str]:
+    for name, spellings in data.merged.items():
+        yield f"{name} (also spelt {' and '.join(map(repr, spellings))})"
 
 
 def _sizes(data: DataSet) -> str:

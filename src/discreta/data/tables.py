@@ -5,7 +5,7 @@ import io
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ FILE_COLUMNS: Names = [
     ("id",),
     ("name",),
 ]
+MAX_CAPTION = 100_000  # characters; just below what `csv` reads in one cell
 CSV_SUFFIXES = (".csv", ".tsv")
 TABLE_SUFFIXES = (*CSV_SUFFIXES, ".jsonl", ".parquet", "annotations.txt")
 
@@ -53,6 +54,10 @@ class Table:
 
     def lacks(self, names: Names, role: str) -> DiscretaError:
         return no_column(list(self.columns), names, role, self.path)
+
+    def rows(self, kept: Sequence[bool]) -> "Table":
+        columns = {name: list(compress(cells, kept)) for name, cells in self.columns.items()}
+        return Table(self.path, columns, list(compress(self.lines, kept)))
 
 
 def normal(column: str) -> str:
@@ -127,8 +132,13 @@ def _read_csv(path: str) -> Table:
                 rows.append(cells + [""] * (width - len(cells)))
                 lines.append(line)
     except csv.Error as error:
+        problem = f"{error};"
+        if "field larger" in problem:
+            problem = (
+                f"a cell is longer than the limit of {MAX_CAPTION:,} characters; shorten it, or"
+            )
         raise DiscretaError(
-            f"{path}, line {skipped + reader.line_num}: {error}; check the quotes up to here"
+            f"{path}, line {skipped + reader.line_num}: {problem} check the quotes up to here"
         ) from error
     columns: dict[str, list[Any]] = {}
     for i, name in enumerate(header):

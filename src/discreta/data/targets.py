@@ -65,15 +65,8 @@ def _labels_in(text: str) -> Values:
 
 
 def _labelled(images: FileImages, labels: Sequence[Values]) -> Labelled:
-    if several := [i for i, found in enumerate(labels) if len(found) > 1]:
-        raise several_labels(images.path(several[0]), labels[several[0]])
-    return Labelled.from_names(images, [found[0] for found in labels])
-
-
-def several_labels(place: str, labels: Values) -> DiscretaError:
-    return DiscretaError(
-        f"{place}: several labels ({first_few(labels)}), and an image can have only one class"
-    )
+    """Join several labels in one, which is refused later unless labels are taken as they are."""
+    return Labelled.from_names(images, [";".join(found) for found in labels])
 
 
 def _captioned(images: FileImages, captions: Sequence[Values]) -> Captioned:

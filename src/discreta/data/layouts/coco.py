@@ -9,7 +9,7 @@ from discreta.data.layouts.listings import the_one
 from discreta.data.layouts.reader import Reading, Survey, joined
 from discreta.data.locating import locate
 from discreta.data.split_names import by_split, split_in
-from discreta.data.targets import CAPTIONS, Values
+from discreta.data.targets import CAPTIONS
 from discreta.errors import DiscretaError, first_few
 from discreta.files import read_json, read_text
 
@@ -70,9 +70,10 @@ def from_coco(file: str, survey: Survey) -> Reading:
     places = ["", split, f"images/{split}", "images", *(sub.name for sub in home.all_subfolders)]
     files = locate(list(names.values()), hints, [home.prefix + p for p in places], home, file)
     paths = dict(zip(names, files, strict=True))
-    values: dict[str, Values] = dict.fromkeys(files, ())
+    captions: dict[str, list[str]] = {path: [] for path in files}
     for image_id, caption in annotations:
-        values[paths[image_id]] += CAPTIONS.clean(caption)
+        captions[paths[image_id]].extend(CAPTIONS.clean(caption))
+    values = {path: tuple(texts) for path, texts in captions.items()}
     survey.reasons[home.path] = "no captions file lists it"
     where = splits_by_folder(values, home.prefix, CAPTIONS)
     return Reading("COCO captions", gather(values, where, home.path, CAPTIONS, file), [file])

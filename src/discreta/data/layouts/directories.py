@@ -1,19 +1,19 @@
 """Layouts in which the names of folders say what the images are: splits and classes."""
 
 import unicodedata
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
-from discreta.console import warn
 from discreta.data.folders import Folder
 from discreta.data.images import FileImages
 from discreta.data.labelled import Labelled
+from discreta.data.layouts.doubts import leaves, refuse_doubtful_classes, refuse_masks, shared_level
+from discreta.data.layouts.gathering import gather, splits_by_folder
 from discreta.data.layouts.listings import candidates, table_of_split
 from discreta.data.layouts.reader import Reading, Survey, joined
 from discreta.data.split_names import by_split, is_generic, split_in, splits_among
-from discreta.data.targets import CAPTIONS
+from discreta.data.targets import CAPTIONS, LABELS
 from discreta.errors import DiscretaError, first_few
 
 
@@ -67,23 +67,30 @@ def inner_folder(folder: Folder, survey: Survey) -> Reading | None:
     holds_classes = _says_nothing(inner, folder) and len(inner.image_folders) > 1
     if not (holds_splits or holds_classes or candidates(inner)):
         return None
+    if not candidates(inner):
+        refuse_masks(folder, survey)
     survey.reasons[folder.path] = f"outside {inner.name}/"
     return survey.read(inner)
 
 
 def class_folders(folder: Folder, survey: Survey) -> Reading | None:
     """`cat/` and `dog/`, with images at any depth in them."""
+    refuse_masks(folder, survey)
     classes = folder.image_folders
     are_splits = len(classes) > 1 and len(splits_among(c.name for c in classes)) == len(classes)
     is_heap = len(classes) == 1 and (candidates(folder) or _says_nothing(classes[0], folder))
     if not classes or are_splits or is_heap:
         return None
+    survey.reasons[folder.path] = "outside the class folders"
+    if survey.config.class_folders == "inner" and (reading := _inner_classes(folder)):
+        return reading
     members: dict[str, list[tuple[str, Folder]]] = {}
     for split, name, sub in _split_and_class(classes):
         members.setdefault(split, []).append((unicodedata.normalize("NFC", name), sub))
-    if len(members) == 1:
-        _warn_if_doubtful(folder)
-    survey.reasons[folder.path] = "outside the class folders"
+    if survey.config.class_folders is None:
+        names = {name for name, _ in members.get("train", ())}
+        outer = [sub for sub in classes if unicodedata.normalize("NFC", sub.name) in names]
+        refuse_doubtful_classes(folder, outer)
     return Reading("class folders", {k: _labelled(folder, v) for k, v in members.items()})
 
 
@@ -101,18 +108,20 @@ def _split_and_class(folders: list[Folder]) -> Iterator[tuple[str, str, Folder]]
             yield "train", folder.name, folder
 
 
-def _warn_if_doubtful(folder: Folder) -> None:
-    names = [sub.name for sub in folder.image_folders]
-    inner = Counter(sub.name for each in folder.image_folders for sub in each.image_folders)
-    shared = [name for name, count in inner.items() if count > max(1, len(names) / 2)]
-    read = f"{folder.path}: {first_few(names)} are read as classes"
-    if len(shared) > 1:
-        warn(
-            f"{read}, but hold the same folders, {first_few(shared)}. If they are splits, "
-            "name them train, val and test; if they are parts of one data set, merge them"
-        )
-    elif len(splits := splits_among(names)) > 1:
-        warn(f"{read}. If {first_few(list(splits))} are splits, their images need labels")
+def _inner_classes(folder: Folder) -> Reading | None:
+    """`site_a/cat/` and `site_b/cat/`, where the user has said that `cat` is the class."""
+    level, _ = shared_level(folder.image_folders) or (0, [])
+    named = splits_among(outer.name for outer in folder.image_folders)
+    values = {}
+    splits = {}
+    for outer in folder.image_folders:
+        for leaf in leaves(outer, (), named.get(outer.name, "train")):
+            if leaf.names:
+                values |= dict.fromkeys(leaf.folder.images(), LABELS.clean(leaf.names[level]))
+                splits |= dict.fromkeys(leaf.folder.images(), leaf.split)
+    if not values:
+        return None
+    return Reading("inner class folders", gather(values, splits, folder.path, LABELS, folder.path))
 
 
 def _labelled(root: Folder, members: list[tuple[str, Folder]]) -> Labelled:
@@ -128,3 +137,10 @@ def _labelled(root: Folder, members: list[tuple[str, Folder]]) -> Labelled:
     index = {name: i for i, name in enumerate(dict.fromkeys(name for name, _ in members))}
     labels = np.array([index[name] for name, _ in members], dtype=np.int32)
     return Labelled.of(images, np.repeat(labels, counts), list(index))
+
+
+def bare_pictures(folder: Folder, survey: Survey) -> Reading:
+    """Every image but the masks, with the empty caption, in the split that its folder names."""
+    values = dict.fromkeys(folder.all_images(), ("",))
+    splits = splits_by_folder(values, folder.prefix, CAPTIONS)
+    return Reading("pictures", gather(values, splits, folder.path, CAPTIONS, folder.path))

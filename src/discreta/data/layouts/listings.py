@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 
 from discreta.data.folders import Folder, stem
-from discreta.data.labelled import plain_label
 from discreta.data.layouts.gathering import gather, splits_by_folder
 from discreta.data.layouts.reader import Reading, Survey, joined
 from discreta.data.layouts.rows import read_rows, row_values
+from discreta.data.spellings import plain_label
 from discreta.data.split_names import by_split, is_generic, is_usual, split_in, splits_among
 from discreta.data.tables import CSV_SUFFIXES, TABLE_SUFFIXES
 from discreta.data.targets import CAPTIONS, LABELS, Values

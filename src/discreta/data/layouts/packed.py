@@ -63,6 +63,8 @@ def from_shards(
         return None
     first = (files.get("train") or min(files.values()))[0]
     layout, samples, fetcher = FORMATS[Path(first).suffix.lower()]
+    if samples is tar.samples and survey.config.legacy_layouts:
+        samples = tar.legacy_samples
     try:
         opening = list(samples(first, survey.target))
     except DiscretaError as error:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from discreta.data.config import DataSection
 from discreta.data.folders import Folder
 from discreta.data.tables import Table
 from discreta.data.targets import Target
@@ -37,8 +38,11 @@ class Survey:
     readers: Sequence["Reader"]
     table: Callable[[str], Table]
     """Reads a table once, however many readers look at it."""
+    config: DataSection
     reasons: dict[str, str] = field(default_factory=dict)
     """Why a file, or an image below a folder, is left out, if in the end it is."""
+    dropped: dict[str, list[Unused]] = field(default_factory=dict)
+    """The rows that each table leaves out, if in the end it is used."""
 
     def read(self, folder: Folder) -> Reading | None:
         return next(filter(None, (reader(folder, self) for reader in self.readers)), None)

@@ -1,17 +1,18 @@
 """What the rows of one table say: each image's file, its label or captions, and its split."""
 
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 from discreta.data.folders import Folder, stem
-from discreta.data.labelled import plain_label
 from discreta.data.layouts.gathering import splits_by_folder
-from discreta.data.layouts.reader import Survey
-from discreta.data.locating import locate
+from discreta.data.layouts.reader import Survey, Unused
+from discreta.data.locating import locate, search
+from discreta.data.spellings import label_key, plain_label, several_labels
 from discreta.data.split_names import by_split, split_in
 from discreta.data.tables import FILE_COLUMNS, Table, normal
-from discreta.data.targets import CAPTIONS, LABELS, Target, Values, several_labels
+from discreta.data.targets import CAPTIONS, LABELS, Target, Values
 from discreta.errors import DiscretaError
 
 _SPLIT_COLUMNS = ("set", "subset", "data_set", "dataset", "partition", "usage", "phase", "stage")
@@ -22,6 +23,10 @@ _SPLIT_FLAGS = {
 }
 _BOOKKEEPING = {"annotation_id", "annotator", "created_at", "updated_at", "lead_time", "agreement"}
 _FLAGS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
+_PRESENCE = ("confidence", "present", "is_present", "presence", "label_present", "positive")
+_ABSENCE = ("absent", "is_absent", "negative", "is_negative")
+_NO = {"0", "0.0", "0.00", "-1", "-1.0", "false", "no", "absent"}
+_YES = {"1", "1.0", "true", "yes"}
 
 
 def _is_roboflow(table: Table) -> bool:
@@ -87,7 +92,7 @@ def _split_column(table: Table) -> str | None:
     )
 
 
-def _row_splits(table: Table) -> list[str] | None:
+def row_splits(table: Table) -> list[str] | None:
     if (column := _split_column(table)) is None:
         return None
     cells = table.columns[column]
@@ -102,7 +107,38 @@ def _row_splits(table: Table) -> list[str] | None:
     return [known[str(cell)] for cell in cells]
 
 
-def _row_files(table: Table, home: Folder, splits: list[str] | None) -> list[str]:
+def _absent(table: Table) -> list[bool]:
+    """Return which rows say that the image lacks their label, as Open Images' `Confidence` does."""
+    if not _is_roboflow(table) and table.column(LABELS.columns, "label"):
+        for column, cells in table.columns.items():
+            if normal(column) in (*_PRESENCE, *_ABSENCE):
+                signs = _NO if normal(column) in _PRESENCE else _YES
+                return [str(cell).lower() in signs for cell in cells]
+    return []
+
+
+def _without_absent(table: Table, home: Folder, survey: Survey) -> Table:
+    if not any(absent := _absent(table)):
+        return table
+    if all(absent):
+        raise DiscretaError(f"{table.path}: every row says that its label is absent")
+    why = "its row says that the label is absent"
+    files = search(*_sought(table, home, row_splits(table)), home, table.path)
+    used = {file for file, is_absent in zip(files, absent, strict=True) if not is_absent}
+    dropped = survey.dropped[table.path] = []
+    for line, file in compress(zip(table.lines, files, strict=True), absent):
+        if file and file not in used:
+            survey.reasons[file] = why
+            used.add(file)
+        else:
+            dropped.append(Unused(f"{table.path}, line {line}", why))
+    return table.rows([not is_absent for is_absent in absent])
+
+
+def _sought(
+    table: Table, home: Folder, splits: list[str] | None
+) -> tuple[list[str], Sequence[str | None], list[str]]:
+    """Return each row's name and a hint of its split, and the folders to look in first."""
     column = file_column(table)
     names = [str(cell) if isinstance(cell, str | int) else "" for cell in table.columns[column]]
     if "" in names:
@@ -112,7 +148,7 @@ def _row_files(table: Table, home: Folder, splits: list[str] | None) -> list[str
     alike = by_split((sub.name for sub in home.subfolders), home.path).get(hint or "")
     places = [folder, folder / (alike or stem(table.path)), folder / "images"]
     hints: Sequence[str | None] = splits or [hint for _ in names]
-    return locate(names, hints, list(map(str, places)), home, table.path)
+    return names, hints, list(map(str, places))
 
 
 def read_rows(
@@ -120,34 +156,39 @@ def read_rows(
 ) -> tuple[str, dict[str, Values], dict[str, str] | None]:
     """Return a description, each file's values, and each file's split if a column gives it."""
     target = survey.target
+    verbatim = survey.config.verbatim_labels
+    if target is LABELS and not survey.config.legacy_layouts:
+        table = _without_absent(table, home, survey)
     if (found := row_values(table, target)) is None:
         raise table.lacks(target.columns, target.noun)
-    (column, cells), row_splits = found, _row_splits(table)
-    files = _row_files(table, home, row_splits)
+    column, cells = found
+    given = row_splits(table)
+    files = locate(*_sought(table, home, given), home, table.path)
+    key = plain_label if verbatim else label_key
     values: dict[str, Values] = {}
+    further: dict[str, list[str]] = {}
     splits: dict[str, str] = {}
     for row, (file, cell) in enumerate(zip(files, cells, strict=True)):
-        split, earlier = row_splits[row] if row_splits else "train", values.get(file, ())
-        differs = (
-            target is LABELS
-            and earlier
-            and cell
-            and plain_label(earlier[0]) != plain_label(cell[0])
-        )
+        split = given[row] if given else "train"
+        earlier = values.get(file, ())
+        differs = target is LABELS and earlier and cell and key(earlier[0]) != key(cell[0])
         if differs or splits.setdefault(file, split) != split:
             raise DiscretaError(
                 f"{table.path}, line {table.lines[row]}: {file} is listed before, with another "
                 "label or split; an image cannot have several labels"
             )
-        if target is LABELS and len(cell) > 1:
+        if target is LABELS and len(cell) > 1 and not verbatim:
             raise several_labels(f"{table.path}, line {table.lines[row]}", cell)
-        values[file] = earlier + cell if target is CAPTIONS else earlier or cell
+        if earlier and target is CAPTIONS:
+            further.setdefault(file, []).extend(cell)
+        values[file] = earlier or cell
+    values |= {file: (*values[file], *texts) for file, texts in further.items()}
     if target is LABELS and not all(values.values()):
-        where = splits if row_splits else splits_by_folder(values, home.prefix, target)
+        where = splits if given else splits_by_folder(values, home.prefix, target)
         _refuse_empty_labels(table, column, [not values[f] and where[f] != "test" for f in files])
         survey.reasons.update({f: "its row has no label" for f in values if not values[f]})
         values = {file: label for file, label in values.items() if label}
-    return f"{Path(table.path).name} ({column})", values, splits if row_splits else None
+    return f"{Path(table.path).name} ({column})", values, splits if given else None
 
 
 def _refuse_empty_labels(table: Table, column: str, is_empty: list[bool]) -> None:
