@@ -52,12 +52,13 @@ class DataSection(reading.DataSection):
     """Labelled images, in [any layout](data.md). Without it, the embedded digits."""
     image_size: int | None = Field(None, ge=2, le=MAX_SIDE)
     """The network's input side. By default a frozen backbone's, or else near the images' own."""
+    crop_rule: Literal["squash", "pad", "timm", "box"] = "squash"
+    """How an image becomes square. `squash` and `pad` keep all of it. `timm` crops the centre as
+    timm does, and is the default if `data.crop` is set. `box` resizes the exact centre."""
     crop: float = Field(1.0, ge=0.1, le=1)
-    """The share of the shorter side that the central crop keeps."""
-    crop_rule: Literal["timm", "box"] = "timm"
-    """`timm` resizes, then crops whole pixels, as timm does. `box` resizes the exact centre."""
+    """The share of the shorter side that a central crop keeps."""
     interpolation: Literal["bicubic", "bilinear", "lanczos", "nearest"] = "bicubic"
-    """The filter that the central crop resizes with."""
+    """The filter that resizes an image."""
     mean: Colour | None = None
     """Subtracted from pixels in [0, 1]. By default ImageNet's, or the backbone's own."""
     std: tuple[Spread, Spread, Spread] | None = None

@@ -2,30 +2,37 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from discreta.didicm.config import AugmentSection
+from discreta.didicm.config import MAX_SIDE, AugmentSection
 from discreta.didicm.data.preprocessing import IMAGENET_MEAN, Preprocessing
 
 Transform = Callable[[Image.Image], Image.Image]
 
 
 def picture_transforms(config: AugmentSection, preprocessing: Preprocessing) -> list[Transform]:
-    """Return the steps that work on one picture at a time, beginning with its crop."""
-    steps: list[Transform] = [preprocessing.crop]
+    """Return the steps that work on one picture at a time, beginning with its square."""
+    steps: list[Transform] = [preprocessing.square]
     if not (config.min_area or config.rand_augment or config.color_jitter):
         return steps
     import timm.data  # these two take seconds
     import torchvision
 
     if config.min_area:
-        steps[0] = timm.data.RandomResizedCropAndInterpolation(
+        crop = timm.data.RandomResizedCropAndInterpolation(
             preprocessing.size, scale=(config.min_area, 1.0), interpolation="random"
         )
+        steps = [crop]
+        if preprocessing.keeps_whole:
+            # Of a long image, timm would crop the centre. The square is large enough for the
+            # smallest crop to need no enlarging.
+            side = min(MAX_SIDE, math.ceil(preprocessing.size / math.sqrt(config.min_area)))
+            steps.insert(0, partial(preprocessing.square, size=side))
     if config.rand_augment:
         fill = tuple(round(255 * v) for v in preprocessing.data.mean or IMAGENET_MEAN)
         settings = {"translate_const": int(0.45 * preprocessing.size), "img_mean": fill}

@@ -1,4 +1,4 @@
-"""From a picture to the network's input: the crop, the degradations and the normalisation."""
+"""From a picture to the network's input: the square, the degradations and the normalisation."""
 
 import io
 import math
@@ -11,6 +11,7 @@ import torch
 from PIL import Image, ImageFilter
 from torch import Tensor
 
+from discreta.data.decoding import BACKGROUND
 from discreta.didicm.config import Config, DataSection, DegradeSection
 from discreta.randomness import Stream
 
@@ -34,9 +35,23 @@ class Preprocessing:
     def size(self) -> int:
         return self.data.image_size or 224
 
-    def crop(self, image: Image.Image) -> Image.Image:
-        data, size, shorter = self.data, self.size, min(image.size)
-        resampling = Image.Resampling[data.interpolation.upper()]
+    @property
+    def keeps_whole(self) -> bool:
+        return self.data.crop_rule in ("squash", "pad")
+
+    def square(self, image: Image.Image, size: int | None = None) -> Image.Image:
+        """Return the image as a square, by default of the network's size."""
+        size = size or self.size
+        resampling = Image.Resampling[self.data.interpolation.upper()]
+        if self.data.crop_rule == "squash":
+            return image.resize((size, size), resampling)
+        if self.data.crop_rule == "pad":
+            return _padded(image, size, resampling)
+        return self._centre(image, size, resampling)
+
+    def _centre(self, image: Image.Image, size: int, resampling: Image.Resampling) -> Image.Image:
+        data = self.data
+        shorter = min(image.size)
         if data.crop_rule == "timm" and max(image.size) <= _MOST_ASPECT * shorter:
             scaled = math.floor(size / data.crop)
             width, height = (int(scaled * side / shorter) for side in image.size)
@@ -68,7 +83,7 @@ class Preprocessing:
         return image
 
     def __call__(self, image: Image.Image, key: int | None = None) -> Image.Image:
-        return self.degrade(self.crop(image), key)
+        return self.degrade(self.square(image), key)
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """Return the input [B, 3, S, S] for pixels [B, S, S, 3] from 0 to 255."""
@@ -78,6 +93,15 @@ class Preprocessing:
             pixels.device, non_blocking=True
         )
         return torch.addcmul(offset, pixels, scale).permute(0, 3, 1, 2)
+
+
+def _padded(image: Image.Image, size: int, resampling: Image.Resampling) -> Image.Image:
+    """As `ImageOps.pad`, which fails on a strip that would be under a pixel thick."""
+    width, height = (max(1, round(side / max(image.size) * size)) for side in image.size)
+    page = Image.new("RGB", (size, size), BACKGROUND)
+    corner = round((size - width) / 2), round((size - height) / 2)
+    page.paste(image.resize((width, height), resampling), corner)
+    return page
 
 
 def to_pixels(images: Sequence[Image.Image]) -> Tensor:
