@@ -1,7 +1,5 @@
 # A pretrained start, for tens of images a class. Add data.path=...
 # Photos train at the backbone's 224 px; on a laptop, data.image_size=112 is four times as fast.
-augment:
-  flip: true
 model:
   backbone: resnet18.a1_in1k
   pretrained: true

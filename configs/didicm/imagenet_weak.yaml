@@ -3,7 +3,9 @@
 # On GPUs of 24 GB, add train.accumulation=2, which halves the batch that BatchNorm sees.
 data:
   image_size: 224
+  crop_rule: timm
   crop: 0.875
+  find_copies: false
   calibration_share: 0
 model:
   backbone: didirn50

@@ -1,6 +1,7 @@
 """DiDiCM's config. The defaults are a small recipe for a user's own images."""
 
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -42,6 +43,9 @@ BAYES: dict[str, Any] = {"sampler.start": 1, "sampler.floor": 1e-6}
 
 FROZEN: dict[str, Any] = {"model.conditioning": "bayes", "train.steps": 30, "train.batch_size": 8}
 """Further defaults with `model.frozen`: the steps of each L-BFGS fit, and a batch to encode."""
+
+PLACES = ("output_dir", "data.path", "data.cache_dir", "model.backbone", "model.init_from")
+"""The keys that can name a folder of the owner's, which a run records and a model file does not."""
 
 PREPARATION = {"image_size", "crop", "crop_rule", "interpolation", "mean", "std", "pixel_range"}
 """The `data` keys that say how an image becomes the network's input."""
@@ -111,11 +115,14 @@ class ModelSection(Section):
     width: int | None = Field(None, ge=4, le=512)
     """The channels of a DiDiRN's first stage. By default the paper's 64, and 32 for `didirn8`."""
     pretrained: bool = False
-    """Start from the backbone's pretrained weights."""
+    """Start from the backbone's pretrained weights. A frozen backbone does so by default."""
     frozen: bool = False
     """Fit the head alone, on features that are computed once."""
     init_from: str | None = Field(None, min_length=1)
     """An earlier run or model to start from. Its classes are matched to the data's by name."""
+    pooling: Literal["own", "all_tokens"] = "own"
+    """How a transformers backbone's tokens become features: as in its own classifier, or the first
+    beside the mean of all the others."""
     conditioning: Literal["head", "all", "bayes"] = "head"
     """Where the label and noise enter: a head, every block, or by Bayes' rule in a fitted head."""
     objective: Literal["didicm", "cross_entropy"] = "didicm"
@@ -183,7 +190,7 @@ class CalibrationSection(Section):
     coverage: float = Field(0.9, gt=0, lt=1)
     """How often a prediction set should hold the true class."""
     per_class: bool = False
-    """Keep that promise for the images of each class, and not only on average."""
+    """Keep that promise for each class, and not only on average. By default, as `train.balance`."""
 
 
 class TrainSection(common.TrainSection):
@@ -218,3 +225,16 @@ class Config(common.RunConfig):
     diffusion: DiffusionSection = DiffusionSection()
     sampler: SamplerSection = SamplerSection()
     calibration: CalibrationSection = CalibrationSection()
+
+    def shareable(self) -> Self:
+        """Return this config with the bare names of its folders, for a file that others get."""
+        backbone = self.model.backbone
+        if backbone.startswith((".", "~", "/")) or ("/" in backbone and Path(backbone).is_dir()):
+            backbone = f"./{Path(backbone).name}"
+        paths = {
+            "output_dir": self.output_dir,
+            "data.path": self.data.path,
+            "model.init_from": self.model.init_from,
+        }
+        names = {key: Path(path).name or "." for key, path in paths.items() if path}
+        return self.updated({**names, "model.backbone": backbone, "data.cache_dir": None})

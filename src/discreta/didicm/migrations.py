@@ -15,6 +15,7 @@ _CONFIG_1 = {
     "diffusion.wrong_labels": None,
     "model.frozen": False,
     "model.init_from": None,
+    "model.pooling": "all_tokens",
     "train.balance": False,
     "train.minutes": None,
     "train.sync_batch_norm": True,
@@ -22,9 +23,9 @@ _CONFIG_1 = {
 """What each later key meant in a config of version 1 that lacks it."""
 
 REVISED_RECIPES = {
-    "finetune": ["model.conditioning"],
-    "imagenet_strong": ["diffusion.min_time", "model.label_smoothing"],
-    "imagenet_weak": ["diffusion.min_time"],
+    "finetune": ["augment.flip", "model.conditioning"],
+    "imagenet_strong": ["data.crop_rule", "diffusion.min_time", "model.label_smoothing"],
+    "imagenet_weak": ["data.crop_rule", "diffusion.min_time"],
 }
 """The keys that each recipe has changed since its release. A resume keeps its own values."""
 
@@ -33,7 +34,7 @@ CLASSIFIER = TensorFormat(
     "discreta.classifier",
     [
         [added({"shares": None, "novelty_threshold": None, "architecture": None})],
-        [],  # its config is of version 2
+        [added({"network_identity": {}})],  # and its config is of version 2
     ],
 )
 FEATURES = TensorFormat("discreta.features")

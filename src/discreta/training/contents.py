@@ -23,6 +23,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from discreta.training.world import MAY_BE_UNUSED
+
+LAYERS = "layers"
 _PLAIN = (type(None), int, float, complex, str, bytes, range, slice, Enum, torch.dtype, np.generic)
 _LIBRARY_FOLDERS = (
     sysconfig.get_path("stdlib"),
@@ -30,7 +33,7 @@ _LIBRARY_FOLDERS = (
     site.getusersitepackages(),
     Path(__file__).parents[1],
 )
-_BOOKKEEPING = vars(nn.Module()).keys() - {"_modules", "_parameters", "_buffers"}
+_BOOKKEEPING = {*vars(nn.Module()), MAY_BE_UNUSED} - {"_modules", "_parameters", "_buffers"}
 _MOST_SETTINGS = 4  # a tensor of so few values is a setting, such as a mean; a larger may be random
 _WRITING_METHODS = {"append", "extend", "add", "update", "setdefault"}
 
@@ -38,12 +41,17 @@ _WRITING_METHODS = {"append", "extend", "add", "update", "setdefault"}
 def identity_of(supplied: object) -> dict[str, str]:
     """Return the digests that a run records of `supplied`. Weights count by their shapes alone.
 
-    Each version of Python has its own bytecode, so the code's digest is under that version's key,
-    and a resume under another compares the structure alone.
+    Bytecode changes with Python, and a layer's attributes with torch. Those digests have the
+    versions in their keys, so after an upgrade only the kinds of torch's layers are compared.
     """
+    modules = supplied.named_modules() if isinstance(supplied, nn.Module) else ()
+    layers = [(n, type(m).__name__) for n, m in modules if type(m).__module__.startswith("torch.")]
+    library = f"torch {torch.__version__.partition('+')[0]}"
+    python = sys.implementation.cache_tag
     return {
-        "structure": _Description(supplied, with_code=False).digest(),
-        f"code for {sys.implementation.cache_tag}": _Description(supplied, with_code=True).digest(),
+        LAYERS: _Description(layers, with_code=False).digest(),
+        f"attributes in {library}": _Description(supplied, with_code=False).digest(),
+        f"code in {library}, {python}": _Description(supplied, with_code=True).digest(),
     }
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +17,9 @@ from discreta.errors import DiscretaError, first_few, first_line
 from discreta.randomness import Stream, borrowed_generators, seed_globals
 from discreta.tensor_file import checksum
 from discreta.training.checkpoints import Checkpoints
-from discreta.training.contents import identity_of
+from discreta.training.contents import LAYERS, identity_of
 from discreta.training.run_folder import RECORD, read_record
+from discreta.training.world import allow_unused_parameters
 
 ModuleSource = nn.Module | Callable[[], nn.Module]
 """A module, or a class or function that builds one."""
@@ -47,6 +48,7 @@ class Supplied:
         given = _built(name, source)
         module = independent_copy(name, given)
         identity = identity_of(given)
+        allow_unused_parameters(module)  # it may branch on its data
         if given is source and (kept := _redraw(given, module, seed)):
             note(
                 f"{name}: these weights were loaded or set, so they are kept and the seed does not "
@@ -72,10 +74,16 @@ class Supplied:
         return {key: first}
 
 
-def own_module(name: str, source: ModuleSource) -> nn.Module:
-    """Return a module that may be changed without changing the user's."""
-    with borrowed_generators():
-        return independent_copy(name, _built(name, source))
+@borrowed_generators()
+def module_to_load(name: str, source: ModuleSource, trained: Mapping[str, str]) -> nn.Module:
+    """Return a copy of the user's module, for the weights of one whose identity was `trained`."""
+    given = _built(name, source)
+    changed = [key for key, value in identity_of(given).items() if trained.get(key, value) != value]
+    if LAYERS in changed:
+        raise DiscretaError(f"{name} has other layers than the one that was trained")
+    if changed:  # an edit need not change the outputs, and the weights must stay within reach
+        warn(f"{name} has other code or settings than the one that was trained")
+    return independent_copy(name, given)
 
 
 def _built(name: str, source: ModuleSource) -> nn.Module:

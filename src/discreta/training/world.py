@@ -19,6 +19,7 @@ from discreta.devices import resolve_device
 from discreta.errors import DiscretaError
 
 T = TypeVar("T")
+MAY_BE_UNUSED = "_may_leave_parameters_unused"
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,15 @@ class World:
     def parallel(self, model: nn.Module) -> nn.Module:
         if self.control is None:
             return model
-        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+        search = any(getattr(module, MAY_BE_UNUSED, False) for module in model.modules())
+        return nn.parallel.DistributedDataParallel(
+            model, gradient_as_bucket_view=True, find_unused_parameters=search
+        )
+
+
+def allow_unused_parameters(module: nn.Module) -> None:
+    """Mark a module whose passes may skip parameters. Ranks then search for them at each step."""
+    setattr(module, MAY_BE_UNUSED, True)
 
 
 @contextmanager

@@ -1,14 +1,27 @@
 """Accuracy and the quality of probabilities."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
 from discreta.didicm.prediction.calibration import PROBABILITY_FLOOR, class_weights
+from discreta.didicm.prediction.inference import Inference
 
 BINS = 15
+TOP = 5
+"""With no more classes than this, top-5 is always 100%, and is not shown."""
+
+
+def paired(
+    results: Iterable[Inference], labels: np.ndarray
+) -> Iterator[tuple[Inference, np.ndarray]]:
+    """Yield each batch of results with its share of the labels."""
+    start = 0
+    for result in results:
+        yield result, labels[start : start + len(result.probs)]
+        start += len(result.probs)
 
 
 @dataclass(frozen=True)
@@ -45,7 +58,7 @@ class Outcomes:
             "count": len(self.label),
             "top1": float(self.correct.mean()),
             "balanced_top1": float(np.average(self.correct, weights=class_weights(self.label))),
-            "top5": float((self.true_rank < 5).mean()),
+            "top5": float((self.true_rank < TOP).mean()),
             "nll": float(-np.log(floored).mean()),
             "brier": float(self.brier.mean(dtype=np.float64)),
             "ece": float(np.average(np.abs(confidence - accuracy), weights=counts)),

@@ -1,6 +1,6 @@
 """A trained model with its class names, preprocessing and calibration."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from discreta.config import flatten
 from discreta.devices import resolve_device
-from discreta.didicm.config import Config
+from discreta.didicm.config import PLACES, Config
 from discreta.didicm.data.preprocessing import Preprocessing
 from discreta.didicm.migrations import CLASSIFIER
 from discreta.didicm.networks.backbones import architecture_of, build_network
@@ -21,10 +22,13 @@ from discreta.didicm.prediction.inference import infer
 from discreta.didicm.prediction.novelty import Familiar
 from discreta.errors import DiscretaError, first_line
 from discreta.files import PathLike, existing
+from discreta.training.run_folder import enclosing_run, read_record
+from discreta.training.supplied import ModuleSource, module_to_load
 
 FILE_NAME = "classifier.safetensors"
 _SCORES, _LABELS = "calibration/true_probabilities", "calibration/labels"
 _REFERENCES = "novelty/references"
+_LEARNED = "data/learned"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,19 +46,26 @@ class Classifier:
     shares: np.ndarray | None = None
     """Of the classes in training, if the probabilities are to be those for equal shares."""
     familiar: Familiar | None = None
+    network_identity: Mapping[str, str] = field(default_factory=dict)
+    """Of the user's own network, if it was trained on one."""
+    learned: np.ndarray | None = None
+    """Digests of the images that it has learned from, beginning with its training split's."""
 
     @classmethod
     def load(
-        cls, run: PathLike, device: str | torch.device = "auto", network: nn.Module | None = None
+        cls, run: PathLike, device: str | torch.device = "auto", network: ModuleSource | None = None
     ) -> Self:
         """Open a run's folder, its `model/` folder, or the file in that.
 
-        A model that was trained on your own `network` needs one of the same shape to load into.
+        A model that was trained on your own `network` needs it again, and loads into a copy.
         """
         path, target = _find(existing(run)), resolve_device(device)
         weights, stored = CLASSIFIER.read(path)
         try:
-            config = Config.from_stored(stored["run"])
+            config = _with_places(Config.from_stored(stored["run"]), enclosing_run(path))
+            identity = stored["network_identity"]
+            own = None if network is None else module_to_load("network", network, identity)
+            learned = weights.pop(_LEARNED).numpy().view(np.uint64) if _LEARNED in weights else None
             classes = [str(name) for name in stored["classes"]]
             labels = weights.pop(_LABELS).numpy() if _LABELS in weights else None
             scores = weights.pop(_SCORES).numpy()
@@ -66,12 +77,23 @@ class Classifier:
             step, fingerprint = stored["step"], stored["data_fingerprint"]
             model = config.model.model_copy(update={"pretrained": False})
             size, architecture = Preprocessing.of(config).size, stored["architecture"]
-            build = partial(build_network, model, len(classes), size, network, architecture)
+            build = partial(build_network, model, len(classes), size, own, architecture)
             built = _filled(build, weights, is_ours=network is None)
         except (DiscretaError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise DiscretaError(f"{path}: cannot load the model: {first_line(error)}") from error
         built = built.to(target).eval()
-        return cls(built, classes, config, calibration, step, fingerprint, shares, familiar)
+        return cls(
+            built,
+            classes,
+            config,
+            calibration,
+            step,
+            fingerprint,
+            shares,
+            familiar,
+            identity,
+            learned,
+        )
 
     def save(self, folder: PathLike) -> None:
         tensors = {name: t.to("cpu", copy=True) for name, t in self.network.state_dict().items()}
@@ -80,6 +102,8 @@ class Classifier:
             tensors[_LABELS] = torch.tensor(self.calibration.labels, dtype=torch.int32)
         if self.familiar:
             tensors[_REFERENCES] = self.familiar.references
+        if self.learned is not None:
+            tensors[_LEARNED] = torch.tensor(self.learned.view(np.int64))
         stored = {
             "classes": self.classes,
             "temperature": self.calibration.temperature,
@@ -88,7 +112,8 @@ class Classifier:
             "shares": None if self.shares is None else self.shares.tolist(),
             "novelty_threshold": self.familiar and self.familiar.threshold,
             "architecture": architecture_of(self.network),
-            "run": self.config.model_dump(mode="json"),
+            "network_identity": self.network_identity,
+            "run": self.config.shareable().model_dump(mode="json"),
         }
         CLASSIFIER.write(Path(folder, FILE_NAME), tensors, stored)
 
@@ -147,6 +172,19 @@ class Classifier:
 
     def __repr__(self) -> str:
         return f"<Classifier: {self.config.model.backbone}, {len(self.classes)} classes>"
+
+
+def _with_places(config: Config, run: Path | None) -> Config:
+    """Return a model's config with the whole paths of its folders, if its run records them."""
+    if run is None:
+        return config
+    try:
+        recorded = Config.from_stored(read_record(run)["config"])
+    except DiscretaError:  # a model needs nothing of its run
+        return config
+    values = dict(flatten(recorded.model_dump()))
+    placed = config.updated({key: values[key] for key in PLACES})
+    return placed if placed.shareable().model == config.shareable().model else config
 
 
 def _filled(

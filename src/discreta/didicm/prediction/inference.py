@@ -81,15 +81,28 @@ def infer(
 
 def classify(model: Model, batches: Iterable[Tensor], most: int) -> Inference:
     """Sample from batches of what `encode` returned, which have at `most` so many rows."""
+    probs = np.empty((most, len(model.classes)), np.float32)
+    row = 0
+    queries = 0.0
+    for result in classify_each(model, batches):
+        probs[row : row + len(result.probs)] = result.probs
+        row += len(result.probs)
+        queries += result.nfe * len(result.probs)
+    return Inference(probs[:row], queries / max(1, row), {})
+
+
+def classify_each(model: Model, batches: Iterable[Tensor]) -> Iterator[Inference]:
+    """Yield each batch's result, for a caller that has no room for all [N, K] probabilities."""
     generator = torch.Generator().manual_seed(model.config.seed)
-    probs, row, queries = np.empty((most, len(model.classes)), np.float32), 0, 0.0
     for features in batches:
         result = posterior(model, features.to(device_of(model)), generator)
-        probs[row : row + len(features)] = result.probs.cpu().numpy()
-        row, queries = row + len(features), queries + result.nfe * len(features)
-    if not np.isfinite(probs[:row]).all():
-        raise DiscretaError("the model's output is not finite: its training has diverged")
-    return Inference(probs[:row], queries / max(1, row), {})
+        if not result.probs.isfinite().all():
+            raise DiscretaError("the model's output is not finite: its training has diverged")
+        yield Inference(result.probs.cpu().numpy(), result.nfe, {})
+
+
+def infer_each(model: Model, data: Labelled) -> Iterator[Inference]:
+    return classify_each(model, (values for _, values in encoded(model, data)))
 
 
 def encoded(

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from discreta.data.decoding import BACKGROUND
 from discreta.didicm.data.preprocessing import Preprocessing
 from discreta.didicm.prediction.calibration import PROBABILITY_FLOOR
 from discreta.didicm.prediction.classifier import Classifier
@@ -19,8 +20,10 @@ from discreta.didicm.prediction.inference import encode, posterior
 from discreta.errors import DiscretaError, first_line
 from discreta.files import head, refuse_to_replace, replacing, writable_folder
 
-FORMAT, VERSION = "discreta.classifier.onnx", 1
+FORMAT = "discreta.classifier.onnx"
+VERSION = 2
 _MOST_BYTES = 2**31 - 2**24  # of a protobuf message, less room for the graph
+_PREPARATION = {"image_size", "crop", "crop_rule", "interpolation", "pixel_range"}
 
 
 class _Whole(nn.Module):
@@ -54,17 +57,21 @@ def export_onnx(classifier: Classifier, out: Path) -> None:
         raise DiscretaError(f"torch cannot export {config.model.backbone}: {cause}") from error
     assert program is not None
     model = program.model
-    for node in model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with the paths of this machine
-    crop = config.data.model_dump(include={"image_size", "crop", "crop_rule", "interpolation"})
+    for graph in (model.graph, *model.functions.values()):
+        graph.metadata_props.clear()
+        for node in graph.all_nodes():
+            node.metadata_props.clear()  # stack traces, with the paths of this machine
+    preparation = config.data.model_dump(include=_PREPARATION)
+    preparation |= {"background": BACKGROUND, "resolution": config.degrade.resolution}
     model.producer_name = FORMAT
     model.metadata_props.update(
         format_version=str(VERSION),
         classes=json.dumps(classifier.classes),
-        preparation=json.dumps({**crop, "resolution": config.degrade.resolution}),
+        preparation=json.dumps(preparation),
     )
     with replacing(out) as scratch:
-        program.save(scratch, external_data=False)
+        # torch's own `save` moves weights of more than 1,536 MiB to a second file, whatever we ask.
+        scratch.write_bytes(program.model_proto.SerializeToString())
 
 
 def _check(classifier: Classifier, out: Path) -> None:

@@ -24,7 +24,7 @@ def load_earlier(config: Config) -> tuple[Config, Classifier | None]:
     except DiscretaError as error:
         raise DiscretaError(f"model.init_from: {error}") from None
     theirs, given = earlier.config, config.model.model_fields_set
-    model = {"backbone", "width", "pretrained", "objective", "frozen"}
+    model = {"backbone", "width", "pooling", "pretrained", "objective", "frozen"}
     if not config.model.frozen:
         model.add("conditioning")
     inherited = theirs.model_dump(include={"model": model, "data": PREPARATION})
@@ -32,7 +32,9 @@ def load_earlier(config: Config) -> tuple[Config, Classifier | None]:
         inherited["diffusion"] = theirs.diffusion.model_dump(include={"schedule", "sigma_max"})
     config = config.with_defaults(inherited).updated({"model.init_from": path})
     for key in ("backbone", "width"):
-        if (mine := getattr(config.model, key)) != (had := getattr(theirs.model, key)):
+        mine = getattr(config.model, key)
+        had = getattr(theirs.model, key)
+        if getattr(config.shareable().model, key) != getattr(theirs.shareable().model, key):
             raise DiscretaError(
                 f"model.init_from: {path} has model.{key}={had}, and this run has {mine}; "
                 f"set model.{key}={'null' if had is None else had}"

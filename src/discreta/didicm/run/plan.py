@@ -12,7 +12,7 @@ from discreta.console import warn
 from discreta.data.images import typical_side
 from discreta.data.labelled import Labelled
 from discreta.didicm.config import BAYES, CUSTOM, DEMO, FROZEN, HEAD_DROPOUT, PAPER, Config
-from discreta.didicm.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
+from discreta.didicm.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from discreta.didicm.data.splits import Splits, make_splits
 from discreta.didicm.networks.backbones import StockInput, stock_input
 from discreta.didicm.prediction.classifier import Classifier
@@ -20,6 +20,7 @@ from discreta.didicm.run.earlier import beside_earlier, load_earlier
 from discreta.errors import DiscretaError, first_few
 from discreta.training.resuming import range_to_train_in, resumed
 from discreta.training.run_folder import with_paths
+from discreta.training.supplied import ModuleSource, Supplied
 
 _UNEQUAL = 3  # the ratio of the largest class to the smallest
 _DRAWING = ("diffusion.draws", "diffusion.label_mix", "diffusion.min_time", "diffusion.weighting")
@@ -37,6 +38,8 @@ class Plan:
     fingerprint: str
     earlier: Classifier | None
     """The model of `model.init_from`."""
+    network: Supplied | None
+    """The user's own."""
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -53,6 +56,7 @@ class Plan:
                 include={"schedule", "sigma_max", "wrong_labels"}
             ),
             **config.model_dump(include={"model", "degrade"}),
+            **({self.network.name: self.network.identity} if self.network else {}),
         }
 
     @property
@@ -78,25 +82,30 @@ class Plan:
 
 
 def make_plan(
-    config: Config, given: Mapping[str, Labelled] | None = None, has_network: bool = False
+    config: Config, given: Mapping[str, Labelled] | None = None, network: ModuleSource | None = None
 ) -> Plan:
     """Return the plan of a run. Nothing is written."""
-    if has_network:
+    if network is not None:
         config = config.updated({"model.backbone": CUSTOM}).with_defaults({"diffusion.draws": 1})
+    if config.data.crop < 1:
+        config = config.with_defaults({"data.crop_rule": "timm"})
     config, earlier = load_earlier(config)
     is_named = config.output_dir is not None
     config = with_paths(config, "didicm", config.data.path, bool(given))
     config = resumed(beside_earlier(config) if earlier and not is_named else config)
     if config.model.frozen:
         config = config.with_defaults(FROZEN)
-    _refuse_unused_keys(config)
     stock = None if earlier else stock_input(config.model.backbone)
+    if config.model.frozen and stock:
+        config = config.with_defaults({"model.pretrained": True})
+    _refuse_unused_keys(config)
     splits = make_splits(config, given, range_to_train_in(config, config.data.pixel_range))
     config = config.updated({"data.pixel_range": splits.train.images.pixel_range})
     config = _with_defaults(config, splits, stock, demo=not (given or config.data.path))
     if (config.diffusion.wrong_labels or 0) >= (most := 1 - 1 / len(splits.train.classes)):
         raise DiscretaError(f"diffusion.wrong_labels must be below {most:.3g}, which is guessing")
-    return Plan(config, splits, splits.fingerprint(), earlier)
+    supplied = None if network is None else Supplied.of("network", network, config.seed)
+    return Plan(config, splits, splits.fingerprint(), earlier, supplied)
 
 
 def _refuse_unused_keys(config: Config) -> None:
@@ -108,7 +117,12 @@ def _refuse_unused_keys(config: Config) -> None:
             f"model.frozen needs model.conditioning=bayes, not {model.conditioning}"
         )
     if model.frozen and not (model.pretrained or model.init_from):
-        warn("the frozen backbone has random weights; did you mean model.pretrained=true?")
+        warn("the frozen backbone has random weights; --config photos has a pretrained one")
+    if config.data.crop < 1 and Preprocessing.of(config).keeps_whole:
+        raise DiscretaError(
+            f"data.crop would have no effect: data.crop_rule={config.data.crop_rule} keeps the "
+            "whole image; set data.crop_rule=timm"
+        )
     cases = [
         (model.frozen, _TRAINING, "model.frozen fits the head alone, on features computed once"),
         (is_bayes, (*_DRAWING, "train.early_epochs"), "the bayes head's loss needs no draws"),
@@ -150,4 +164,5 @@ def _with_defaults(config: Config, splits: Splits, stock: StockInput | None, dem
         values["data.image_size"] = min(most, max(least, typical_side(train.images, train.rows)))
     if not config.train.lengths:
         values["train.steps"] = min(3000, max(200, 60 * len(train) // config.train.batch_size))
-    return config.updated(values)
+    config = config.updated(values)
+    return config.with_defaults({"calibration.per_class": config.train.balance})

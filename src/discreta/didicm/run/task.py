@@ -17,11 +17,11 @@ from discreta.didicm.data.preprocessing import Preprocessing
 from discreta.didicm.data.splits import Splits
 from discreta.didicm.diffusion.forward import draw_labels
 from discreta.didicm.diffusion.loss import estimate_loss
-from discreta.didicm.evaluation.metrics import Outcomes
+from discreta.didicm.evaluation.metrics import Outcomes, paired
 from discreta.didicm.networks.conditioning import PooledHead
 from discreta.didicm.prediction.calibration import PROBABILITY_FLOOR, Calibration, class_weights
 from discreta.didicm.prediction.classifier import Classifier
-from discreta.didicm.prediction.inference import encoded, infer
+from discreta.didicm.prediction.inference import encoded, infer, infer_each
 from discreta.didicm.prediction.novelty import Familiar, references_among
 from discreta.didicm.probe.agreement import Agreement, estimate_noise
 from discreta.didicm.probe.linear import label_shares
@@ -85,8 +85,9 @@ class ClassifierTask(Task):
 
     def evaluate(self, model: nn.Module, step: int, history: Sequence[Row]) -> Row:
         mine = self.splits.validation.subset(self.world.share(len(self.splits.validation)))
-        probs = infer(replace(self.classifier, network=model), mine).probs
-        outcomes = Outcomes.join(self.world.gather(Outcomes.of(probs, mine.labels)))
+        results = infer_each(replace(self.classifier, network=model), mine)
+        own = [Outcomes.of(result.probs, labels) for result, labels in paired(results, mine.labels)]
+        outcomes = Outcomes.join([part for parts in self.world.gather(own) for part in parts])
         return {f"val_{key}": value for key, value in outcomes.summary().items()}
 
     def export(self, model: nn.Module, folder: Path, step: int) -> None:

@@ -1,6 +1,7 @@
 """A whole DiDiCM run: from a config and data to a model and its report."""
 
 import math
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -28,7 +29,8 @@ from discreta.files import PathLike
 from discreta.randomness import Stream, borrowed_generators, seed_globals
 from discreta.training.budget import fitted_to_budget
 from discreta.training.loop import Trainer
-from discreta.training.run_folder import open_run
+from discreta.training.run_folder import folder_of, open_run
+from discreta.training.supplied import ModuleSource
 from discreta.training.world import World, join_world
 
 _FEW = 5000
@@ -42,14 +44,15 @@ def train(
     train_data: Any = None,
     validation_data: Any = None,
     test_data: Any = None,
-    network: nn.Module | None = None,
+    network: ModuleSource | None = None,
 ) -> Path:
     """Train or resume, evaluate, write the report, and return the run's folder.
 
     `config` may be a YAML file or the name of a recipe. The data sets, if given, take the place
     of `data.path`; their items are (image, label).
     `network` is called as `network(images, label, total_noise)` for log scores [B, K], or with
-    the cross-entropy objective as `network(images)` for logits.
+    the cross-entropy objective as `network(images)` for logits. It may be a module, of which
+    a copy is trained, or a class or function that builds one.
     """
     config = as_config(Config, config)
     datasets = {"train": train_data, "validation": validation_data, "test": test_data}
@@ -65,13 +68,13 @@ def train(
 
 @borrowed_generators()
 def fit(
-    config: Config, given: Mapping[str, Labelled] | None = None, network: nn.Module | None = None
+    config: Config, given: Mapping[str, Labelled] | None = None, network: ModuleSource | None = None
 ) -> tuple[Path, Splits]:
     """Train or resume, and export the model. Return the run's folder and its splits."""
     with join_world(config.device) as world:
-        plan = make_plan(config, given, has_network=network is not None)
+        plan = make_plan(config, given, network)
         config, splits = plan.config, plan.splits
-        model, size = _network(plan, network), Preprocessing.of(config).size
+        model, size = _network(plan), Preprocessing.of(config).size
         if config.train.sync_batch_norm:
             model = world.synchronised(model)
         note(f"{splits}; {config.model.backbone} at {size} px, {config.model.objective}")
@@ -79,11 +82,17 @@ def fit(
         if not config.data.skip_damaged:
             for split in splits.parts.values():
                 split.checked(skip_damaged=False)
-        fingerprint = None if given else plan.fingerprint
-        untrained = Classifier(model, splits.train.classes, config, data_fingerprint=fingerprint)
+        untrained = Classifier(
+            model,
+            splits.train.classes,
+            config,
+            data_fingerprint=None if given else plan.fingerprint,
+            network_identity=plan.network.identity if plan.network else {},
+        )
+        details = plan.network.started_from(folder_of(config)) if plan.network else {}
         if config.model.conditioning == "bayes":
             model.to(world.device).eval()
-        with open_run(config, world, plan.identity, plan.counts, plan.may_change) as run:
+        with open_run(config, world, plan.identity, plan.counts, plan.may_change, **details) as run:
             if config.model.frozen:
                 world.on_first(lambda: fit_frozen(untrained, splits, run))
             else:
@@ -96,13 +105,15 @@ def _suggest_photos(config: Config, splits: Splits) -> None:
     if has_few_files and not (
         config.model.pretrained or config.model.frozen or config.model.init_from
     ):
+        folder = shlex.quote(f"output_dir={config.output_dir}-photos")
         note(
             "these are few images to train on from scratch. For photos, a pretrained backbone is "
-            f"usually far better: add --config photos output_dir={config.output_dir}-photos"
+            f"usually far better: add --config photos {folder}"
         )
 
 
-def _network(plan: Plan, custom: nn.Module | None) -> nn.Module:
+def _network(plan: Plan) -> nn.Module:
+    custom = plan.network.module if plan.network else None
     config, classes, earlier = plan.config, plan.splits.train.classes, plan.earlier
     seed_globals(config.seed, Stream.WEIGHTS)
     size = Preprocessing.of(config).size
