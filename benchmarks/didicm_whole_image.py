@@ -1,8 +1,10 @@
 """What it costs to see the whole image: squashing and padding against the central crop.
 
-python benchmarks/didicm_whole_image.py      (apt-get install mate-backgrounds, and see photo_sets)
+python benchmarks/didicm_whole_image.py [--side 224] [--sets cut-out centred anywhere]
+apt-get install mate-backgrounds tuxpaint-stamps-default
 """
 
+import argparse
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +19,17 @@ from discreta.didicm.networks.backbones import build_network
 from discreta.didicm.prediction.inference import encoded
 
 SEEDS = (0, 1, 2)
-SIDE = 112
 RULES = ("timm", "squash", "pad")
+SETS = {
+    "cut-out": lambda paths: paths,
+    "centred": lambda paths: in_scenes(paths, centred=True),
+    "anywhere": lambda paths: in_scenes(paths, centred=False),
+}
 SCENERY = Path("/usr/share/backgrounds/mate/nature")
 
 
-def in_scenes(paths: list[str]) -> list[Image.Image]:
-    """Put each object in the middle of a 3:2 photo, where the central crop loses nothing of it."""
+def in_scenes(paths: list[str], centred: bool) -> list[Image.Image]:
+    """Put each object in a 3:2 photo. Of a centred one, the central crop loses only scenery."""
     generator = np.random.default_rng(0)
     photos = [ImageOps.fit(Image.open(path), (900, 600)) for path in sorted(SCENERY.glob("*.jpg"))]
     scenes = []
@@ -32,7 +38,8 @@ def in_scenes(paths: list[str]) -> list[Image.Image]:
         x, y = generator.integers([900 - width, 600 - height])
         scene = photos[generator.integers(len(photos))].crop((x, y, x + width, y + height))
         subject = ImageOps.contain(Image.open(path).convert("RGBA"), (200, 200))
-        corner = (width - subject.width) // 2, (height - subject.height) // 2
+        room = np.subtract(scene.size, subject.size)
+        corner = tuple(room // 2 if centred else generator.integers(room + 1))
         scene.paste(subject, corner, subject)
         scenes.append(scene)
     return scenes
@@ -49,21 +56,30 @@ def accuracies(features: np.ndarray, labels: np.ndarray) -> list[float]:
 
 
 def main() -> None:
-    both = stamps().pool, stamps().test
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--side", type=int, default=224)
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    arguments = parser.parse_args()
+    photos = stamps()
+    both = photos.pool, photos.test
     paths = [part.images.path(row) for part in both for row in part.rows]
-    labels, classes = np.concatenate([part.labels for part in both]), both[0].classes
-    config = Config.load("photos").updated({"data.image_size": SIDE, "model.conditioning": "bayes"})
-    network = build_network(config.model, len(classes), SIDE).eval()
-    rows = []
-    for name, images in {"Cut out": paths, "In a 3:2 scene": in_scenes(paths)}.items():
-        row = [f"{name}, {len(images)} photos"]
+    labels = np.concatenate([part.labels for part in both])
+    classes = photos.pool.classes
+    keys = {"data.image_size": arguments.side, "model.conditioning": "bayes"}
+    config = Config.load("photos").updated(keys)
+    network = build_network(config.model, len(classes), arguments.side).eval()
+
+    def row(name: str) -> list[str]:
+        images = SETS[name](paths)
+        cells = [f"{name}, {len(images)} photos"]
         for rule in RULES:
             model = Classifier(network, classes, config.updated({"data.crop_rule": rule}))
             features = torch.cat([values for _, values in encoded(model, images)])
             found = accuracies(features.numpy(), labels)
-            row.append(f"{np.mean(found):.1f} ± {np.std(found, ddof=1):.1f}")
-        rows.append(row)
-    print_table(["Top-1, %", "Central crop", "Squashed", "Padded"], rows)
+            cells.append(f"{np.mean(found):.1f} ± {np.std(found, ddof=1):.1f}")
+        return cells
+
+    print_table(["Top-1, %", "Central crop", "Squashed", "Padded"], map(row, arguments.sets))
 
 
 if __name__ == "__main__":
