@@ -13,12 +13,15 @@ import numpy as np
 from torch import Tensor
 
 from discreta.console import is_main_process, note, warn
+from discreta.data.content import same_data
 from discreta.data.folders import expand, subfolders
-from discreta.didicm.config import Config
+from discreta.didicm.config import Config, DataSection
 from discreta.didicm.data.preprocessing import Preprocessing
 from discreta.didicm.data.splits import CROSS_VALIDATION, make_splits
 from discreta.didicm.evaluation.audit import Audit
-from discreta.didicm.evaluation.scoring import all_under, evaluate, evaluate_run, own_splits
+from discreta.didicm.evaluation.metrics import TOP, on_seen_images
+from discreta.didicm.evaluation.other_data import score_other_data
+from discreta.didicm.evaluation.scoring import evaluate, evaluate_run, knows_its_data, own_splits
 from discreta.didicm.networks.authors import import_checkpoint
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.inference import infer
@@ -55,17 +58,23 @@ def eval_(arguments: Namespace) -> None:
     classifier = _with_sampler(trained, arguments)
     usual = classifier is trained and not arguments.data
     report = report_folder(arguments.run, arguments.out, usual, pictures=["trajectories.png"])
+    run = enclosing_run(arguments.run)
     if arguments.data:
-        parts = all_under(arguments.data, classifier)
-        metrics = evaluate(classifier, arguments.data, *parts, report=report)
+        scored = score_other_data(classifier, run, arguments.data, arguments.overrides)
+        metrics = evaluate(classifier, scored, report)
+    elif arguments.overrides:
+        raise DiscretaError(f"'{arguments.overrides[0]}' needs --data: a run keeps its own keys")
     else:
-        run = enclosing_run(arguments.run)
         metrics = evaluate_run(classifier, own_splits(classifier), run, report)
+    if arguments.json and arguments.data and (seen := on_seen_images(metrics)):
+        note(seen)
     print_results(metrics, _summary(metrics), report, arguments.json)
 
 
 def predict(arguments: Namespace) -> None:
-    classifier = _with_sampler(Classifier.load(arguments.run, arguments.device), arguments)
+    page = DataSection().for_other_data(arguments.overrides, allowed=["page"]).page
+    trained = Classifier.load(arguments.run, arguments.device, page=page)
+    classifier = _with_sampler(trained, arguments)
     sets_of = _set_maker(classifier, arguments.coverage, arguments.per_class)
     files, problems = [], []
     for path in arguments.paths:
@@ -157,11 +166,13 @@ def _audit_of(path: str, device: str) -> Audit:
     if run and (stored := Audit.read(run)):
         config = Config.from_stored(read_record(run)["config"])
         with suppress(DiscretaError):  # the audit can still be read where the data is gone
-            if config.data.path and make_splits(config).fingerprint() != stored.fingerprint:
+            if config.data.path and not same_data(
+                stored.fingerprint, make_splits(config).fingerprint()
+            ):
                 warn("the data has changed since this audit; training again makes a new one")
         return stored
     classifier = Classifier.load(path, device)
-    if classifier.data_fingerprint is None:
+    if not knows_its_data(classifier):
         raise DiscretaError(f"{path}: this model does not know where its data is")
     splits = make_splits(classifier.config)
     if splits.train.classes != classifier.classes:
@@ -242,9 +253,10 @@ def _print_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def _summary(metrics: Mapping[str, Any]) -> str:
+    top5 = f"top-5 {metrics['top5']:.2%}, " if len(metrics["per_class"]) > TOP else ""
     lines = [
         f"{metrics['split']}, {metrics['count']:,} images: top-1 {metrics['top1']:.2%}, "
-        f"balanced {metrics['balanced_top1']:.2%}, top-5 {metrics['top5']:.2%}, "
+        f"balanced {metrics['balanced_top1']:.2%}, {top5}"
         f"NLL {metrics['nll']:.3f}, Brier {metrics['brier']:.3f}, "
         f"ECE {metrics['ece']:.3f}, NFE {metrics['nfe']:.3g}"
     ]
@@ -261,4 +273,6 @@ def _summary(metrics: Mapping[str, Any]) -> str:
         )
     if metrics["split"] == CROSS_VALIDATION:
         lines.append("these figures take the labels as given, so wrong ones make them look worse")
+    elif seen := on_seen_images(metrics):
+        lines.append(seen)
     return "\n".join(lines)

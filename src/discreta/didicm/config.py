@@ -47,7 +47,10 @@ FROZEN: dict[str, Any] = {"model.conditioning": "bayes", "train.steps": 30, "tra
 PLACES = ("output_dir", "data.path", "data.cache_dir", "model.backbone", "model.init_from")
 """The keys that can name a folder of the owner's, which a run records and a model file does not."""
 
-PREPARATION = {"image_size", "crop", "crop_rule", "interpolation", "mean", "std", "pixel_range"}
+PREPARATION = {
+    *("page", "legacy_pixels", "pixel_range"),
+    *("image_size", "crop", "crop_rule", "interpolation", "mean", "std"),
+}
 """The `data` keys that say how an image becomes the network's input."""
 
 

@@ -1,6 +1,6 @@
 """Accuracy and the quality of probabilities."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -22,6 +22,19 @@ def paired(
     for result in results:
         yield result, labels[start : start + len(result.probs)]
         start += len(result.probs)
+
+
+def on_seen_images(metrics: Mapping[str, Any]) -> str:
+    """Say what became of the images that trained the model, if there were any."""
+    fates = {
+        "out_of_fold": "were each scored by a head that was fitted without it",
+        "left_out": "were left out",
+    }
+    return " ".join(
+        f"{metrics[key]:,} images that the model has learned from, or copies of them, {fate}."
+        for key, fate in fates.items()
+        if metrics[key]
+    )
 
 
 @dataclass(frozen=True)

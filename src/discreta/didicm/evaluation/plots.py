@@ -9,22 +9,29 @@ from PIL import Image
 from discreta.didicm.evaluation.metrics import Outcomes
 
 MOST_CLASSES = 30
+_WIDTH = 4.2  # inches, at which the text can still be read on a phone
 
 
 def _short(name: str) -> str:
     return name if len(name) <= 22 else f"{name[:21]}…"
 
 
-def uncertainty(outcomes: Outcomes) -> Figure:
-    figure = Figure((8.5, 3.4))
-    left, right = figure.subplots(1, 2)
+def reliability(outcomes: Outcomes) -> Figure:
+    figure = Figure((_WIDTH, 3.2))
+    axes = figure.subplots()
     counts, confidence, accuracy = outcomes.reliability()
-    left.plot([0, 1], [0, 1], ":", color="grey")
-    left.plot(confidence, accuracy, lw=1)
-    left.scatter(confidence, accuracy, 8 + 300 * counts / counts.sum(), clip_on=False)
-    left.set(title="Reliability", xlabel="confidence", ylabel="accuracy", xlim=(0, 1), ylim=(0, 1))
-    right.plot(*outcomes.accuracy_by_coverage())
-    right.set(title="Accuracy against coverage", xlabel="share of images kept", ylabel="accuracy")
+    axes.plot([0, 1], [0, 1], ":", color="grey")
+    axes.plot(confidence, accuracy, lw=1)
+    axes.scatter(confidence, accuracy, 8 + 300 * counts / counts.sum(), clip_on=False)
+    axes.set(xlabel="confidence", ylabel="accuracy", xlim=(0, 1), ylim=(0, 1.04))
+    return figure
+
+
+def accuracy_by_coverage(outcomes: Outcomes) -> Figure:
+    figure = Figure((_WIDTH, 3.2))
+    axes = figure.subplots()
+    axes.plot(*outcomes.accuracy_by_coverage())
+    axes.set(xlabel="share of images kept", ylabel="accuracy")
     return figure
 
 
@@ -46,12 +53,12 @@ def confusion(outcomes: Outcomes, classes: Sequence[str]) -> Figure:
     names = [_short(classes[i]) for i in shown]
     axes.set_xticks(range(len(shown)), names, rotation=45, ha="right")
     axes.set_yticks(range(len(shown)), names)
-    axes.set(xlabel="predicted", ylabel="true")
+    axes.set(xlabel="predicted", ylabel="label")
     return figure
 
 
 def accuracy_by_cost(curves: Mapping[str, Sequence[tuple[float, float]]]) -> Figure:
-    figure = Figure((6, 3.2))
+    figure = Figure((_WIDTH, 3.2))
     axes = figure.subplots()
     for name, points in curves.items():
         axes.plot(*zip(*points, strict=True), "o-", label=name, ms=4)
@@ -69,22 +76,23 @@ def trajectories(
     probs: np.ndarray,
     classes: Sequence[str],
 ) -> Figure:
-    """Plot each picture beside its true class and the four likeliest others.
+    """Plot each picture beside its label and the four likeliest other classes, surest first.
 
     `probs` is [times, pictures, K].
     """
-    rows = -(-len(pictures) // 2)
-    figure = Figure((9.5, 1.8 * rows + 0.2))
-    grid = figure.add_gridspec(rows, 4, width_ratios=[1, 2.2, 1, 2.2])
-    for index, picture in enumerate(pictures):
-        shown, axes = figure.add_subplot(grid[2 * index]), figure.add_subplot(grid[2 * index + 1])
-        shown.imshow(picture)
-        shown.set_title(f"true: {_short(classes[labels[index]])}", size=9)
+    figure = Figure((_WIDTH + 0.8, 1.5 * len(pictures) + 0.3))
+    grid = figure.add_gridspec(len(pictures), 2, width_ratios=[1, 2.6])
+    for row, index in enumerate(np.argsort(-probs[-1].max(1), kind="stable")):
+        shown = figure.add_subplot(grid[row, 0])
+        shown.imshow(pictures[index])
+        shown.set_title(f"label: {_short(classes[labels[index]])}", size=9)
         shown.axis("off")
+        axes = figure.add_subplot(grid[row, 1])
         ranked = np.argsort(-probs[-1, index], kind="stable")
         top = ranked[:5] if labels[index] in ranked[:5] else [*ranked[:4], labels[index]]
         lines = [axes.plot(times, probs[:, index, c], lw=1 + (c == labels[index]))[0] for c in top]
         names = [_short(classes[c]) for c in top]
         axes.legend(lines, names, fontsize=7, loc="upper left", labelspacing=0.2)
-        axes.set(xlim=(times[0], 0), ylim=(0, 1.02), xlabel="diffusion time", ylabel="probability")
+        axes.set(xlim=(times[0], 0), ylim=(0, 1.02), ylabel="probability")
+    axes.set(xlabel="diffusion time")
     return figure

@@ -1,11 +1,12 @@
 """DiDiCM's HTML report."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from discreta.data.images import FileImages
 from discreta.data.labelled import Labelled
@@ -13,56 +14,62 @@ from discreta.didicm.data.preprocessing import Preprocessing, to_pixels
 from discreta.didicm.data.splits import CROSS_VALIDATION
 from discreta.didicm.evaluation import plots
 from discreta.didicm.evaluation.audit import SHOWN, Audit, thumbnail
-from discreta.didicm.evaluation.metrics import Outcomes
+from discreta.didicm.evaluation.metrics import TOP, Outcomes, on_seen_images
 from discreta.didicm.networks.conditioning import BayesHead, ConditionedHead
 from discreta.didicm.prediction.classifier import Classifier
-from discreta.didicm.prediction.inference import encode, encoded, posterior
-from discreta.report import Part, plotting, to_png, write_png, write_report
+from discreta.didicm.prediction.inference import encode, posterior
+from discreta.report import Part, Result, plotting, public_name, to_png, write_png, write_report
 
 # The images, CP's step counts and CL's particle counts of the plot of accuracy against cost.
 _CHEAP_CURVES = (256, (1, 2, 4, 8, 16), (1, 4, 16))
 _COSTLY_CURVES = (64, (1, 2, 4, 8), (1, 4))
-_BY_CLASS = {"recall": "recall", "precision": "precision", "coverage": "in their prediction set"}
+_PLOTTED = (0.1, 0.6, 0.9, 0.95, 0.98, 1)  # ranks by confidence, of the images with a trajectory
+_BY_CLASS = ("recall", "precision", "coverage")
+_MOST_ROWS = 100
+_FIGURES = {
+    "top1": ("Top-1", ".2%", "The share of images whose label is the likeliest class."),
+    "balanced_top1": ("Balanced top-1", ".2%", "The same, with every class counting alike."),
+    "top5": ("Top-5", ".2%", "The share whose label is among the five likeliest."),
+    "nll": ("NLL", ".3f", "The mean of -log p, for the label's probability p; lower is better."),
+    "brier": ("Brier score", ".3f", "The squared error of the probabilities; lower is better."),
+    "ece": ("ECE", ".3f", "The mean gap between confidence and accuracy; lower is better."),
+}
 
 
 def write_evaluation(
     folder: Path,
     classifier: Classifier,
-    data: Labelled,
+    path: str | None,
+    data: Sequence[Labelled],
     outcomes: Outcomes,
     metrics: Mapping[str, Any],
     audit: Audit | None,
 ) -> None:
     """Write `report.html`, and for a diffusion model `trajectories.png`.
 
-    The pictures come from `data`, whose outcomes are the first in `outcomes`.
+    `outcomes` are those of all of `data`, in its order. `path` is where that was read from.
     """
     with plotting():
         parts = [
             _summary(metrics),
-            Part(
-                "Uncertainty",
-                "A calibrated model lies on the diagonal; larger dots hold more images. "
-                "Coverage keeps the most confident images, and sets the others aside.",
-                png=to_png(plots.uncertainty(outcomes)),
-            ),
-            Part(
-                "Confusion matrix",
-                f"Counts of images, for up to {plots.MOST_CLASSES} classes with the most errors.",
-                png=to_png(plots.confusion(outcomes, classifier.classes)),
-            ),
+            _classes(metrics["per_class"]),
+            _worst_errors(data, outcomes, path),
+            *(_audited(audit, path) if audit else []),
+            _uncertainty(outcomes),
+            _confusion(outcomes, classifier.classes),
         ]
-        parts += [_worst_errors(data, outcomes), *(_audited(audit) if audit else [])]
         if classifier.config.model.objective == "didicm":
             parts += _diffusion(classifier, data, outcomes.confidence)
             write_png(folder / "trajectories.png", parts[-1].png)
-    rows = [
-        [entry["class"], entry["count"], *(_percent(entry.get(key)) for key in _BY_CLASS)]
-        for entry in metrics["per_class"]
-    ]
-    parts.append(Part("Classes", table=[["class", "images", *_BY_CLASS.values()], *rows]))
-    model = classifier.config.model
-    write_report(folder / "report.html", f"{model.backbone}, {model.objective}", parts)
+    config = classifier.config.shareable()
+    source = "the embedded digits" if classifier.data_fingerprint else "a data set given in Python"
+    write_report(
+        folder / "report.html",
+        f"{config.model.backbone.removeprefix('./')}, {config.model.objective}",
+        parts,
+        run=config.output_dir or "an imported model",
+        data=public_name(path) if path else source,
+    )
 
 
 def _percent(value: float | None) -> str:
@@ -77,59 +84,129 @@ def _summary(metrics: Mapping[str, Any]) -> Part:
             " Each was classified by a head that was fitted without it. The labels are taken as "
             "given, so wrong ones make these figures look worse."
         )
+    elif seen := on_seen_images(metrics):
+        text += f" {seen}"
+    results = []
+    for key, (name, style, meaning) in _FIGURES.items():
+        if key == "top5" and len(metrics["per_class"]) <= TOP:
+            continue
+        if (raw := format(metrics["uncalibrated"][key], style)) != format(metrics[key], style):
+            meaning += f" Without the temperature of {metrics['temperature']:.2f}, it is {raw}."
+        results.append(Result(name, format(metrics[key], style), meaning))
     if sets := metrics["sets"]:
-        text += (
-            f" Prediction sets for {sets['target']:.0%} hold the true class of "
-            f"{sets['coverage']:.1%} of them, with {sets['mean_size']:.2f} classes on average."
+        meaning = (
+            f"The share of prediction sets that hold the label; they aim at {sets['target']:.0%}"
+            f"{' in each class' * sets['per_class']}, with {sets['mean_size']:.2f} classes on average."
         )
-    versions = {"as sampled": metrics["uncalibrated"]}
-    if metrics["temperature"] != 1:
-        versions[f"at temperature {metrics['temperature']:.2f}"] = metrics
+        results.append(Result("Coverage", f"{sets['coverage']:.1%}", meaning))
+    return Part("Results", text, results=results)
+
+
+def _classes(entries: Sequence[Mapping[str, Any]]) -> Part:
+    ranked = sorted(entries, key=lambda e: (not e["count"], e["recall"] or 0, -e["count"]))
     rows = [
-        [name, *(f"{m[key]:.2%}" for key in ("top1", "balanced_top1", "top5"))]
-        + [f"{m[key]:.3f}" for key in ("nll", "brier", "ece")]
-        for name, m in versions.items()
+        [entry["class"], entry["count"], *(_percent(entry.get(key)) for key in _BY_CLASS)]
+        for entry in ranked[:_MOST_ROWS]
     ]
-    return Part("Results", text, [["", "top-1", "balanced", "top-5", "NLL", "Brier", "ECE"], *rows])
+    text = (
+        "The weakest come first. Recall is the share of a class's images that the model got right, "
+        "and precision the share of its answers of that class that were right."
+    )
+    if len(entries) > _MOST_ROWS:
+        text += f" These are {_MOST_ROWS} of {len(entries):,}; metrics.json has them all."
+    return Part("Classes", text, [["class", "images", *_BY_CLASS], *rows])
 
 
-def _short(path: str) -> str:
-    return str(Path(*Path(path).parts[-2:]))
+def _uncertainty(outcomes: Outcomes) -> Part:
+    figures = {
+        "A calibrated model lies on the diagonal. Larger dots hold more images.": plots.reliability,
+        "Accuracy when only the most confident images are kept.": plots.accuracy_by_coverage,
+    }
+    drawn = [(caption, to_png(plot(outcomes))) for caption, plot in figures.items()]
+    return Part("Uncertainty", figures=drawn)
 
 
-def _worst_errors(data: Labelled, outcomes: Outcomes) -> Part:
-    errors = np.flatnonzero(~outcomes.correct[: len(data)])
+def _confusion(outcomes: Outcomes, classes: Sequence[str]) -> Part:
+    some = f", for the {plots.MOST_CLASSES} classes with the most errors"
+    text = f"Counts of images{some * (len(classes) > plots.MOST_CLASSES)}."
+    return Part("Confusion matrix", text, png=to_png(plots.confusion(outcomes, classes)))
+
+
+def file_names(paths: Collection[str], data_path: str | None) -> dict[str, str]:
+    """Return a name for each file that tells it from the others, and omits its owner's folders.
+
+    That is its path within the data or, if it lies elsewhere, as little of its end as will do.
+    """
+    place = Path(data_path).expanduser().resolve() if data_path else None
+    root = place.parent if place and place.is_file() else place
+    names = {}
+    for path in paths:
+        parts = Path(path).parts
+        others = [Path(other).parts for other in paths if other != path]
+        lengths = range(2, len(parts))
+        length = next((n for n in lengths if all(o[-n:] != parts[-n:] for o in others)), len(parts))
+        if root and Path(path).is_relative_to(root):
+            length = len(parts) - len(root.parts)
+        names[path] = "/".join(parts[-length:])
+    return names
+
+
+def _located(data: Sequence[Labelled], places: np.ndarray) -> list[tuple[Labelled, int]]:
+    """Return the part and the index in it of each place, counted through all the parts."""
+    starts = np.cumsum([0, *map(len, data)])
+    owners = np.searchsorted(starts, places, "right") - 1
+    return [(data[k], int(place - starts[k])) for k, place in zip(owners, places, strict=True)]
+
+
+def _worst_errors(data: Sequence[Labelled], outcomes: Outcomes, path: str | None) -> Part:
+    # Confidences near 1 round to the same number, and the label's probability then decides.
+    ranked = np.lexsort([outcomes.true_probability, -outcomes.confidence])
+    errors = ranked[~outcomes.correct[ranked]]
+    shown = dict(zip(errors[:SHOWN], _located(data, errors[:SHOWN]), strict=True))
+    files = {
+        place: part.images.path(int(part.rows[index]))
+        for place, (part, index) in shown.items()
+        if isinstance(part.images, FileImages)
+    }
+    names = file_names(files.values(), path)
     figures = []
-    for i in errors[np.argsort(-outcomes.confidence[errors], kind="stable")[:SHOWN]]:
-        label, predicted = data.classes[data.labels[i]], data.classes[outcomes.predicted[i]]
-        caption = f"label: {label}\nmodel: {predicted}, {outcomes.confidence[i]:.0%}"
-        if isinstance(data.images, FileImages):
-            caption += f"\n{_short(data.images.path(int(data.rows[i])))}"
-        figures.append((caption, thumbnail(data, i)))
-    text = "The mistakes that the model was surest of." if figures else "The model made none."
-    return Part("The worst errors", text, figures=figures)
+    for place, (part, index) in shown.items():
+        lines = [
+            f"label: {part.classes[part.labels[index]]}",
+            f"model: {part.classes[outcomes.predicted[place]]}, {outcomes.confidence[place]:.0%}",
+            names[files[place]] if place in files else f"item {part.rows[index]}",
+        ]
+        figures.append(("\n".join(lines), thumbnail(part, index)))
+    text = f"{len(figures)} of the model's {len(errors):,} mistakes, the surest first."
+    return Part("The worst errors", text if figures else "The model made none.", figures=figures)
 
 
-def _audited(audit: Audit) -> list[Part]:
+def _audited(audit: Audit, data_path: str | None) -> list[Part]:
+    names = file_names(audit.thumbnails, data_path)
+
     def figure(path: str, caption: str) -> tuple[str, bytes]:
-        return f"{caption}\n{_short(path)}", base64.b64decode(audit.thumbnails[path])
+        return f"{caption}\n{names[path]}", base64.b64decode(audit.thumbnails[path])
 
     def told(text: str, found: list[Any]) -> str:
         rest = f" These are the first {SHOWN}; `discreta didicm audit` lists them all."
         return text + rest * (len(found) > SHOWN)
 
-    suspects, pairs = audit.suspects, audit.duplicates
+    suspects = audit.suspects
+    pairs = audit.duplicates
     return [
         Part(
             "Labels that look wrong",
             told(f"{len(suspects):,} of the {audit.count:,} images in all splits.", suspects),
             figures=[
-                figure(s["path"], f"label: {s['label']}\nlooks like: {s['suggested']}")
+                figure(
+                    s["path"],
+                    f"label: {s['label']}\nlooks like: {s['suggested']}\nwrong: {s['score']:.0%}",
+                )
                 for s in suspects[:SHOWN]
             ],
         ),
         Part(
-            "Near-duplicates across splits",
+            "Copies",
             told(f"A held-out twin flatters the model. Pairs found: {len(pairs):,}.", pairs),
             figures=[
                 figure(pair[f"{side}path"], f"pair {n}, {pair[f'{side}split']}")
@@ -140,22 +217,26 @@ def _audited(audit: Audit) -> list[Part]:
     ]
 
 
-def _diffusion(classifier: Classifier, data: Labelled, confidence: np.ndarray) -> list[Part]:
+def _diffusion(
+    classifier: Classifier, data: Sequence[Labelled], confidence: np.ndarray
+) -> list[Part]:
     # Every query of a network that is conditioned throughout is a whole pass.
     cheap = isinstance(classifier.network, ConditionedHead | BayesHead)
     count, steps, particles = _CHEAP_CURVES if cheap else _COSTLY_CURVES
-    picked = np.random.default_rng(0).permutation(len(data))[:count]
-    data = data.subset(picked)
-    trajectories = _trajectories(classifier, data, confidence[picked])
+    picked = np.random.default_rng(0).permutation(len(confidence))[:count]
+    ranked = picked[np.argsort(-confidence[picked], kind="stable")]
+    plotted = ranked[np.unique((np.array(_PLOTTED) * (len(ranked) - 1)).astype(int))]
+    trajectories = _trajectories(classifier, *_prepared(classifier, data, plotted))
     if isinstance(classifier.network, BayesHead):  # one step gives its answer, so more add nothing
         return [trajectories]
-    features = [values for _, values in encoded(classifier, data, 32)]
+    pictures, labels = _prepared(classifier, data, picked)
+    features = [encode(classifier, pixels) for pixels in to_pixels(pictures).split(32)]
 
     def point(**settings: Any) -> tuple[float, float]:
         results = [posterior(classifier.with_sampler(**settings), batch) for batch in features]
         predicted = np.concatenate([result.probs.argmax(1).cpu().numpy() for result in results])
-        nfe = sum(result.nfe * len(result.probs) for result in results) / len(data)
-        return nfe, float((predicted == data.labels).mean())
+        nfe = sum(result.nfe * len(result.probs) for result in results) / len(labels)
+        return nfe, float((predicted == labels).mean())
 
     curves = {
         f"CP, 1 to {steps[-1]} steps": [point(method="cp", steps=n) for n in steps],
@@ -163,27 +244,31 @@ def _diffusion(classifier: Classifier, data: Labelled, confidence: np.ndarray) -
             point(method="cl", steps=2, particles=n) for n in particles
         ],
     }
-    text = f"On {len(data)} of the images, with the {classifier.config.sampler.solver} solver."
+    text = f"On {len(labels)} of the images, with the {classifier.config.sampler.solver} solver."
     return [
         Part("Accuracy against cost", text, png=to_png(plots.accuracy_by_cost(curves))),
         trajectories,
     ]
 
 
-def _trajectories(classifier: Classifier, data: Labelled, confidence: np.ndarray) -> Part:
-    places = (np.array([0.1, 0.6, 0.9, 0.95, 0.98, 1]) * (len(data) - 1)).astype(int)
-    chosen, prepare = (
-        np.argsort(-confidence)[np.unique(places)],
-        Preprocessing.of(classifier.config),
-    )
-    shown = [prepare(data.load(i), int(data.rows[i])) for i in chosen]
-    path = posterior(classifier, encode(classifier, to_pixels(shown)), trajectory=True)
+def _prepared(
+    classifier: Classifier, data: Sequence[Labelled], places: np.ndarray
+) -> tuple[list[Image.Image], np.ndarray]:
+    """Return the images at `places` as the model sees them, and their labels."""
+    prepare = Preprocessing.of(classifier.config)
+    located = _located(data, places)
+    pictures = [prepare(part.load(index), int(part.rows[index])) for part, index in located]
+    return pictures, np.array([part.labels[index] for part, index in located])
+
+
+def _trajectories(classifier: Classifier, pictures: list[Image.Image], labels: np.ndarray) -> Part:
+    path = posterior(classifier, encode(classifier, to_pixels(pictures)), trajectory=True)
     assert path.trajectory is not None
     probs = path.trajectory.cpu().numpy()
-    figure = plots.trajectories(shown, data.labels[chosen], path.times, probs, classifier.classes)
-    return Part(
-        "Class probabilities over diffusion time",
-        "From a confident image to the least confident one. The true class is drawn thick."
-        + " The classes are not yet balanced here." * (classifier.shares is not None),
-        png=to_png(figure),
+    text = (
+        "Some images as the model sees them, from the one of which it ends surest to the least "
+        "sure. The label is drawn thick. These are the sampler's own probabilities, before any "
+        "temperature or balancing of the classes."
     )
+    figure = plots.trajectories(pictures, labels, path.times, probs, classifier.classes)
+    return Part("Class probabilities over diffusion time", text, png=to_png(figure))

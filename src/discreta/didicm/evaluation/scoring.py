@@ -1,7 +1,8 @@
-"""Evaluating a classifier on labelled images."""
+"""Evaluating a classifier on labelled images, a batch at a time."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from discreta.console import warn
-from discreta.data.dataset import read_labelled
+from discreta.console import progress, warn
+from discreta.data.content import same_data
 from discreta.data.labelled import Labelled
-from discreta.data.ranging import in_range
-from discreta.data.summary import announced
 from discreta.didicm.data.splits import CROSS_VALIDATION, Splits, make_splits
 from discreta.didicm.evaluation.audit import Audit
-from discreta.didicm.evaluation.metrics import Outcomes
+from discreta.didicm.evaluation.metrics import Outcomes, paired
 from discreta.didicm.networks.conditioning import BayesHead
 from discreta.didicm.prediction.calibration import PROBABILITY_FLOOR
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.features import cached_features
-from discreta.didicm.prediction.inference import Inference, classify, infer
+from discreta.didicm.prediction.inference import Inference, classify, classify_each, infer_each
+from discreta.didicm.probe.logits import Logits, batch_rows, batches, stored_logits
 from discreta.errors import DiscretaError, first_few
-from discreta.files import PathLike, write_json
+from discreta.files import write_json
+from discreta.report import public_name
 from discreta.training.checkpoints import Checkpoints
 from discreta.training.evaluating import splits_as_trained
 
@@ -31,89 +32,135 @@ OUT_OF_FOLD = "out_of_fold"
 _COVERAGES = (0.5, 0.8, 0.9, 0.95)
 
 
+@dataclass
+class Scored:
+    """Labelled images, with probabilities that are computed as they are read, and only once."""
+
+    split: str
+    """The name of a split of the model's own data, or the `path` of other data."""
+    path: str | None
+    parts: list[Labelled] = field(default_factory=list)
+    results: list[Iterable[Inference]] = field(default_factory=list)
+    out_of_fold: int = 0
+    """How many trained the model, and were scored by a head that was fitted without them."""
+    left_out: int = 0
+    """How many trained the model, and are not among the `parts`."""
+
+    def add(self, part: Labelled, results: Iterable[Inference]) -> None:
+        self.parts.append(part)
+        self.results.append(results)
+
+
 def evaluate_run(
     classifier: Classifier, splits: Splits, run: Path | None, report: Path | None = None
 ) -> dict[str, Any]:
     """Evaluate a model on the final split of its own data, with what its `run` has kept."""
     name = splits.final_name
-    data, results = splits.final.matched_to(classifier.classes, f"the {name} split"), None
+    data = splits.final.matched_to(classifier.classes, f"the {name} split")
+    scored = Scored(name, classifier.config.data.path)
     if name == CROSS_VALIDATION:
-        results = [sampled(classifier, _out_of_fold(run, splits))]
+        if (logits := out_of_fold(classifier, run)) is None:
+            raise DiscretaError(
+                "this model was fitted on all of its images, and its cross-validation is not with "
+                "it; give the run's folder, or new images with --data PATH"
+            )
+        scored.add(data, sampled_each(classifier, batches(logits)))
+        scored.out_of_fold = len(data)
     elif classifier.config.model.frozen and run:
         values = cached_features(classifier, {name: data})[name].values
-        results = [classify(classifier, values.split(1024), len(values))]
-    audit = Audit.read(run) if report else None
-    return evaluate(classifier, name, data, report=report, results=results, audit=audit)
+        rows = batch_rows(len(values), len(classifier.classes))
+        scored.add(data, classify_each(classifier, (values[part] for part in rows)))
+    else:
+        scored.add(data, infer_each(classifier, data))
+    return evaluate(classifier, scored, report, Audit.read(run) if report else None)
 
 
 def sampled(classifier: Classifier, logits: Tensor) -> Inference:
     """Return what the classifier's sampler makes of logits that another Bayes head gave."""
+    return classify(_on_logits(classifier), batches(logits), len(logits))
+
+
+def sampled_each(classifier: Classifier, logits: Iterable[Tensor]) -> Iterator[Inference]:
+    return classify_each(_on_logits(classifier), logits)
+
+
+def _on_logits(classifier: Classifier) -> Classifier:
+    """Return the classifier with a head whose features are its logits."""
     with torch.device("meta"):
-        head = BayesHead(nn.Identity(), count := logits.shape[1], count)
-    head.load_state_dict(
-        {"fc.weight": torch.eye(count), "fc.bias": torch.zeros(count)}, assign=True
-    )
-    return classify(replace(classifier, network=head), logits.split(1024), len(logits))
+        head = BayesHead(nn.Identity(), 1, 1)
+    head.add_module("fc", nn.Identity())
+    head.place = nn.Parameter(torch.empty(0))  # a model is on the device of its parameters
+    return replace(classifier, network=head)
 
 
-def _out_of_fold(run: Path | None, splits: Splits) -> Tensor:
-    kept = run and Checkpoints(run).newest_good()
-    if not kept or kept.progress.get("data_fingerprint") != splits.fingerprint():
-        raise DiscretaError(
-            "this model was fitted on all of its images, and its cross-validation is not with it; "
-            "give the run's folder, or pass --data PATH"
-        )
-    return kept.parts["task"][OUT_OF_FOLD]
+def out_of_fold(classifier: Classifier, run: Path | None) -> Logits | None:
+    """Return the cross-validation's logits of the training images, if the `run` has this model's."""
+    kept = Checkpoints(run).newest_good() if run and classifier.config.model.frozen else None
+    if kept is None:
+        return None
+    own = classifier.data_fingerprint  # a model of a Python data set has none
+    is_own = own is None or same_data(kept.progress.get("data_fingerprint"), own)
+    return stored_logits(kept.parts["task"]) if is_own else None
 
 
 def evaluate(
-    classifier: Classifier,
-    split: str,
-    *parts: Labelled,
-    report: Path | None = None,
-    results: Sequence[Inference] | None = None,
-    audit: Audit | None = None,
+    classifier: Classifier, scored: Scored, report: Path | None = None, audit: Audit | None = None
 ) -> dict[str, Any]:
-    """Return the metrics over all `parts`, and write them and the report to the folder `report`.
+    """Return the metrics, and write them and the report to the folder `report`.
 
     They describe what `predict` gives, temperature included; "uncalibrated" is without it.
-    `results` are the parts' probabilities, if they are known already.
     """
-    results = results or [infer(classifier, part) for part in parts]
-    raw = np.concatenate([result.probs for result in results])
-    labels = np.concatenate([part.labels for part in parts])
-    calibration, config = classifier.calibration, classifier.config
-    outcomes = Outcomes.of(calibration.temper(raw), labels)
+    labels = np.concatenate([part.labels for part in scored.parts])
+    calibration = classifier.calibration
+    wanted = classifier.config.calibration
+    tempered = []
+    raw = []
+    covered = []
+    queries = 0.0
+    members_in_all = 0
+    with progress(None, "scoring", total=len(labels)) as bar:
+        for result, own in paired(chain.from_iterable(scored.results), labels):
+            raw.append(Outcomes.of(result.probs, own))
+            tempered.append(Outcomes.of(calibration.temper(result.probs), own))
+            queries += result.nfe * len(own)
+            if calibration.has_sets:
+                members = calibration.members(result.probs, wanted.coverage, wanted.per_class)
+                covered.append(members[np.arange(len(own)), own])
+                members_in_all += np.count_nonzero(members)
+            bar.update(len(own))
+    outcomes = Outcomes.join(tempered)
     _, accuracy = outcomes.accuracy_by_coverage()
     metrics = {
-        "split": split,
+        "split": scored.split,
         **outcomes.summary(),
-        "nfe": sum(result.nfe * len(result.probs) for result in results) / len(labels),
+        "out_of_fold": scored.out_of_fold,
+        "left_out": scored.left_out,
+        "nfe": queries / len(labels),
         "nll_floor": PROBABILITY_FLOOR,
         "step": classifier.step,
         "temperature": calibration.temperature,
-        "uncalibrated": Outcomes.of(raw, labels).summary(),
+        "uncalibrated": Outcomes.join(raw).summary(),
         "sets": None,
         "accuracy_at_coverage": {str(c): accuracy[int(c * len(labels))] for c in _COVERAGES},
         "per_class": outcomes.per_class(classifier.classes),
     }
     if calibration.has_sets:
-        wanted = config.calibration
-        sets = calibration.sets(raw, wanted.coverage, wanted.per_class)
-        covered = np.array([y in s for y, s in zip(labels, sets, strict=True)])
+        hits = np.bincount(labels, np.concatenate(covered), len(classifier.classes))
         metrics["sets"] = {
             "target": wanted.coverage,
             "per_class": wanted.per_class,
-            "coverage": float(covered.mean()),
-            "mean_size": float(np.mean([len(members) for members in sets])),
+            "coverage": float(hits.sum() / len(labels)),
+            "mean_size": float(members_in_all / len(labels)),
         }
-        for label, entry in enumerate(metrics["per_class"]):
-            entry["coverage"] = float(covered[labels == label].mean()) if entry["count"] else None
+        for entry, hit in zip(metrics["per_class"], hits.tolist(), strict=True):
+            entry["coverage"] = hit / entry["count"] if entry["count"] else None
     if report is not None:
         from discreta.didicm.evaluation.report import write_evaluation  # matplotlib takes a second
 
-        write_evaluation(report, classifier, parts[0], outcomes, metrics, audit)
-        write_json(report / "metrics.json", metrics)
+        is_path = scored.split == scored.path
+        public = metrics | {"split": public_name(scored.split)} if is_path else metrics
+        write_evaluation(report, classifier, scored.path, scored.parts, outcomes, public, audit)
+        write_json(report / "metrics.json", public)
         _warn_of_missed_classes(metrics)
     return metrics
 
@@ -129,17 +176,14 @@ def _warn_of_missed_classes(metrics: Mapping[str, Any]) -> None:
         )
 
 
+def knows_its_data(classifier: Classifier) -> bool:
+    """A model file holds only its data's name. The path is in its run's record."""
+    path = classifier.config.data.path
+    return classifier.data_fingerprint is not None and (not path or Path(path).is_absolute())
+
+
 def own_splits(classifier: Classifier) -> Splits:
     """Return the splits of the model's data, if the final one is sure to hold no training image."""
     config = classifier.config
-    return splits_as_trained(
-        lambda: make_splits(config), classifier.data_fingerprint, config.data.path
-    )
-
-
-def all_under(path: PathLike, classifier: Classifier) -> list[Labelled]:
-    data = classifier.config.data
-    parts = in_range(announced(read_labelled(path)), data.pixel_range).values()
-    return [
-        part.matched_to(classifier.classes, str(path)).checked(data.skip_damaged) for part in parts
-    ]
+    fingerprint = classifier.data_fingerprint if knows_its_data(classifier) else None
+    return splits_as_trained(lambda: make_splits(config), fingerprint, config.data.path)

@@ -49,15 +49,20 @@ class Classifier:
     network_identity: Mapping[str, str] = field(default_factory=dict)
     """Of the user's own network, if it was trained on one."""
     learned: np.ndarray | None = None
-    """Digests of the images that it has learned from, beginning with its training split's."""
+    """Signatures of the images that it has learned from, beginning with its training split's."""
 
     @classmethod
     def load(
-        cls, run: PathLike, device: str | torch.device = "auto", network: ModuleSource | None = None
+        cls,
+        run: PathLike,
+        device: str | torch.device = "auto",
+        network: ModuleSource | None = None,
+        page: int | None = None,
     ) -> Self:
         """Open a run's folder, its `model/` folder, or the file in that.
 
         A model that was trained on your own `network` needs it again, and loads into a copy.
+        `page` is the one to read of a TIFF that has several, by default as in training.
         """
         path, target = _find(existing(run)), resolve_device(device)
         weights, stored = CLASSIFIER.read(path)
@@ -65,7 +70,7 @@ class Classifier:
             config = _with_places(Config.from_stored(stored["run"]), enclosing_run(path))
             identity = stored["network_identity"]
             own = None if network is None else module_to_load("network", network, identity)
-            learned = weights.pop(_LEARNED).numpy().view(np.uint64) if _LEARNED in weights else None
+            learned = weights.pop(_LEARNED).numpy() if _LEARNED in weights else None
             classes = [str(name) for name in stored["classes"]]
             labels = weights.pop(_LABELS).numpy() if _LABELS in weights else None
             scores = weights.pop(_SCORES).numpy()
@@ -82,6 +87,8 @@ class Classifier:
         except (DiscretaError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise DiscretaError(f"{path}: cannot load the model: {first_line(error)}") from error
         built = built.to(target).eval()
+        if page is not None:
+            config = config.updated({"data.page": page})
         return cls(
             built,
             classes,
@@ -103,7 +110,7 @@ class Classifier:
         if self.familiar:
             tensors[_REFERENCES] = self.familiar.references
         if self.learned is not None:
-            tensors[_LEARNED] = torch.tensor(self.learned.view(np.int64))
+            tensors[_LEARNED] = torch.tensor(self.learned)
         stored = {
             "classes": self.classes,
             "temperature": self.calibration.temperature,

@@ -226,4 +226,4 @@ class _Pixels:
         images, prepare = self.images, self.preprocessing
         if isinstance(images, Labelled):
             return prepare(images.load(index), int(images.rows[index]))
-        return prepare(to_image(images[index], prepare.data.pixel_range))
+        return prepare(to_image(images[index], prepare.data.pixel_range, prepare.data.decoding))

@@ -3,7 +3,6 @@
 import importlib.util
 import json
 import logging
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,12 +17,12 @@ from discreta.didicm.prediction.calibration import PROBABILITY_FLOOR
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.inference import encode, posterior
 from discreta.errors import DiscretaError, first_line
-from discreta.files import head, refuse_to_replace, replacing, writable_folder
+from discreta.files import check_replaceable, replacing, writable_folder
 
 FORMAT = "discreta.classifier.onnx"
 VERSION = 2
 _MOST_BYTES = 2**31 - 2**24  # of a protobuf message, less room for the graph
-_PREPARATION = {"image_size", "crop", "crop_rule", "interpolation", "pixel_range"}
+_PREPARATION = {"image_size", "crop", "crop_rule", "interpolation", "page", "pixel_range"}
 
 
 class _Whole(nn.Module):
@@ -90,8 +89,7 @@ def _check(classifier: Classifier, out: Path) -> None:
     if sum(tensor.nbytes for tensor in classifier.network.state_dict().values()) > _MOST_BYTES:
         raise DiscretaError("this model is larger than the 2 GB that one ONNX file can hold")
     writable_folder(out.parent)
-    if os.path.lexists(out) and FORMAT.encode() not in head(out, 100):
-        refuse_to_replace([out])
+    check_replaceable(out)
 
 
 @contextmanager

@@ -48,7 +48,7 @@ class Plan:
         return {
             "data": {
                 "fingerprint": self.fingerprint,
-                **config.data.model_dump(include={"image_size", "pixel_range"}),
+                **config.data.model_dump(include={"image_size", "page", "pixel_range"}),
                 **({"path": config.data.path} if self.may_change else {}),
             },
             "train": {"balance": config.train.balance},
@@ -161,7 +161,9 @@ def _with_defaults(config: Config, splits: Splits, stock: StockInput | None, dem
     elif data.image_size is None:
         # Pretrained weights expect a few positions to be left after their stride of 32.
         least, most = (64, stock.side) if stock and model.pretrained else (16, 64)
-        values["data.image_size"] = min(most, max(least, typical_side(train.images, train.rows)))
+        side = max if Preprocessing.of(config).keeps_whole else min
+        typical = typical_side(train.images, train.rows, side)
+        values["data.image_size"] = min(most, max(least, typical))
     if not config.train.lengths:
         values["train.steps"] = min(3000, max(200, 60 * len(train) // config.train.batch_size))
     config = config.updated(values)

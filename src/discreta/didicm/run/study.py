@@ -16,6 +16,7 @@ from pydantic import Field
 
 from discreta.config import Document
 from discreta.console import note
+from discreta.data.content import same_data
 from discreta.didicm.config import Config
 from discreta.didicm.evaluation.scoring import evaluate_run
 from discreta.didicm.migrations import STUDY, STUDY_RESULT
@@ -111,8 +112,10 @@ class Run:
         return STUDY_RESULT.read_json(self.result_path)
 
     def is_done(self) -> bool:
-        wanted = self.final_fingerprint
-        return self.result_path.exists() and self.result()["scored_on"] in (None, wanted)
+        if not self.result_path.exists():
+            return False
+        scored_on = self.result()["scored_on"]
+        return scored_on is None or same_data(scored_on, self.final_fingerprint)
 
 
 def run_study(study: Study) -> Path:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from discreta.files import format_csv, head, refuse_to_replace, write_text
+from discreta.didicm.evaluation.metrics import TOP
+from discreta.files import check_replaceable, format_csv, write_text
 from discreta.report import plotting, to_png, write_png
 
 _CHECKPOINTS = {"best": "Best checkpoint by validation", "last": "Last checkpoint"}
@@ -42,13 +43,7 @@ Groups = dict[tuple[str, str], list[Result]]
 
 def check_tables(folder: Path) -> None:
     """Raise unless `write_tables` would replace only an earlier study's files."""
-    has_table = head(folder / "study.md").startswith("Mean ± standard deviation over".encode())
-    is_ours = {
-        folder / "study.md": has_table,
-        folder / "study.csv": head(folder / "study.csv").startswith(b'"condition","model"'),
-        folder / "study.png": has_table and b"Matplotlib" in head(folder / "study.png"),
-    }
-    refuse_to_replace([path for path, ours in is_ours.items() if path.exists() and not ours])
+    check_replaceable(*(folder / f"study.{ending}" for ending in ("md", "csv", "png")))
 
 
 def write_tables(folder: Path, results: Sequence[Result]) -> None:
@@ -75,14 +70,16 @@ def _markdown(groups: Groups) -> Iterator[str]:
         f"Mean ± standard deviation over {len(runs)} seed(s), on the "
         f"{runs[0].values['best']['split']} split. Tempered is after temperature scaling.\n"
     )
+    classes = max(len(runs[0].values["best"]["per_class"]) for runs in groups.values())
+    shown = {name: style for name, style in _METRICS.items() if name != "top5" or classes > TOP}
     for checkpoint, title in _CHECKPOINTS.items():
         yield f"### {title}\n"
-        yield line(["Condition", "Model", "lr", *(heading for heading, _, _ in _METRICS.values())])
-        yield "|---" * (3 + len(_METRICS)) + "|"
+        yield line(["Condition", "Model", "lr", *(heading for heading, _, _ in shown.values())])
+        yield "|---" * (3 + len(shown)) + "|"
         for names, runs in groups.items():
             cells = [re.sub(r"([\\|<>*`\[\]&])", r"\\\1", " ".join(name.split())) for name in names]
             cells.append(f"{runs[0].lr:g}")
-            for name, (_, factor, decimals) in _METRICS.items():
+            for name, (_, factor, decimals) in shown.items():
                 numbers = _mean_and_spread(runs, checkpoint, name)
                 cells.append(
                     " ± ".join(f"{factor * n:.{decimals}f}" for n in numbers if n is not None)

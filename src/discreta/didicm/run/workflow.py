@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from discreta.config import as_config
@@ -17,6 +18,7 @@ from discreta.didicm.config import Config
 from discreta.didicm.data.preprocessing import Preprocessing
 from discreta.didicm.data.splits import Splits
 from discreta.didicm.evaluation.audit import Audit
+from discreta.didicm.evaluation.other_data import signatures_of
 from discreta.didicm.evaluation.scoring import evaluate_run
 from discreta.didicm.networks.backbones import architecture_of, build_network
 from discreta.didicm.prediction.classifier import Classifier
@@ -88,6 +90,7 @@ def fit(
             config,
             data_fingerprint=None if given else plan.fingerprint,
             network_identity=plan.network.identity if plan.network else {},
+            learned=_learned(plan),
         )
         details = plan.network.started_from(folder_of(config)) if plan.network else {}
         if config.model.conditioning == "bayes":
@@ -98,6 +101,17 @@ def fit(
             else:
                 _train_whole(untrained, splits, world, run)
     return run, splits
+
+
+def _learned(plan: Plan) -> np.ndarray | None:
+    """Return the signatures of the run's images, and of those behind the weights it starts from."""
+    if not plan.config.data.find_copies:  # nothing has looked at every image
+        return None
+    own = signatures_of(plan.splits)
+    earlier = plan.earlier
+    if earlier is None or earlier.learned is None or earlier.config.model.frozen:
+        return own
+    return np.concatenate([own, earlier.learned])
 
 
 def _suggest_photos(config: Config, splits: Splits) -> None:
