@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DEVICES, didicm_config, flip_bit, write_classes
+from support import DEVICES, didicm_config, flip_bit, picture
 
 from discreta.didicm.prediction.classifier import FILE_NAME
 from discreta.didicm.run.task import ClassifierTask
@@ -29,7 +29,7 @@ def test_eval_prints_one_json_object_and_says_which_images(didicm_run, classes, 
         metrics = json.loads(
             cli(*arguments, "--data", classes, "--sampler", "cl", "--solver", "euler")[1]
         )
-    assert metrics["count"] == 60
+    assert (metrics["count"], metrics["left_out"]) == (6, 54)
     assert np.isfinite(metrics["nll"])
 
 
@@ -37,7 +37,8 @@ def test_the_report_is_self_contained_and_shows_names_as_typed(didicm_run):
     page = (didicm_run / "report" / "report.html").read_text()
     assert "<td>&lt;b&gt;x</td>" in page
     assert "<b>" not in page
-    assert page.count("<img") == page.count('src="data:image/png') == 4
+    assert page.count("<img") == page.count('src="data:image/png') == 5
+    assert "Top-5" not in page
 
 
 def test_predict_gives_a_table_json_and_csv(didicm_run, classes, cli):
@@ -83,14 +84,16 @@ def test_a_damaged_model_exits_2_and_is_named(didicm_run, classes, cli, damage):
     assert FILE_NAME in error
 
 
-def test_eval_of_a_model_that_is_read_only_reports_elsewhere(didicm_run, cli, monkeypatch):
+def test_eval_of_a_model_that_is_read_only_reports_elsewhere(didicm_run, classes, cli, monkeypatch):
     model = Path(shutil.copytree(didicm_run / "model", "shared"))
+    files = sorted(model.iterdir())
     monkeypatch.setattr(os, "access", lambda path, _: Path(path) != model)  # root may write anyway
     monkeypatch.setattr(tempfile, "tempdir", str(Path.cwd()))
-    status, out, _ = cli("didicm", "eval", model)
+    status, out, _ = cli("didicm", "eval", model, "--data", classes)
     assert status == 0
+    assert "54 images that the model has learned from, or copies of them, were left out" in out
     assert Path(out.rpartition("report: ")[2].strip()).is_file()
-    assert [path.name for path in model.iterdir()] == [FILE_NAME]
+    assert sorted(model.iterdir()) == files
 
 
 def test_changed_data_cannot_pass_for_the_validation_split(classes, cli):
@@ -101,7 +104,10 @@ def test_changed_data_cannot_pass_for_the_validation_split(classes, cli):
 
 
 def test_eval_warns_of_a_class_that_is_never_predicted(didicm_run, cli):
-    data = write_classes(Path("data"), ["<b>x", "01"])  # "01" has the colour of "=A1" here
+    data = Path("data")
+    for channel, name in enumerate(["<b>x", "01"]):  # "01" has the colour of "=A1" here
+        (data / name).mkdir(parents=True)
+        picture(99, channel=channel).save(data / name / "0.png")
     with pytest.warns(UserWarning, match="never predicts '01'"):
         assert cli("didicm", "eval", didicm_run, "--data", data, "--out", "report")[0] == 0
     assert "label: 01\nmodel: =A1" in Path("report/report.html").read_text()

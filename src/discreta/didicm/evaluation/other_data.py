@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from discreta.console import warn
-from discreta.data.content import same_data
+from discreta.console import note, warn
+from discreta.data.config import DataSection
+from discreta.data.content import content_of, same_data
+from discreta.data.copies import copies_among
 from discreta.data.dataset import read_labelled
 from discreta.data.labelled import Labelled
 from discreta.data.ranging import in_range
-from discreta.data.signatures import match, sign
 from discreta.data.summary import announced
 from discreta.didicm.data.splits import Splits, make_splits
 from discreta.didicm.evaluation.scoring import Scored, knows_its_data, out_of_fold, sampled_each
@@ -22,9 +23,9 @@ from discreta.didicm.probe.logits import Logits, batch_rows
 from discreta.errors import DiscretaError
 
 
-def signatures_of(splits: Splits) -> np.ndarray:
-    """Return what recognises the images that a model learns from: training, then calibration."""
-    return np.concatenate([sign(part) for part in (splits.train, splits.calibration) if part])
+def learned_digests(splits: Splits) -> np.ndarray:
+    """Return the digests of the images that a model learns from: training, then calibration."""
+    return np.concatenate([splits.train.digests, splits.calibration.digests])
 
 
 def score_other_data(
@@ -35,21 +36,21 @@ def score_other_data(
     One that the model has learned from, or a copy of one, is scored by the head of the fold that
     left it out. If the `run` has no such head, the image is left out.
     """
-    keys = classifier.config.data.for_other_data(overrides)
-    found = in_range(announced(read_labelled(path, keys)), keys.pixel_range).values()
-    parts = [part.matched_to(classifier.classes, path).checked(keys.skip_damaged) for part in found]
-    learned = _learned(classifier)
-    folds = out_of_fold(classifier, run)
+    parts = _read(path, classifier, classifier.config.data.for_other_data(overrides))
+    own = _own_splits(classifier)
+    learned, is_exact = _learned(classifier, own)
+    folds = out_of_fold(classifier, run) if is_exact else None
+    candidates = [*(own.parts.values() if own else ()), *parts]
+    originals = [part.subset(np.isin(part.digests, learned)) for part in candidates]
     scored = Scored(path, path)
     for part in parts:
-        origin = np.full(len(part), -1) if learned is None else match(learned, part)
+        origin = _origins(part, learned, originals)
         if new := part.subset(origin < 0):
             scored.add(new, infer_each(classifier, new))
         has_fold = (origin >= 0) & (origin < (0 if folds is None else len(folds)))
         if folds is not None and has_fold.any():
-            scored.add(
-                part.subset(has_fold), sampled_each(classifier, _at(folds, origin[has_fold]))
-            )
+            logits = _batches_at(folds, origin[has_fold])
+            scored.add(part.subset(has_fold), sampled_each(classifier, logits))
         scored.out_of_fold += int(has_fold.sum())
         scored.left_out += int(((origin >= 0) & ~has_fold).sum())
     if not scored.parts:
@@ -60,21 +61,50 @@ def score_other_data(
     return scored
 
 
-def _at(logits: Logits, rows: np.ndarray) -> Iterator[torch.Tensor]:
-    return (logits[torch.from_numpy(rows[part])] for part in batch_rows(len(rows), logits.shape[1]))
+def _read(path: str, classifier: Classifier, keys: DataSection) -> list[Labelled]:
+    found = in_range(announced(read_labelled(path, keys)), keys.pixel_range).values()
+    for part in found:
+        content_of(part.images, classifier.config.data.cache_dir)
+    return [part.matched_to(classifier.classes, path).checked(keys.skip_damaged) for part in found]
 
 
-def _learned(classifier: Classifier) -> np.ndarray | None:
-    """Return the model's signatures or, if it keeps none, those of its data."""
-    if classifier.learned is not None:
-        return classifier.learned
+def _own_splits(classifier: Classifier) -> Splits | None:
+    """Return the model's data as it is now, unless it is gone."""
     if knows_its_data(classifier):
-        with suppress(DiscretaError):  # the data may be gone
-            splits = make_splits(classifier.config)
-            if same_data(classifier.data_fingerprint, splits.fingerprint()):
-                return signatures_of(splits)
-    warn(
-        "this model keeps no record of its training images, and their folder is gone or has "
-        "changed; any of them that are among these images make the figures too good"
-    )
+        note("reading the model's own data, to tell which images it has seen")
+        with suppress(DiscretaError):
+            return make_splits(classifier.config)
     return None
+
+
+def _learned(classifier: Classifier, own: Splits | None) -> tuple[np.ndarray, bool]:
+    """Return the digests of what the model has learned from, and whether they are just those."""
+    if classifier.learned is not None:
+        if own is None:
+            note("the model's own data is not at hand, so only its very files are recognised")
+        return classifier.learned, True
+    if own is None:
+        warn(
+            "this model keeps no record of its training images, and their folder is not at hand; "
+            "any of them among these images make the figures too good"
+        )
+        return np.empty(0, np.uint64), False
+    if same_data(classifier.data_fingerprint, own.fingerprint()):
+        return learned_digests(own), True
+    carved = [part for part in own.parts.values() if part.images is own.train.images]
+    return np.concatenate([part.digests for part in carved]), False
+
+
+def _origins(data: Labelled, learned: np.ndarray, originals: Sequence[Labelled]) -> np.ndarray:
+    """Return each image's place in `learned`, or that of the original that it copies, or -1."""
+    digests = data.digests
+    for known in filter(None, originals):
+        if len(unknown := np.flatnonzero(~np.isin(digests, learned))):
+            found = copies_among(data.subset(unknown), known)
+            digests[unknown[found >= 0]] = known.digests[found[found >= 0]]
+    places = {digest: place for place, digest in reversed(list(enumerate(learned.tolist())))}
+    return np.array([places.get(digest, -1) for digest in digests.tolist()], int)
+
+
+def _batches_at(logits: Logits, rows: np.ndarray) -> Iterator[torch.Tensor]:
+    return (logits[torch.from_numpy(rows[part])] for part in batch_rows(len(rows), logits.shape[1]))

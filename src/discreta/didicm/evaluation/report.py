@@ -96,7 +96,8 @@ def _summary(metrics: Mapping[str, Any]) -> Part:
     if sets := metrics["sets"]:
         meaning = (
             f"The share of prediction sets that hold the label; they aim at {sets['target']:.0%}"
-            f"{' in each class' * sets['per_class']}, with {sets['mean_size']:.2f} classes on average."
+            f"{' in each class' * sets['per_class']}, and have "
+            f"{sets['mean_size']:.2f} classes on average."
         )
         results.append(Result("Coverage", f"{sets['coverage']:.1%}", meaning))
     return Part("Results", text, results=results)

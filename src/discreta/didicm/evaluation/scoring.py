@@ -94,7 +94,7 @@ def _on_logits(classifier: Classifier) -> Classifier:
 
 
 def out_of_fold(classifier: Classifier, run: Path | None) -> Logits | None:
-    """Return the cross-validation's logits of the training images, if the `run` has this model's."""
+    """Return the training images' out-of-fold logits, if the `run` has this model's."""
     kept = Checkpoints(run).newest_good() if run and classifier.config.model.frozen else None
     if kept is None:
         return None

@@ -49,7 +49,7 @@ class Classifier:
     network_identity: Mapping[str, str] = field(default_factory=dict)
     """Of the user's own network, if it was trained on one."""
     learned: np.ndarray | None = None
-    """Signatures of the images that it has learned from, beginning with its training split's."""
+    """Digests of the images that it has learned from, beginning with its training split's."""
 
     @classmethod
     def load(
@@ -70,7 +70,7 @@ class Classifier:
             config = _with_places(Config.from_stored(stored["run"]), enclosing_run(path))
             identity = stored["network_identity"]
             own = None if network is None else module_to_load("network", network, identity)
-            learned = weights.pop(_LEARNED).numpy() if _LEARNED in weights else None
+            learned = weights.pop(_LEARNED).numpy().view(np.uint64) if _LEARNED in weights else None
             classes = [str(name) for name in stored["classes"]]
             labels = weights.pop(_LABELS).numpy() if _LABELS in weights else None
             scores = weights.pop(_SCORES).numpy()
@@ -110,7 +110,7 @@ class Classifier:
         if self.familiar:
             tensors[_REFERENCES] = self.familiar.references
         if self.learned is not None:
-            tensors[_LEARNED] = torch.tensor(self.learned)
+            tensors[_LEARNED] = torch.tensor(self.learned.view(np.int64))
         stored = {
             "classes": self.classes,
             "temperature": self.calibration.temperature,

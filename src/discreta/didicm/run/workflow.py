@@ -18,7 +18,7 @@ from discreta.didicm.config import Config
 from discreta.didicm.data.preprocessing import Preprocessing
 from discreta.didicm.data.splits import Splits
 from discreta.didicm.evaluation.audit import Audit
-from discreta.didicm.evaluation.other_data import signatures_of
+from discreta.didicm.evaluation.other_data import learned_digests
 from discreta.didicm.evaluation.scoring import evaluate_run
 from discreta.didicm.networks.backbones import architecture_of, build_network
 from discreta.didicm.prediction.classifier import Classifier
@@ -103,11 +103,9 @@ def fit(
     return run, splits
 
 
-def _learned(plan: Plan) -> np.ndarray | None:
-    """Return the signatures of the run's images, and of those behind the weights it starts from."""
-    if not plan.config.data.find_copies:  # nothing has looked at every image
-        return None
-    own = signatures_of(plan.splits)
+def _learned(plan: Plan) -> np.ndarray:
+    """Return the digests of the run's images, and of those behind the weights it starts from."""
+    own = learned_digests(plan.splits)
     earlier = plan.earlier
     if earlier is None or earlier.learned is None or earlier.config.model.frozen:
         return own
