@@ -87,12 +87,12 @@ def make_plan(
     """Return the plan of a run. Nothing is written."""
     if network is not None:
         config = config.updated({"model.backbone": CUSTOM}).with_defaults({"diffusion.draws": 1})
-    if config.data.crop < 1:
-        config = config.with_defaults({"data.crop_rule": "timm"})
     config, earlier = load_earlier(config)
     is_named = config.output_dir is not None
     config = with_paths(config, "didicm", config.data.path, bool(given))
     config = resumed(beside_earlier(config) if earlier and not is_named else config)
+    if config.data.crop < 1:
+        config = config.with_defaults({"data.crop_rule": "timm"})
     if config.model.frozen:
         config = config.with_defaults(FROZEN)
     stock = None if earlier else stock_input(config.model.backbone)
