@@ -3,11 +3,13 @@ import copy
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from discreta import DiscretaError
 from discreta.training.contents import identity_of
 from discreta.training.supplied import Supplied
+from discreta.training.world import World
 
 CELL = """
 import torch
@@ -142,6 +144,20 @@ def test_a_closure_in_the_copy_calls_the_copy_s_layers():
     own.apply_layer(torch.ones(2)).sum().backward()
     assert own.layer.weight.grad is not None
     assert given.layer.weight.grad is None
+
+
+def test_ranks_train_a_user_s_module_that_leaves_a_parameter_unused():
+    given = nn.Linear(2, 2)
+    given.spare = nn.Parameter(torch.zeros(1))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        world = World(torch.device("cpu"), control=dist.group.WORLD)
+        parallel = world.parallel(Supplied.of("network", given, 0).module)
+        for _ in range(3):
+            parallel(torch.ones(2)).sum().backward()
+    finally:
+        dist.destroy_process_group()
+    assert parallel.module.bias.grad.tolist() == [3, 3]
 
 
 def test_what_is_no_module_is_refused():

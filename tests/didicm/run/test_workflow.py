@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from support import didicm_config, picture
+from support import didicm_config, last_checkpoint, picture
 
 from discreta import DiscretaError, didicm
+from discreta.data.labelled import Labelled
 from discreta.didicm.run.workflow import fit
 from discreta.training.logs import read_rows
 
@@ -30,6 +31,37 @@ def test_a_user_s_own_data_set_and_network_train_and_load():
     ]
     with pytest.raises(DiscretaError, match="pass network="):
         didicm.Classifier.load(run)
+
+
+def own_network_run(name, network):
+    data = [(np.asarray(picture(i, channel=i % 2)), i % 2) for i in range(20)]
+    return fit(didicm_config(name, None), {"train": Labelled.from_dataset(data)}, network)[0]
+
+
+def test_a_network_that_is_new_reused_or_loaded_into_trains_alike():
+    network = Tiny()
+    before = network.image.weight.clone()
+    first = own_network_run("first", network)
+    didicm.Classifier.load(first, network=network)
+    assert torch.equal(network.image.weight, before)
+    for run in (own_network_run("reused", network), own_network_run("new", Tiny())):
+        torch.testing.assert_close(
+            last_checkpoint(run).weights, last_checkpoint(first).weights, rtol=0, atol=0
+        )
+
+
+def test_a_run_and_its_model_refuse_a_network_with_another_activation():
+    def network(activation):
+        built = Tiny()
+        built.image = torch.nn.Sequential(built.image, activation())
+        return built
+
+    run = own_network_run("run", network(torch.nn.ReLU))
+    assert own_network_run("run", network(torch.nn.ReLU)) == run
+    with pytest.raises(DiscretaError, match="cannot resume"):
+        own_network_run("run", network(torch.nn.Tanh))
+    with pytest.raises(DiscretaError, match="other layers"):
+        didicm.Classifier.load(run, network=network(torch.nn.Tanh))
 
 
 def losses(name, data, keys):

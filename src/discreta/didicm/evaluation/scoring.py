@@ -62,7 +62,7 @@ def evaluate_run(
         if (logits := out_of_fold(classifier, run)) is None:
             raise DiscretaError(
                 "this model was fitted on all of its images, and its cross-validation is not with "
-                "it; give the run's folder, or new images with --data PATH"
+                "it; give the run's folder, or pass --data PATH with new images"
             )
         scored.add(data, sampled_each(classifier, batches(logits)))
         scored.out_of_fold = len(data)
