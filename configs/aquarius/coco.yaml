@@ -6,8 +6,11 @@
 data:
   image_size: 640
   min_side: 256
+  crop: true
+  find_copies: false
 text:
   encoder: Qwen/Qwen3.5-0.8B
+  max_tokens: 32
   normalize: false
   mask: false
 latents:

@@ -5,8 +5,6 @@ output_dir: runs/aquarius-emoji
 data:
   path: /usr/share/fonts/truetype/noto/NotoColorEmoji.ttf
   image_size: 32
-text:
-  max_tokens: 20
 evaluation:
   prompts:
     - grinning face

@@ -3,8 +3,6 @@ data:
   path: /usr/share/datasets/fashion-mnist
 model:
   channels: [64, 64]
-text:
-  max_tokens: 12
 train:
   steps: 2000
 evaluation:

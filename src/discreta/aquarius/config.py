@@ -17,7 +17,9 @@ from discreta.training import config as common
 from discreta.versions import Format
 
 SEEDED = "seeded"
+INHERITED = "inherited"
 MAX_SIDE = 4096
+MAX_TOKENS = 4096
 Channels = Annotated[int, Field(ge=1)]
 Beta = Annotated[float, Field(gt=0, lt=1)]
 Timestep = Annotated[int, Field(ge=0, lt=TRAIN_STEPS)]
@@ -27,7 +29,6 @@ DEMO: dict[str, Any] = {
     "data.caption_template": "a {}",
     "data.unseen_classes": UNSEEN_PAIRS,
     "text.encoder": SEEDED,
-    "text.max_tokens": 8,
     "model.channels": [64, 64],
     "train.steps": 750,
     "train.eval_every": 750,
@@ -41,11 +42,13 @@ class DataSection(reading.DataSection):
     path: str | None = Field(None, min_length=1)
     """Captioned or labelled images, in [any layout](data.md). Without it, the embedded digits."""
     image_size: int | None = Field(None, ge=4, le=MAX_SIDE)
-    """The side, or with buckets the longest. By default the images' own, up to 64 (VAE: 256)."""
+    """The longest side. By default the images' own, up to 64 (with a VAE, 256)."""
+    crop: bool = False
+    """Cut images to squares, or to their buckets, as the original does. Otherwise all is seen."""
     min_side: int | None = Field(None, ge=4, le=MAX_SIDE)
-    """Turns aspect buckets on, with sides from this to `image_size`. Without it, squares."""
+    """Train images near their own size, with sides from this to `image_size`."""
     bucket_step: int = Field(64, ge=1)
-    """The sides of buckets are multiples of this."""
+    """With `min_side`, the sides of buckets are multiples of this."""
     caption_template: str = CAPTION_TEMPLATE
     """The caption of labelled images; `{}` stands for the class."""
     unseen_classes: list[str] = Field(default_factory=list)
@@ -69,11 +72,13 @@ class DataSection(reading.DataSection):
 
 class TextSection(Section):
     encoder: str | None = Field("sentence-transformers/all-MiniLM-L6-v2", min_length=1)
-    """A transformers model by hub name or folder, or `seeded` for a tiny random one."""
+    """A transformers model by hub name or folder; `seeded`, a tiny random one; or `inherited`."""
     revision: str | None = None
     """The hub's commit, or a folder's digest. It is filled in, and then held to."""
-    max_tokens: int = Field(32, ge=1, le=4096)
-    """Longer captions are cut."""
+    max_tokens: int | None = Field(None, ge=1, le=MAX_TOKENS)
+    """Cut captions and prompts to this many tokens. Without it, they are read whole."""
+    tokens: int | None = Field(None, ge=1, le=MAX_TOKENS)
+    """Without `max_tokens`, the length of padded text. It is raised to the longest caption's."""
     normalize: bool = True
     """Give each token's embedding zero mean and unit variance. The original does not."""
     mask: bool = True
@@ -81,10 +86,15 @@ class TextSection(Section):
     encoder_mask: bool = True
     """Hide padding from the encoder itself. Stable Diffusion does not."""
 
+    @property
+    def sees_padding(self) -> bool:
+        """Whether a picture depends on the length that its prompt is padded to."""
+        return not (self.mask and self.encoder_mask)
+
 
 class LatentsSection(Section):
     vae: str | None = Field(None, min_length=1)
-    """An `AutoencoderKL` by hub name, `owner/name/subfolder` or folder. Without it, pixels."""
+    """An `AutoencoderKL` by hub name or folder, or `inherited`. Without it, pixels."""
     revision: str | None = None
     """The hub's commit, or a folder's digest. It is filled in, and then held to."""
     patch: int = Field(4, ge=1, le=64)
@@ -264,3 +274,5 @@ class Settings(Section):
     sampling: SamplingSection
     height: int = Field(ge=1, le=MAX_SIDE)
     width: int = Field(ge=1, le=MAX_SIDE)
+    sizes: list[tuple[int, int]] = Field(default_factory=list)
+    """Each (width, height) that it trained at, where that is known."""

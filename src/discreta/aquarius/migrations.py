@@ -9,6 +9,7 @@ _CONFIG_1 = {
     "conversion.calibration": 128,
     "conversion.max_mb": None,
     "conversion.samples": None,
+    "data.crop": True,
     "diffusion.betas": [1e-4, 0.02],
     "diffusion.clip": False,
     "diffusion.largest_weight": 1,
@@ -22,9 +23,22 @@ _CONFIG_1 = {
     "teacher.path": None,
     "teacher.steps": 8,
     "text.encoder_mask": True,
+    "text.max_tokens": 32,
+    "text.tokens": None,
     "train.minutes": None,
 }
 """What each later key meant in a config of version 1 that lacks it, or in a pipeline's settings."""
+
+DIGESTED_BEFORE_VERSION_2 = (
+    ".json",
+    ".safetensors",
+    ".bin",
+    ".txt",
+    ".model",
+    ".tiktoken",
+    ".jinja",
+)
+"""The revision of a local encoder then covered every such file in its folder, its own or not."""
 
 REVISED_RECIPES = {
     "coco": [

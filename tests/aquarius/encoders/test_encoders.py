@@ -1,13 +1,14 @@
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 import transformers
+from huggingface_hub.errors import GatedRepoError
 from safetensors.torch import load_file, save_file
 
 from discreta import DiscretaError
 from discreta.aquarius.config import TextSection
-from discreta.aquarius.encoders import sources
 from discreta.aquarius.encoders.sources import Source
 from discreta.aquarius.encoders.text import TextEncoder, write_seeded_encoder
 
@@ -88,9 +89,26 @@ def test_long_captions_give_one_warning():
     assert len(caught) == 1
 
 
-def test_words_that_the_encoder_lacks_give_a_warning():
-    with pytest.warns(UserWarning, match="words that the encoder lacks: 'a red 7'"):
-        encoder().warn_of_losses(["a red seven", "a red 7"])
+def test_words_that_the_encoder_lacks_are_named_even_where_a_text_is_cut():
+    with pytest.warns(UserWarning, match="does not know|cut to") as caught:
+        encoder().warn_of_losses(["a red seven", "a red zebra", "an ox " + "red " * 9])
+    assert "does not know 'zebra', 'an', 'ox';" in str(caught[-1].message)
+
+
+@pytest.mark.parametrize(("kind", "limit"), [("Bert", 40), ("Roberta", 38)])
+def test_a_text_is_read_whole_up_to_the_encoder_s_own_limit(kind, limit):
+    config = getattr(T, f"{kind}Config")(**SIZES, max_position_embeddings=40)
+    T.AutoModel.from_config(config).save_pretrained("encoder")
+    T.AutoTokenizer.from_pretrained("encoder", model_max_length=limit).save_pretrained("encoder")
+    source, cpu = Source.find("text encoder", "encoder"), torch.device("cpu")
+    whole = TextEncoder(source, TextSection(), cpu)
+    assert whole(["red " * limit, "a"])[1].sum(1).tolist() == [limit, 1]
+    with pytest.raises(DiscretaError, match=f"more than the {limit} tokens"):
+        whole(["red " * (limit + 1)])
+    with pytest.raises(DiscretaError, match=f"set text.max_tokens={limit} to cut"):
+        whole.check_captions(["a", "red " * 6_000_000])
+    with pytest.raises(DiscretaError, match=f"text.max_tokens is 600.* at most {limit} tokens"):
+        TextEncoder(source, TextSection(max_tokens=600), cpu)
 
 
 def test_missing_weights_are_refused():
@@ -105,12 +123,22 @@ def test_an_unreachable_hub_says_what_to_do_before_any_work(monkeypatch, cli, ca
     def offline(*_, **__):
         raise ConnectionError("no network")
 
-    monkeypatch.setattr(sources, "hf_hub_download", offline)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
     status, _, error = cli("aquarius", "train", f"data.path={captioned}")
     assert status == 2
     assert "all-MiniLM-L6-v2" in error
     assert "give its folder" in error
     assert not Path("runs").exists()
+
+
+def test_a_gated_model_gives_the_hub_s_own_explanation(monkeypatch):
+    def refuse(*_, **__):
+        text = "401 Client Error.\n\nCannot access gated repo.\nAccess to it is restricted."
+        raise GatedRepoError(text, response=MagicMock(headers={}))
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
+    with pytest.raises(DiscretaError, match=r"Access to it is restricted.*hf auth login"):
+        Source.find("VAE", "some/model")
 
 
 def test_the_hub_s_error_is_quoted_whole(monkeypatch):
@@ -119,6 +147,6 @@ def test_the_hub_s_error_is_quoted_whole(monkeypatch):
     def refuse(*_, **__):
         raise OSError(reason)
 
-    monkeypatch.setattr("discreta.aquarius.encoders.sources.hf_hub_download", refuse)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
     with pytest.raises(DiscretaError, match=reason):
         Source.find("VAE", "some/model")

@@ -180,7 +180,6 @@ def test_a_file_with_embedded_encoders_needs_no_hub(
 ):
     upload(aquarius_run / "model" / "text_encoder", "words")
     load(aquarius_run, text_encoder="someone/words").save_pretrained("named")
-    monkeypatch.setattr("discreta.aquarius.storage.components.MAX_ATTACHED_BYTES", 0)
     assert cli("aquarius", "pack", "named", "--out", "whole", "--embed-encoders")[0] == 0
     assert cli("aquarius", "pack", "whole", "--out", "again")[0] == 0
     assert ModelFile.read(Path("named/unet.safetensors")).pipeline["text"]["revision"] == COMMIT

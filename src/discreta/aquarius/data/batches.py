@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from discreta.aquarius.config import TrainSection
 from discreta.aquarius.data.buckets import Size
@@ -30,6 +31,7 @@ class CachedBatches:
             if len(buckets) > 1
             else ShuffledOrder(count, self.batch_sizes[0], seed)
         )
+        self._is_padded = [bucket.is_padded for bucket in data.frames]
         self._bucket_of, self._place_of = np.empty((2, count), np.int64)
         for number, members in enumerate(buckets):
             self._bucket_of[members], self._place_of[members] = number, np.arange(len(members))
@@ -44,7 +46,12 @@ class CachedBatches:
             i: np.random.default_rng([self.seed, Stream.VALIDATION_NOISE, i]) for i in indices
         }
         singles = [self._draw(generators[i], np.array([i]), slice(1), 0) for i in indices]
-        return {name: torch.cat([single[name] for single in singles]) for name in singles[0]}
+        return {
+            name: pad_sequence([single[name][0] for single in singles], batch_first=True)
+            if name in ("context", "mask")
+            else torch.cat([single[name] for single in singles])
+            for name in singles[0]
+        }
 
     def _draw(
         self, generator: np.random.Generator, indices: np.ndarray, part: slice, dropout: float
@@ -53,7 +60,8 @@ class CachedBatches:
         count, starts = len(indices), self.data.caption_starts
         captions = self.data.caption_ids[generator.integers(starts[indices], starts[indices + 1])]
         captions[generator.random(count) < dropout] = 0
-        latents = self.data.latents[self._bucket_of[indices[0]]][self._place_of[indices[part]]]
+        bucket, places = self._bucket_of[indices[0]], self._place_of[indices[part]]
+        latents = self.data.latents[bucket][places]
         embedded, clean = self.data.embeddings[captions[part]], latents["latents"]
         arrays = {
             "latents": clean,
@@ -62,6 +70,8 @@ class CachedBatches:
             "timesteps": generator.integers(TRAIN_STEPS, size=count)[part],
             "noise": generator.standard_normal((count, *clean.shape[1:]), np.float32)[part],
         }
+        if self._is_padded[bucket]:
+            arrays["region"] = self.data.frames[bucket].regions(places, self.data.factor)
         return {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
 
 

@@ -14,6 +14,7 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
 from discreta.console import note, progress
 from discreta.errors import DiscretaError
@@ -89,8 +90,18 @@ def fill(
             for batch in compute(rows):
                 batches.append(batch)
                 bar.update(len(batch))
-            with replacing(path) as scratch:
+            with replacing(path, reserved=True) as scratch:
                 np.save(scratch, np.concatenate(batches))
+
+
+def records(row: np.dtype, **columns: Tensor) -> np.ndarray:
+    """Return an encoder's outputs as rows of a shard."""
+    rows = np.empty(len(next(iter(columns.values()))), row)
+    for name, column in columns.items():
+        if not column.half().isfinite().all():
+            raise DiscretaError(f"an encoder's output ({name}) is not finite in 16 bits")
+        rows[name] = column.cpu().numpy()
+    return rows
 
 
 def _is_complete(path: Path, rows: range) -> bool:

@@ -102,15 +102,20 @@ class Process:
         timesteps: Tensor,
         min_snr: float | None = None,
         largest_weight: float = 1,
+        region: Tensor | None = None,
     ) -> Tensor:
         """Return the mean squared error [B] of the network's prediction.
 
         With `min_snr`, the error in x0 has the weight min(SNR, `min_snr`) (Hang et al., 2023).
         Otherwise it has the weight 1 / (1 - ᾱ), up to `largest_weight`, which favours fine detail.
+        A mask `region` [B, 1, H, W] keeps the padding of an image out of the mean.
         """
         alpha_bar = self.alpha_bars(clean.device)[timesteps]
         noisy, target = self.noised(clean, noise, timesteps)
-        error = (network(noisy, timesteps).float() - target).square().mean((1, 2, 3))
+        squares = (network(noisy, timesteps).float() - target).square()
+        if region is not None:
+            squares = squares * region / region.float().mean((1, 2, 3), keepdim=True)
+        error = squares.mean((1, 2, 3))
         if min_snr is None:
             return error * (1 / (1 - alpha_bar)).clamp_max(largest_weight)
         snr = alpha_bar / (1 - alpha_bar)

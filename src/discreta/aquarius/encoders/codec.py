@@ -7,7 +7,7 @@ import diffusers
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from discreta.aquarius.config import LatentsSection
@@ -89,8 +89,8 @@ def load_codec(vae: Source | None, settings: LatentsSection, device: torch.devic
 
 
 def to_tensor(images: Sequence[Image.Image], size: tuple[int, int]) -> Tensor:
-    """Return [B, 3, H, W] in [-1, 1]: each image scaled to cover (width, height), and cropped."""
-    fitted = [np.asarray(ImageOps.fit(image, size, Image.Resampling.BICUBIC)) for image in images]
+    """Return [B, 3, H, W] in [-1, 1]: the whole of each image, scaled to (width, height)."""
+    fitted = [np.asarray(image.resize(size, Image.Resampling.BICUBIC)) for image in images]
     return torch.from_numpy(np.stack(fitted)).permute(0, 3, 1, 2) / 127.5 - 1
 
 

@@ -1,22 +1,18 @@
 """Where a frozen model comes from: the Hugging Face hub, or a folder."""
 
-import filecmp
-import hashlib
 import shutil
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from huggingface_hub import constants, hf_hub_download
-
+from discreta import hub
+from discreta.aquarius.encoders.own_files import Content, digest, own_files, shareable_files
+from discreta.aquarius.migrations import DIGESTED_BEFORE_VERSION_2
 from discreta.data.folders import files_in
 from discreta.errors import DiscretaError, first_few, first_line
-from discreta.files import replacing
+from discreta.files import check_replaceable, remove, replacing
+from discreta.hub import offline_if_possible  # noqa: F401
 from discreta.randomness import borrowed_generators
-
-T = TypeVar("T")
-_MODEL_FILES = (".json", ".safetensors", ".bin", ".txt", ".model", ".tiktoken", ".jinja")
 
 
 @dataclass(frozen=True)
@@ -25,53 +21,74 @@ class Source:
     name: str
     """A hub name, which may go on to a subfolder, or an absolute path."""
     revision: str
-    """The hub's commit, or the digest of the folder's files."""
+    """The hub's commit, or the digest of the folder's model, which a copy of it has too."""
 
     @classmethod
     def find(
         cls, role: str, name: str, revision: str | None = None, home: Path | None = None
     ) -> "Source":
         """Check that a model can be had. A stored name that starts with `./` lies in `home`."""
+        if not (hub.is_path(name) if home else hub.is_here(name)):
+            config = hub.hub_file(name, "config.json", f"the {role}", revision)
+            depth = len(Path(hub.split_name(name)[1]).parts)
+            return cls(role, name, config.parents[depth].name)
         folder = (home / name if home and name.startswith("./") else Path(name)).expanduser()
-        is_path = name.startswith((".", "~", "/"))
-        if not is_path and (home is not None or not folder.is_dir()):
-            return cls(role, name, _hub_commit(role, name, revision))
         if not (folder / "config.json").is_file():
             raise DiscretaError(f"{folder}: no {role} here, for there is no config.json")
-        digest = _digest(folder)
-        if revision not in (None, digest):
+        source = cls(role, str(folder.resolve()), digest(shareable_files(folder)))
+        if revision and not source.is_at(revision):
             raise DiscretaError(
                 f"{folder}: this {role} is damaged, or has changed since its revision was recorded"
             )
-        return cls(role, str(folder.resolve()), digest)
+        return source
 
     @property
-    def files(self) -> list[Path]:
-        """The files of a model in a folder; none for one on the hub."""
-        return files_in(Path(self.name), _MODEL_FILES) if Path(self.name).is_absolute() else []
+    def folder(self) -> Path | None:
+        """None for a model on the hub."""
+        return Path(self.name) if Path(self.name).is_absolute() else None
 
-    def can_join(self, folder: Path) -> bool:
-        """Return whether `copy_to` would lose nothing: `folder` holds no other model's files."""
-        there = files_in(folder, _MODEL_FILES) if folder.is_dir() else []
-        twins = [(file, Path(self.name, file.name)) for file in there]
-        return all(twin.exists() and filecmp.cmp(file, twin, False) for file, twin in twins)
+    @property
+    def identity(self) -> str:
+        """What tells it from any other model. Those in one repository share their commit."""
+        return self.revision + ("" if self.folder else hub.split_name(self.name)[1])
+
+    def is_at(self, revision: str) -> bool:
+        """Return whether this is the model that was recorded with `revision`."""
+        if revision == self.revision or not self.folder:
+            return revision == self.revision
+        files = files_in(self.folder, DIGESTED_BEFORE_VERSION_2)
+        return revision == digest((file.name, file) for file in files)
+
+    def in_hub_cache(self) -> "Source":
+        """Return a model from the hub as one in a folder. It must have been loaded before."""
+        config = hub.hub_file(self.name, "config.json", f"the {self.role}", self.revision)
+        return Source.find(self.role, str(config.parent.absolute()))
 
     def copy_to(self, folder: Path) -> None:
-        if folder.is_dir() and _digest(folder) == self.revision:
+        """Write the model's own files, in the form in which they may be handed on.
+
+        They take the place of a model that Discreta put there, and never mix with another's.
+        """
+        before = own_files(folder)
+        if before and digest(shareable_files(folder)) == self.revision:
             return
-        for file in self.files:
-            with replacing(folder / file.name) as scratch:
-                shutil.copyfile(file, scratch)
-        names = {file.name for file in self.files}
-        for file in files_in(folder, _MODEL_FILES):  # of an encoder that was here before
-            if file.name not in names:
-                file.unlink()
+        ours = dict(shareable_files(Path(self.name)))
+        others = [file for file in before if not _is_same(file, ours.get(file.name))]
+        check_replaceable(*others)
+        for file in others:
+            remove(file)
+        for name, content in ours.items():
+            with replacing(folder / name) as scratch:
+                if isinstance(content, bytes):
+                    scratch.write_bytes(content)
+                else:
+                    shutil.copyfile(content, scratch)
 
     def load(self, loader: Any, **options: Any) -> Any:
         """Return `loader.from_pretrained(...)`."""
         name = self.name
-        if not self.files:
-            name, subfolder = _split(name)
+        if not self.folder:
+            name, subfolder = hub.split_name(name)
             options |= {
                 "revision": self.revision,
                 **({"subfolder": subfolder} if subfolder else {}),
@@ -95,42 +112,5 @@ class Source:
         return model.eval().requires_grad_(False)
 
 
-def offline_if_possible(load: Callable[[], T]) -> T:
-    """Return `load()`, which may reach the hub only if it fails without it.
-
-    transformers calls the hub even for a commit that it has cached whole.
-    """
-    was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
-    try:
-        return load()
-    except DiscretaError:
-        pass
-    finally:
-        constants.HF_HUB_OFFLINE = was_offline
-    return load()
-
-
-def _split(name: str) -> tuple[str, str]:
-    parts = name.split("/")
-    return "/".join(parts[:2]), "/".join(parts[2:])
-
-
-def _hub_commit(role: str, name: str, revision: str | None) -> str:
-    repository, subfolder = _split(name)
-    try:
-        path = hf_hub_download(repository, "config.json", subfolder=subfolder, revision=revision)
-    except Exception as error:  # the hub's client raises errors of many families
-        raise DiscretaError(
-            f"the {role} '{name}' is no folder here, and cannot be fetched from the Hugging Face "
-            f"hub ({first_line(error).rstrip('.')}). Check the name and the network, or "
-            "download it elsewhere and give its folder"
-        ) from error
-    return Path(path).parents[len(Path(subfolder).parts)].name
-
-
-def _digest(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for path in files_in(folder, _MODEL_FILES):
-        with path.open("rb") as file:
-            digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
-    return f"sha256:{digest.hexdigest()[:32]}"
+def _is_same(file: Path, content: Content | None) -> bool:
+    return content is not None and digest([("", file)]) == digest([("", content)])

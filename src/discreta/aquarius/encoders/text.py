@@ -2,23 +2,26 @@
 
 import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from discreta.aquarius.config import TextSection
+from discreta.aquarius.config import MAX_TOKENS, TextSection
+from discreta.aquarius.encoders.seeded import write_seeded_encoder  # noqa: F401
 from discreta.aquarius.encoders.sources import Source
 from discreta.console import warn
 from discreta.devices import frozen_dtype
-from discreta.errors import DiscretaError, first_line
+from discreta.errors import DiscretaError, first_few, first_line
 
+USUAL_TOKENS = 32
+"""Prompts are padded to at least this, so that most calls have one shape."""
+_TEXTS_AT_ONCE = 1024
+_LONGEST_TOKEN = 100  # in characters. It bounds the work on a text of any length.
 # A tokenizer keeps each call's settings, and loading a model borrows torch's global state.
 _ONE_AT_A_TIME = threading.Lock()
 _SURROGATE = re.compile("[\ud800-\udfff]")  # how Python keeps bytes that it cannot decode
@@ -44,44 +47,87 @@ class TextEncoder:
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
         self._model: Any = None
+        readable = self._readable_tokens()
+        for key, tokens in (("max_tokens", settings.max_tokens), ("tokens", settings.tokens)):
+            if tokens and tokens > readable:
+                raise DiscretaError(
+                    f"text.{key} is {tokens}, and the text encoder '{source.name}' reads at most "
+                    f"{readable} tokens; lower it, or leave it out"
+                )
+        self.limit = settings.max_tokens or readable
+        """The tokens of the longest text that is read whole."""
+
+    @property
+    def length(self) -> int:
+        """One length to pad to, which holds every caption that the model trained on."""
+        settings = self.settings
+        if settings.max_tokens or settings.sees_padding:
+            return settings.max_tokens or settings.tokens or self._usual_length
+        return max(settings.tokens or 0, self._usual_length)
+
+    @property
+    def _usual_length(self) -> int:
+        return min(USUAL_TOKENS, self.limit)
 
     def release(self) -> None:
         self._model = None
 
-    def warn_of_losses(self, texts: Sequence[str]) -> None:
-        """Give one warning if some texts will not reach the model whole."""
-        limit, cut, unknown = self.settings.max_tokens, [], []
-        # Some tokenizers have no unknown token of their own, and name the end of text as one.
-        unk = {self.tokenizer.unk_token_id} - {self.tokenizer.eos_token_id}
-        for start in range(0, len(texts), 4096):
-            batch = list(texts[start : start + 4096])
-            tokens = self._tokenize(batch, max_length=limit + 1)["input_ids"]
-            cut += [text for text, ids in zip(batch, tokens, strict=True) if len(ids) > limit]
-            unknown += [text for text, ids in zip(batch, tokens, strict=True) if unk & set(ids)]
-        if unknown and not cut:
-            warn(f"{len(unknown):,} texts have words that the encoder lacks: {unknown[0][:60]!r}")
-        if cut:
-            warn(
-                f"{len(cut):,} of {len(texts):,} texts are cut to {limit} tokens: {cut[0][:60]!r}…"
+    def count(self, texts: Sequence[str]) -> list[int]:
+        """Return the tokens of each text, or one more than the limit for any that is longer."""
+        return [count for _, count, _ in self._survey(texts)]
+
+    def check_captions(self, captions: Sequence[str]) -> int:
+        """Return the tokens of the longest caption. Raise if it is too long, and not to be cut."""
+        counts = self.warn_of_losses(captions)
+        long = [text for text, count in zip(captions, counts, strict=True) if count > self.limit]
+        if long and not self.settings.max_tokens:
+            raise DiscretaError(
+                f"the text encoder reads at most {self.limit} tokens, and {len(long):,} of the "
+                f"{len(captions):,} captions have more, such as {long[0][:60]!r}…; shorten them, "
+                f"or set text.max_tokens={self.limit} to cut them"
             )
+        return max([1, *counts])
+
+    def warn_of_losses(self, texts: Sequence[str]) -> list[int]:
+        """Warn of texts that `max_tokens` cuts, and of unknown words. Return what `count` does."""
+        counts, cut, words = [], [], dict[str, None]()
+        for text, count, has_unknown in self._survey(texts):
+            counts.append(count)
+            if count > self.limit:
+                cut.append(text)
+            if has_unknown:
+                words |= dict.fromkeys(self._start_of(text).split())
+        if cut and self.settings.max_tokens:
+            which = (
+                "the text is" if len(texts) == 1 else f"{len(cut):,} of {len(texts):,} texts are"
+            )
+            warn(f"{which} cut to {self.limit} tokens, by text.max_tokens: {cut[0][:60]!r}…")
+        if unknown := [repr(word[:40]) for word, _, lacks in self._survey([*words]) if lacks]:
+            warn(f"the text encoder does not know {first_few(unknown)}; such words all look alike")
+        return counts
 
     @torch.no_grad()
-    def __call__(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
-        """Return embeddings [B, max_tokens, width], and a mask [B, max_tokens] of the real ones."""
+    def __call__(self, texts: Sequence[str], length: int | None = None) -> tuple[Tensor, Tensor]:
+        """Return embeddings [B, tokens, width], and a mask [B, tokens] of the real ones.
+
+        They are padded to `length`, or by default to the longest text or the usual length.
+        """
+        length = length or self._length_for(texts)
         model = self.model()
         tokens = self._tokenize(
             texts,
             padding="max_length",
-            max_length=self.settings.max_tokens,
+            max_length=length,
             return_attention_mask=True,
             return_tensors="pt",
         ).to(self.device)
         try:
             hidden, mask = self.embed(model, tokens["input_ids"], tokens["attention_mask"])
-        except (IndexError, ValueError, TypeError) as error:
+        except torch.OutOfMemoryError:
+            raise
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
             raise DiscretaError(
-                f"'{self.source.name}' cannot encode {self.settings.max_tokens} tokens: "
-                f"{first_line(error)}"
+                f"'{self.source.name}' cannot encode {length} tokens: {first_line(error)}"
             ) from error
         return hidden, mask.bool()
 
@@ -97,14 +143,48 @@ class TextEncoder:
         hidden = model(input_ids=ids, attention_mask=shown).last_hidden_state.float()
         return F.layer_norm(hidden, hidden.shape[-1:]) if self.settings.normalize else hidden, mask
 
+    def _readable_tokens(self) -> int:
+        positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        if not positions or positions < 0:  # its positions are relative
+            return MAX_TOKENS
+        stated = self.tokenizer.model_max_length
+        # RoBERTa and its kin number their positions from 2, which only the tokenizer tells.
+        return min(MAX_TOKENS, stated if stated == positions - 2 else positions)
+
+    def _length_for(self, texts: Sequence[str]) -> int:
+        if self.settings.max_tokens:
+            return self.length
+        counts = self.count(texts)
+        if max(counts) > self.limit:
+            raise DiscretaError(
+                f"the prompt {texts[counts.index(max(counts))][:60]!r}… has more than the "
+                f"{self.limit} tokens that the text encoder reads; shorten it"
+            )
+        return max(self.length if self.settings.sees_padding else self._usual_length, *counts)
+
+    def _survey(self, texts: Sequence[str]) -> Iterator[tuple[str, int, bool]]:
+        """Yield each text, the count of its tokens, and whether one of them is unknown."""
+        # Some tokenizers have no unknown token of their own, and name the end of text as one.
+        unknown = {self.tokenizer.unk_token_id} - {self.tokenizer.eos_token_id}
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            batch = texts[start : start + _TEXTS_AT_ONCE]
+            rows = self._tokenize(batch, max_length=self.limit + 1)["input_ids"]
+            for text, ids in zip(batch, rows, strict=True):
+                count = len(ids) if self._start_of(text) == text else self.limit + 1
+                yield text, count, not unknown.isdisjoint(ids)
+
+    def _start_of(self, text: str) -> str:
+        return text[: _LONGEST_TOKEN * (self.limit + 1)]
+
     def _tokenize(self, texts: Sequence[str], **options: Any) -> Any:
+        texts = [self._start_of(text) for text in texts]
         if broken := [text for text in texts if _SURROGATE.search(text)]:
             raise DiscretaError(
                 f"the text {broken[0][:60]!a} has bytes that are not UTF-8; "
                 "set the terminal, or the file that it came from, to UTF-8"
             )
         with _ONE_AT_A_TIME:
-            return self.tokenizer(list(texts), truncation=True, **options)
+            return self.tokenizer(texts, truncation=True, **options)
 
     def _load(self) -> Any:
         kind = type(self.config)
@@ -131,41 +211,17 @@ class NoText(TextEncoder):
     def __init__(self, settings: TextSection, device: torch.device) -> None:
         self.source, self.settings, self.device = Source("text encoder", "", ""), settings, device
         self.width = 0
+        self.limit = settings.max_tokens or 1
 
-    def warn_of_losses(self, texts: Sequence[str]) -> None:
-        pass
+    def _survey(self, texts: Sequence[str]) -> Iterator[tuple[str, int, bool]]:
+        return ((text, 1, False) for text in texts)
 
-    def __call__(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+    def __call__(self, texts: Sequence[str], length: int | None = None) -> tuple[Tensor, Tensor]:
         if any(texts):
             raise DiscretaError("this model is unconditional, and takes no prompt")
-        mask = torch.ones(len(texts), self.settings.max_tokens, dtype=torch.bool).to(self.device)
+        mask = torch.ones(len(texts), length or self.length, dtype=torch.bool).to(self.device)
         return torch.zeros(*mask.shape, 0, device=self.device), mask
 
 
 def load_text(source: Source | None, settings: TextSection, device: torch.device) -> TextEncoder:
     return TextEncoder(source, settings, device) if source else NoText(settings, device)
-
-
-def write_seeded_encoder(folder: Path, captions: Iterable[str], seed: int) -> None:
-    """Write a small BERT with seeded, untrained weights, whose words are those of `captions`."""
-    splitter = tokenizers.pre_tokenizers.Whitespace()
-    words = {word for text in captions for word, _ in splitter.pre_tokenize_str(text.lower())}
-    vocabulary = {word: i for i, word in enumerate(["[PAD]", "[UNK]", *sorted(words)])}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "[UNK]"))
-    tokenizer.normalizer, tokenizer.pre_tokenizer = tokenizers.normalizers.Lowercase(), splitter
-    config = transformers.BertConfig(
-        vocab_size=len(vocabulary),
-        hidden_size=64,
-        intermediate_size=128,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        weights = transformers.BertModel(config).state_dict()
-    config.save_pretrained(folder)
-    # Under torchrun, the model's own `save_pretrained` writes on the first rank alone.
-    (folder / "model.safetensors").write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, pad_token="[PAD]", unk_token="[UNK]"
-    ).save_pretrained(folder)

@@ -20,9 +20,9 @@ def student_config(teacher: PathLike, out: Path, steps: int, overrides: Sequence
         raise DiscretaError(f"a student takes from 1 to {MOST_STEPS} steps, and --steps is {steps}")
     asked, path = Config.load(None, overrides), existing(teacher).resolve()
     stored = StoredModel.open(path)
-    training = stored.file.training
+    training = stored.parts.training
     if not asked.data.path and not training.get("data_fingerprint"):
-        raise DiscretaError(f"{teacher}: it does not record its data; add data.path=...")
+        raise DiscretaError(f"{teacher}: only a run knows where its data is; add data.path=...")
     earlier = Config.upgraded(training.get("config", {}))
     kept: dict[str, Any] = {
         key: earlier[key] for key in ("seed", "data", "evaluation") if key in earlier

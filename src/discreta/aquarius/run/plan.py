@@ -11,24 +11,23 @@ from pydantic import ValidationError
 from discreta.aquarius.config import (
     DEMO,
     DEMO_WITH_MUON,
-    SEEDED,
     Config,
-    DataSection,
     ModelSection,
     Settings,
 )
+from discreta.aquarius.data.buckets import Bucket, Size, assign_buckets
+from discreta.aquarius.data.encoded import DECODING_KEYS
 from discreta.aquarius.data.splits import Splits, make_splits
 from discreta.aquarius.diffusion.unet import architecture, family_of
 from discreta.aquarius.encoders.codec import Codec, load_codec
-from discreta.aquarius.encoders.sources import Source
-from discreta.aquarius.encoders.text import TextEncoder, load_text, write_seeded_encoder
+from discreta.aquarius.encoders.text import TextEncoder, load_text
 from discreta.aquarius.lowbit.blueprint import Blueprint
-from discreta.aquarius.storage.components import Components, naming
+from discreta.aquarius.run.encoders import find_encoders, recorded_revisions, with_words
+from discreta.aquarius.storage.components import Components
 from discreta.aquarius.storage.families import blueprint_header
 from discreta.aquarius.storage.stored import StoredModel
-from discreta.data.captioned import Captioned, caption_for
+from discreta.data.captioned import Captioned
 from discreta.data.images import typical_side
-from discreta.data.layouts.emoji import refuse_absent_font
 from discreta.devices import fastest_dtype
 from discreta.errors import DiscretaError
 from discreta.training.resuming import range_to_train_in, resumed
@@ -47,6 +46,8 @@ class Plan:
     config: Config
     """With every default filled in."""
     splits: Splits
+    buckets: list[Bucket]
+    """Of the training images."""
     text: TextEncoder
     codec: Codec
     parts: Components
@@ -64,13 +65,17 @@ class Plan:
             "model": blueprint_header(self.blueprint),
             "data": {
                 "fingerprint": self.fingerprint,
-                **config.data.model_dump(include={"image_size", "pixel_range"}),
+                **config.data.model_dump(include={"image_size", "crop", *DECODING_KEYS}),
             },
-            "encoders": {part: source.revision for part, source in self.parts.sources.items()},
-            "text": config.text.model_dump(exclude={"encoder", "revision"}),
+            "encoders": recorded_revisions(config, self.parts.sources),
+            "text": config.text.model_dump(exclude={"encoder", "revision", "tokens"}),
             "latents": {"factor": self.codec.factor},
             "diffusion": config.diffusion.model_dump(include={"schedule", "betas", "prediction"}),
+            **({"source": self.earlier.digest()} if self.earlier else {}),
         }
+
+    def buckets_of(self, data: Captioned) -> list[Bucket]:
+        return _buckets(data, self.config, self.codec)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -97,59 +102,68 @@ def make_plan(
     config: Config, given: Mapping[str, Captioned] | None, device: torch.device, scratch: Path
 ) -> Plan:
     """Return the plan of a run. Nothing is written but a seeded encoder, to `scratch`."""
-    refuse_absent_font(config.data.path)
     config = with_paths(config, "aquarius", config.data.path, bool(given))
     config = resumed(config, anew=_found_anew(config))
     earlier = StoredModel.open(config.model.init_from) if config.model.init_from else None
     if earlier:
-        config = config.with_defaults(_inherited(earlier))
+        config = config.with_defaults(_inherited(earlier, bool(config.teacher.path)))
     if not (given or config.data.path):
         config = config.with_defaults(
             DEMO | DEMO_WITH_MUON if config.optimizer.name == "muon" else DEMO
         )
-    config, sources = _find_sources(config, earlier)
+    config, sources = find_encoders(config, earlier)
     splits = make_splits(config, given, range_to_train_in(config, config.data.pixel_range))
     config = config.updated({"data.pixel_range": splits.train.images.pixel_range})
-    if config.text.encoder and "text_encoder" not in sources:
-        write_seeded_encoder(scratch, _vocabulary(config.data, splits), config.seed)
-        sources["text_encoder"] = Source.find("text encoder", str(scratch))
+    sources = with_words(sources, config, splits, scratch)
     text = load_text(sources.get("text_encoder"), config.text, device)
+    longest = text.check_captions(_captions(splits))
+    if not config.text.max_tokens:
+        config = config.updated({"text.tokens": max(longest, config.text.tokens or 0)})
+        text.settings = config.text
     codec = load_codec(sources.get("vae"), config.latents, device)
     config = _with_defaults(config, splits, codec)
     if device.type == "cpu" and fastest_dtype(device) == torch.bfloat16:
         config = config.with_defaults({"train.precision": "bf16"})
-    side = _sample_side(config.data)
+    buckets = _buckets(splits.train, config, codec)
+    width, height = _sample_size(config, buckets, earlier)
     sections = config.model_dump(include={"text", "latents", "diffusion", "sampling"})
-    parts = Components(Settings(**sections, height=side, width=side), sources)
+    sizes = [bucket.size for bucket in buckets]
+    parts = Components(Settings(**sections, height=height, width=width, sizes=sizes), sources)
     blueprint = _blueprint(config, text.width, codec.channels, earlier)
+    fingerprint = splits.fingerprint()
     return Plan(
-        config, splits, text, codec, parts, blueprint, earlier, splits.fingerprint(), bool(given)
+        config, splits, buckets, text, codec, parts, blueprint, earlier, fingerprint, bool(given)
     )
 
 
 def _found_anew(config: Config) -> list[str]:
     """Return the keys that a resume must not take from its record.
 
-    Encoders that came with an earlier model may have lain in a temporary folder, and a revision
-    means nothing under another name. The run's identity holds the encoders to what they were.
+    Encoders that came with an earlier model are found through it, and a revision means nothing
+    under another name. The run's identity holds the encoders to what they were.
     """
     names = ["text.encoder", "latents.vae"] if config.model.init_from else []
     return ["model.init_from", "text.revision", "latents.revision", *names]
 
 
-def _inherited(earlier: StoredModel) -> dict[str, Any]:
+def _inherited(earlier: StoredModel, has_teacher: bool) -> dict[str, Any]:
     """Return the defaults that fine-tuning takes from the earlier model."""
     blueprint, settings = earlier.file.blueprint, earlier.parts.settings
     kind = {"mode": blueprint.mode, "group_size": blueprint.group_size}
     head = {"head_channels": blueprint.config.get("head_channels", 0)}
-    no_text = {} if settings.text.encoder else {"encoder": None}
+    text = settings.text.model_dump(exclude={"encoder", "revision"})
+    if not settings.text.encoder:
+        text["encoder"] = None
+    elif not has_teacher:  # new captions are read whole, even if the earlier ones were cut
+        length = settings.text.max_tokens or settings.text.tokens
+        text |= {"max_tokens": None, "tokens": length if settings.text.sees_padding else None}
     process = {"schedule", "betas", "prediction", "clip"}
     return {
         "model": kind | head | _shape_keys(blueprint),
-        "text": settings.text.model_dump(exclude={"encoder", "revision"}) | no_text,
+        "text": text,
         "latents": settings.latents.model_dump(include={"patch", "grey"}),
         "diffusion": settings.diffusion.model_dump(include=process),
-        "data": {"image_size": settings.height},
+        "data": {"image_size": max(settings.height, settings.width)},
     }
 
 
@@ -164,33 +178,18 @@ def _shape_keys(blueprint: Blueprint) -> dict[str, Any]:
     return keys
 
 
-def _find_sources(config: Config, earlier: StoredModel | None) -> tuple[Config, dict[str, Source]]:
-    """Check, before any long work, that the encoders can be had; record their revisions."""
-    sources = dict(earlier.parts.sources) if earlier else {}
-    text, latents = config.text, config.latents
-    if text.encoder is None and (not earlier or "text_encoder" in sources):
-        raise DiscretaError("text.encoder is null, which only an unconditional source's model is")
-    if (
-        text.encoder
-        and text.encoder != SEEDED
-        and (not earlier or "encoder" in text.model_fields_set)
-    ):
-        sources["text_encoder"] = Source.find("text encoder", text.encoder, text.revision)
-    if latents.vae:
-        sources["vae"] = Source.find("VAE", latents.vae, latents.revision)
-    return config.updated(naming(sources)), sources
-
-
-def _vocabulary(data: DataSection, splits: Splits) -> set[str]:
-    unseen = {caption_for(name, data.caption_template) for name in data.unseen_classes}
-    return unseen.union(*splits.train.captions, *splits.validation.captions)
+def _captions(splits: Splits) -> list[str]:
+    parts = splits.train, splits.validation, splits.final
+    return sorted({caption for part in parts for own in part.captions for caption in own})
 
 
 def _with_defaults(config: Config, splits: Splits, codec: Codec) -> Config:
     """Fill in the keys whose defaults depend on the data or the codec."""
     train, values = splits.train, {}
     if config.data.image_size is None:
-        side = min(256 if codec.source else 64, max(16, typical_side(train.images, train.rows)))
+        is_whole = not (config.data.crop or config.data.min_side)
+        side = typical_side(train.images, train.rows, max if is_whole else min)
+        side = min(256 if codec.source else 64, max(16, side))
         side = max(side, config.data.min_side or codec.factor)
         values["data.image_size"] = side // codec.factor * codec.factor
     if not config.train.lengths:
@@ -210,12 +209,24 @@ def _with_defaults(config: Config, splits: Splits, codec: Codec) -> Config:
     return config.updated(values)
 
 
-def _sample_side(data: DataSection) -> int:
-    """Return the side of default samples: with buckets, a square of typical area."""
+def _buckets(data: Captioned, config: Config, codec: Codec) -> list[Bucket]:
+    # diffusers' UNet without text cannot join its levels again after halving an odd side.
+    stride = 1 if config.text.encoder else 2 ** (len(config.model.channels) - 1)
+    return assign_buckets(data, config.data, codec.factor, stride)
+
+
+def _sample_size(config: Config, buckets: list[Bucket], earlier: StoredModel | None) -> Size:
+    """Return the size of default samples: that of most images, or a square of typical area."""
+    data = config.data
     assert data.image_size is not None
-    if data.min_side is None:
-        return data.image_size
-    return max(data.min_side, data.bucket_step * round(0.8 * data.image_size / data.bucket_step))
+    if data.min_side:
+        typical = data.bucket_step * round(0.8 * data.image_size / data.bucket_step)
+        return max(data.min_side, typical), max(data.min_side, typical)
+    if earlier and config.teacher.path:
+        taught = earlier.parts.settings.width, earlier.parts.settings.height
+        if max(taught) == data.image_size:
+            return taught
+    return max(buckets, key=lambda bucket: len(bucket.members)).size
 
 
 def _blueprint(

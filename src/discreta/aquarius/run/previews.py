@@ -9,7 +9,7 @@ from discreta.aquarius.config import EvaluationSection
 from discreta.aquarius.evaluation.metrics import saturation
 from discreta.aquarius.evaluation.report import write_grid, write_run_report
 from discreta.aquarius.evaluation.scoring import ClipTest, generate
-from discreta.aquarius.pipeline import AquariusPipeline
+from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 from discreta.data.captioned import Captioned
 from discreta.training.task import Row
 

@@ -57,6 +57,7 @@ class DiffusionTask(Task):
             batch["timesteps"],
             settings.diffusion.min_snr,
             settings.diffusion.largest_weight or 1,
+            batch.get("region"),
         )
 
     @contextmanager

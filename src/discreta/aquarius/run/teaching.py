@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from discreta.aquarius.config import Config, ConversionSection, TeacherSection
+from discreta.aquarius.config import ConversionSection, TeacherSection
 from discreta.aquarius.diffusion.distillation import Teacher, student_points
 from discreta.aquarius.diffusion.guidance import Guidance
 from discreta.aquarius.diffusion.matching import picture_errors
@@ -17,6 +18,7 @@ from discreta.aquarius.diffusion.samplers import DISTILLED
 from discreta.aquarius.diffusion.unet import predict
 from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.lowbit.layers import learn_scales
+from discreta.aquarius.run.plan import Plan
 from discreta.aquarius.run.task import DiffusionTask
 from discreta.aquarius.storage.model_file import ModelFile
 from discreta.aquarius.storage.packed_model import PackedModel
@@ -28,10 +30,9 @@ from discreta.training.task import Batch
 _TEXT = ("context", "mask")
 
 
-def task_maker(
-    config: Config, blueprint: Blueprint, device: torch.device
-) -> Callable[..., DiffusionTask]:
+def task_maker(plan: Plan, device: torch.device) -> Callable[..., DiffusionTask]:
     """Return the kind of task that the config asks for, with its teacher if it has one."""
+    config = plan.config
     is_matching = config.teacher.path and config.teacher.goal == "outputs"
     if config.conversion != ConversionSection() and not is_matching:
         raise DiscretaError("the keys under conversion are for `convert`")
@@ -39,14 +40,15 @@ def task_maker(
         if config.teacher != TeacherSection():
             raise DiscretaError("the keys under teacher need teacher.path; see `distill`")
         return DiffusionTask
-    teacher = _load_teacher(config, StoredModel.open(config.teacher.path), device)
+    teacher = _load_teacher(plan, StoredModel.open(config.teacher.path), device)
     if is_matching:
-        return partial(MatchingTask, teacher=teacher, blueprint=blueprint)
+        return partial(MatchingTask, teacher=teacher, blueprint=plan.blueprint)
     return partial(DistillationTask, teacher=teacher)
 
 
-def _load_teacher(config: Config, stored: StoredModel, device: torch.device) -> Teacher:
+def _load_teacher(plan: Plan, stored: StoredModel, device: torch.device) -> Teacher:
     """It must see the student's text and latents."""
+    config = plan.config
     settings, sampling, own = config.teacher, config.sampling, stored.parts.settings
     if settings.goal == "steps":
         if config.model.init_from != settings.path:
@@ -59,9 +61,10 @@ def _load_teacher(config: Config, stored: StoredModel, device: torch.device) -> 
             raise DiscretaError(f"{settings.path} is a student itself; distil its teacher")
     elif config.diffusion.process != own.diffusion.process:
         raise DiscretaError(f"the diffusion must be the teacher's: {own.diffusion.process}")
-    for section, name in (("text", "encoder"), ("latents", "vae")):
-        for key, value in getattr(own, section).model_dump(exclude={name}).items():
-            if getattr(getattr(config, section), key) != value:
+    ours, theirs = plan.parts.described(), stored.parts.described()
+    for section in ("text", "latents"):
+        for key, value in theirs[section].items():
+            if key not in ("encoder", "vae", "tokens") and ours[section][key] != value:
                 raise DiscretaError(f"{section}.{key} must be the teacher's, which is {value}")
     scale = settings.guidance_scale or max(1, own.sampling.guidance_scale)
     if stored.file.mode == "float":
@@ -119,10 +122,11 @@ class DistillationTask(DiffusionTask):
         process, steps = settings.diffusion.process, settings.sampling.steps
         timesteps = process.timesteps(steps, trailing=True)
         levels = [*map(process.level, timesteps)]
-        own = {"context": batch["context"].float(), "mask": batch["mask"]}
-        context, mask = (
-            torch.stack([x, self._empty[k].to(x).expand_as(x)]) for k, x in own.items()
-        )
+        missing = batch["mask"].shape[1] - self._empty["mask"].shape[1]
+        empty_context = F.pad(self._empty["context"], (0, 0, 0, missing))
+        empty_mask = F.pad(self._empty["mask"], (0, missing))
+        context = torch.stack(torch.broadcast_tensors(batch["context"], empty_context)).float()
+        mask = torch.stack(torch.broadcast_tensors(batch["mask"], empty_mask))
         masks = mask if settings.text.mask else None
 
         def call(network: Any, x: Tensor, at: Sequence[int]) -> Tensor:

@@ -17,7 +17,7 @@ from discreta.aquarius.evaluation.copying import find_neighbours
 from discreta.aquarius.evaluation.judges import LabelJudge
 from discreta.aquarius.evaluation.report import write_results
 from discreta.aquarius.evaluation.scoring import generate, grid_prompts, prompt_agreement
-from discreta.aquarius.pipeline import AquariusPipeline
+from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 from discreta.aquarius.run.plan import Plan, make_plan
 from discreta.aquarius.run.previews import Previews
 from discreta.aquarius.run.teaching import task_maker
@@ -64,7 +64,7 @@ def fit(
         plan = make_plan(config, given, world.device, Path(scratch))
         config = plan.config
         backends.choose(_final_backend(config), config.model.mode, world.device, None)  # or refuse
-        make_task = task_maker(config, plan.blueprint, world.device)
+        make_task = task_maker(plan, world.device)
         note(f"{plan.splits}; {config.data.image_size} px; text encoder {config.text.encoder}")
         with open_run(config, world, plan.identity, plan.counts, aquarius=plan.header) as run:
             world.on_first(lambda: plan.parts.copy_encoders(run / "model"))
@@ -107,7 +107,8 @@ def cached_batches(
     """
     config, splits = plan.config, plan.splits
     stride = -(-len(splits.validation) // _MOST_VALIDATION)
-    wanted = [splits.train, splits.validation.subset(np.arange(0, len(splits.validation), stride))]
+    held_out = splits.validation.subset(np.arange(0, len(splits.validation), stride))
+    wanted = [(splits.train, plan.buckets), (held_out, plan.buckets_of(held_out))]
     reserved = world.on_first(lambda: check_room(run, unet, config.train, keeps_best=False))
     train, validation = world.on_first(
         lambda: encode(wanted, config.data, run, plan.text, plan.codec, reserved)

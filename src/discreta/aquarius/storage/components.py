@@ -1,8 +1,7 @@
 """A model's frozen parts, and how a folder or a single file carries them."""
 
-import math
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,17 +11,17 @@ from pydantic import ValidationError
 
 from discreta.aquarius.config import Config, Settings
 from discreta.aquarius.encoders.codec import VaeCodec
+from discreta.aquarius.encoders.own_files import Content, shareable_files
 from discreta.aquarius.encoders.sources import Source
 from discreta.aquarius.encoders.text import TextEncoder
-from discreta.aquarius.storage.hub import local_copy
-from discreta.aquarius.storage.model_file import ATTACHED, FILE_NAME, PACKED, ModelFile
+from discreta.aquarius.storage.model_file import ATTACHED, FILE_NAME, ModelFile
+from discreta.aquarius.storage.provenance import shareable, with_paths
 from discreta.config import explain, merge
 from discreta.errors import DiscretaError
-from discreta.files import head, refuse_to_replace
+from discreta.files import check_replaceable
 
-MAX_ATTACHED_BYTES = 8_000_000  # a local encoder up to this size travels inside a packed file
 # Each part's folder, with its role in messages and the section and key of its name.
-_PARTS = {"text_encoder": ("text encoder", "text", "encoder"), "vae": ("VAE", "latents", "vae")}
+PARTS = {"text_encoder": ("text encoder", "text", "encoder"), "vae": ("VAE", "latents", "vae")}
 
 
 def read_settings(values: dict[str, Any] | None, path: Path) -> Settings:
@@ -45,6 +44,14 @@ class Components:
     sources: dict[str, Source]
     scratch: Any = None
     """The temporary folder of encoders that came inside a file. It lives as long as this does."""
+    location: Path | None = None
+    """The file that named them."""
+    file_training: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def training(self) -> dict[str, Any]:
+        """What the file records of its run, with the paths that only the run's folder keeps."""
+        return with_paths(self.file_training, self.location)
 
     @classmethod
     def find(cls, file: ModelFile, path: Path, **names: str | None) -> Self:
@@ -55,18 +62,18 @@ class Components:
             home = Path(scratch.name)
         for key in attached:
             part, _, name = key.removeprefix(ATTACHED).partition("/")
-            if part not in _PARTS or name != Path(name).name or not name.strip("."):
+            if part not in PARTS or name != Path(name).name or not name.strip("."):
                 raise DiscretaError(f"{path}: not a sound model: it holds a file named {key!r}")
             (home / part).mkdir(exist_ok=True)
             (home / part / name).write_bytes(file.tensors[key].view(torch.uint8).numpy().tobytes())
         sources = {}
-        for part, (role, section, key) in _PARTS.items():
+        for part, (role, section, key) in PARTS.items():
             stored = getattr(settings, section)
             if other := names.get(part):
                 sources[part] = Source.find(role, other)
             elif getattr(stored, key):
                 sources[part] = Source.find(role, getattr(stored, key), stored.revision, home)
-        return cls(settings, sources, scratch)
+        return cls(settings, sources, scratch, path.absolute(), file.training)
 
     def described(self, beside: tuple[str, ...] = ()) -> dict[str, Any]:
         """Return the settings to store, with the parts in `beside` named by relative folders."""
@@ -76,7 +83,7 @@ class Components:
     @property
     def local(self) -> tuple[str, ...]:
         """The parts that are not on the hub."""
-        return tuple(part for part, source in self.sources.items() if source.files)
+        return tuple(part for part, source in self.sources.items() if source.folder)
 
     def copy_encoders(self, folder: Path) -> None:
         for part in self.local:
@@ -84,20 +91,31 @@ class Components:
 
     def write_folder(self, file: ModelFile, folder: Path) -> None:
         """Write a model folder, with a copy of each local encoder."""
-        if PACKED.name.encode() not in head(folder / FILE_NAME, 2**24):
-            others = [p for p in self.local if not self.sources[p].can_join(folder / p)]
-            refuse_to_replace([*folder.glob(FILE_NAME), *(folder / part for part in others)])
+        check_replaceable(folder / FILE_NAME)
         self.copy_encoders(folder)
-        tensors, pipeline = _without_attachments(file), self.described(self.local)
-        replace(file, tensors=tensors, pipeline=pipeline).write(folder / FILE_NAME)
+        self._handed_on(file, {}).write(folder / FILE_NAME)
 
     def write_file(self, file: ModelFile, path: Path, embed_encoders: bool = False) -> None:
-        """Write one file. Small local encoders go inside it, or with `embed_encoders` all do."""
-        with tempfile.TemporaryDirectory(prefix="discreta-") as scratch:
-            parts = self._with_local_copies(Path(scratch)) if embed_encoders else self
-            parts._write_file(file, path, math.inf if embed_encoders else MAX_ATTACHED_BYTES)
+        """Write one file, with the local encoders inside it, or with `embed_encoders` all."""
+        parts = self._fetched() if embed_encoders else self
+        attached = {
+            f"{ATTACHED}{part}/{name}": _as_tensor(content)
+            for part in parts.local
+            for name, content in shareable_files(Path(parts.sources[part].name))
+        }
+        parts._handed_on(file, attached).write(path)
 
-    def _with_local_copies(self, folder: Path) -> Self:
+    def _handed_on(self, file: ModelFile, attached: dict[str, torch.Tensor]) -> ModelFile:
+        """Return the file as it leaves this machine: it names nothing by a path."""
+        own = {key: tensor for key, tensor in file.tensors.items() if not key.startswith(ATTACHED)}
+        return replace(
+            file,
+            tensors=own | attached,
+            pipeline=self.described(self.local),
+            training=shareable(file.training),
+        )
+
+    def _fetched(self) -> Self:
         sources = dict(self.sources)
         for part in sources.keys() - self.local:
             # Loading fetches just those of a repository's files that the encoder needs.
@@ -105,33 +123,21 @@ class Components:
                 VaeCodec(sources[part])
             else:
                 TextEncoder(sources[part], self.settings.text, torch.device("cpu"))(["a picture"])
-            sources[part] = local_copy(sources[part], folder / part)
+            sources[part] = sources[part].in_hub_cache()
         return replace(self, sources=sources)
-
-    def _write_file(self, file: ModelFile, path: Path, most_bytes: float) -> None:
-        tensors, inside = _without_attachments(file), []
-        for part, source in self.sources.items():
-            # An encoder that came inside a file has no lasting path to be named by.
-            is_passing = (
-                self.scratch and Path(source.name).parent == Path(self.scratch.name).resolve()
-            )
-            if is_passing or 0 < sum(item.stat().st_size for item in source.files) <= most_bytes:
-                inside.append(part)
-                for item in source.files:
-                    content = torch.from_numpy(np.fromfile(item, np.uint8))
-                    tensors[f"{ATTACHED}{part}/{item.name}"] = content
-        replace(file, tensors=tensors, pipeline=self.described(tuple(inside))).write(path)
 
 
 def naming(sources: dict[str, Source], beside: tuple[str, ...] = ()) -> dict[str, Any]:
     """Return the config keys that name `sources`."""
     values = {}
     for part, source in sources.items():
-        _, section, key = _PARTS[part]
+        _, section, key = PARTS[part]
         name = f"./{part}" if part in beside else source.name
         values[section] = {key: name, "revision": source.revision}
     return values
 
 
-def _without_attachments(file: ModelFile) -> dict[str, torch.Tensor]:
-    return {key: tensor for key, tensor in file.tensors.items() if not key.startswith(ATTACHED)}
+def _as_tensor(content: Content) -> torch.Tensor:
+    if isinstance(content, bytes):
+        return torch.from_numpy(np.frombuffer(content, np.uint8).copy())
+    return torch.from_numpy(np.fromfile(content, np.uint8))

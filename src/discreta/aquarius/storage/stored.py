@@ -1,13 +1,15 @@
 """Models that earlier runs left behind: finished ones, and checkpoints."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from discreta.aquarius.lowbit.scales import LOG_SCALES
 from discreta.aquarius.storage.components import Components
-from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile, find_model_file
+from discreta.aquarius.storage.model_file import ATTACHED, FILE_NAME, ModelFile, find_model_file
 from discreta.errors import DiscretaError
 from discreta.files import PathLike, existing
 from discreta.training.checkpoints import Checkpoint, Checkpoints
@@ -41,6 +43,14 @@ class StoredModel:
         file = ModelFile.from_header(record["aquarius"], {})
         file = replace(file, training={**file.training, "step": checkpoint.step})
         return cls(file, Components.find(file, run / "model" / FILE_NAME), checkpoint.weights)
+
+    def digest(self) -> str:
+        """Return a hash of the UNet's weights."""
+        digest = hashlib.sha256()
+        for key, tensor in sorted((self.latent or self.file.tensors).items()):
+            if not key.startswith(ATTACHED):
+                digest.update(tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data)
+        return digest.hexdigest()[:16]
 
     def latent_weights(self) -> dict[str, Tensor]:
         """Return weights to train on from. Learned scales pass into the weights' sizes."""
