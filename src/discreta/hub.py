@@ -89,18 +89,32 @@ def offline_if_possible(load: Callable[[], T]) -> T:
     return load()
 
 
+def explanation(error: BaseException) -> str:
+    """Return the gist of a loader's error. A gated model's reason is never on its first line."""
+    return _whole(error) if _is_gated(error) else first_line(error)
+
+
 @contextmanager
 def _explained(not_here: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub's client raises errors of many families
-        from huggingface_hub.errors import GatedRepoError
-
-        if isinstance(error, GatedRepoError):
+        if _is_gated(error):
             advice = "Accept its terms on its page, and log in with: hf auth login"
         else:
             advice = "Check the name and the network, or download it elsewhere and give its folder"
         raise DiscretaError(
             f"{not_here}, and it cannot be fetched from the Hugging Face hub "
-            f"({first_line(error).rstrip('.')}). {advice}"
+            f"({_whole(error).rstrip('.')}). {advice}"
         ) from error
+
+
+def _is_gated(error: BaseException | None) -> bool:
+    """The libraries that load models wrap the hub's error in one of their own."""
+    from huggingface_hub.errors import GatedRepoError  # imports an HTTP client
+
+    return error is not None and (isinstance(error, GatedRepoError) or _is_gated(error.__cause__))
+
+
+def _whole(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__

@@ -1,15 +1,18 @@
 """Replaying a denoiser's step as a CUDA graph, which saves launching its kernels one by one."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from discreta.aquarius.diffusion.denoiser import Denoiser, StepInputs
 from discreta.aquarius.diffusion.samplers import Denoise
+
+_ONE_CAPTURE = threading.Lock()  # torch allows one at a time in a process
 
 
 class GraphKeeper:
@@ -20,8 +23,8 @@ class GraphKeeper:
 
     @contextmanager
     def lend(self, denoiser: Denoiser, sample: Tensor) -> Iterator[Denoise]:
-        """Yield `denoiser` as a graph; while another call has the graph, as it is."""
-        if not (taken := self._take()):
+        """Yield `denoiser` as a graph; as it is if another call has the graph, or it has hooks."""
+        if _has_users_hooks(denoiser.unet) or not (taken := self._take()):
             yield denoiser
             return
         capture = taken.pop()
@@ -56,7 +59,7 @@ class _Capture:
         mask = None if inputs.mask is None else inputs.mask.clone()
         text = {name: value.clone() for name, value in inputs.text.items()}
         held = StepInputs(sample, timestep, time_row, context, mask, text)
-        with torch.cuda.device(sample.device):
+        with _ONE_CAPTURE, torch.cuda.device(sample.device):
             denoiser.run(held)  # compiles kernels and picks algorithms, which a capture cannot
             # torch's default stream for captures stays on the device that first captured.
             graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(sample.device)
@@ -87,4 +90,15 @@ class _Capture:
 
 def _key(denoiser: Denoiser, inputs: StepInputs) -> object:
     layers = list(denoiser.unet.children())  # a moved, cast or replaced UNet has new ones
-    return layers, inputs.sample.shape, inputs.context.shape, inputs.mask is None
+    shapes = inputs.sample.shape, inputs.context.shape, inputs.mask is None
+    # Tensors that were made in inference mode cannot be written to outside it.
+    return layers, shapes, torch.is_inference_mode_enabled()
+
+
+def _has_users_hooks(unet: nn.Module) -> bool:
+    """A replay would not call them. Discreta's own only launch kernels, which a capture holds."""
+    return any(
+        not str(getattr(hook, "__module__", "")).startswith("discreta.")
+        for module in unet.modules()
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    )

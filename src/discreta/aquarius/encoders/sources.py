@@ -9,7 +9,7 @@ from discreta import hub
 from discreta.aquarius.encoders.own_files import Content, digest, own_files, shareable_files
 from discreta.aquarius.migrations import DIGESTED_BEFORE_VERSION_2
 from discreta.data.folders import files_in
-from discreta.errors import DiscretaError, first_few, first_line
+from discreta.errors import DiscretaError, first_few
 from discreta.files import check_replaceable, remove, replacing
 from discreta.hub import offline_if_possible  # noqa: F401
 from discreta.randomness import borrowed_generators
@@ -97,7 +97,7 @@ class Source:
             with borrowed_generators():  # some loaders first draw random weights
                 return loader.from_pretrained(name, **options)
         except Exception as error:  # these libraries raise errors of many families
-            message = f"cannot load the {self.role} '{self.name}': {first_line(error)}"
+            message = f"cannot load the {self.role} '{self.name}': {hub.explanation(error)}"
             raise DiscretaError(message) from error
 
     def load_weights(self, loader: Any, unused: tuple[str, ...] = (), **options: Any) -> Any:

@@ -24,6 +24,7 @@ _TEXTS_AT_ONCE = 1024
 _LONGEST_TOKEN = 100  # in characters. It bounds the work on a text of any length.
 # A tokenizer keeps each call's settings, and loading a model borrows torch's global state.
 _ONE_AT_A_TIME = threading.Lock()
+_WORD = re.compile(r"\w+|[^\w\s]+")
 _SURROGATE = re.compile("[\ud800-\udfff]")  # how Python keeps bytes that it cannot decode
 
 
@@ -96,7 +97,7 @@ class TextEncoder:
             if count > self.limit:
                 cut.append(text)
             if has_unknown:
-                words |= dict.fromkeys(self._start_of(text).split())
+                words |= dict.fromkeys(_WORD.findall(self._start_of(text)))
         if cut and self.settings.max_tokens:
             which = (
                 "the text is" if len(texts) == 1 else f"{len(cut):,} of {len(texts):,} texts are"

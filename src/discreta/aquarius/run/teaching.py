@@ -125,8 +125,9 @@ class DistillationTask(DiffusionTask):
         missing = batch["mask"].shape[1] - self._empty["mask"].shape[1]
         empty_context = F.pad(self._empty["context"], (0, 0, 0, missing))
         empty_mask = F.pad(self._empty["mask"], (0, missing))
-        context = torch.stack(torch.broadcast_tensors(batch["context"], empty_context)).float()
-        mask = torch.stack(torch.broadcast_tensors(batch["mask"], empty_mask))
+        wanted, shown = batch["context"].float(), batch["mask"]
+        context = torch.stack([wanted, empty_context.float().expand_as(wanted)])
+        mask = torch.stack([shown, empty_mask.expand_as(shown)])
         masks = mask if settings.text.mask else None
 
         def call(network: Any, x: Tensor, at: Sequence[int]) -> Tensor:

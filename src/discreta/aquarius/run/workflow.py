@@ -124,7 +124,7 @@ def _initial_unet(plan: Plan) -> Any:
     seed_globals(plan.config.seed, Stream.WEIGHTS)
     unet = plan.blueprint.build()
     if plan.earlier:
-        unet.load_state_dict(plan.earlier.latent_weights())
+        unet.load_state_dict(plan.earlier.weights_for(plan.blueprint))
     if plan.config.model.gradient_checkpointing:
         unet.enable_gradient_checkpointing()
     return unet

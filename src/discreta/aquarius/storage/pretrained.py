@@ -96,7 +96,7 @@ class Pretrained:
                 sources = _saved_encoders(pipeline, Path(scratch))
                 is_masked = getattr(pipeline.text_encoder.config, "use_attention_mask", False)
                 tokens = pipeline.tokenizer.model_max_length
-                text = {"max_tokens": tokens, "encoder_mask": is_masked}
+                text = {"tokens": tokens, "encoder_mask": is_masked}
             guidance = _STABLE_DIFFUSION_GUIDANCE if self.takes_text else 1
             sections = {
                 "text": text | {"normalize": False, "mask": False},

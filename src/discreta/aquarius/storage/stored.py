@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.lowbit.scales import LOG_SCALES
 from discreta.aquarius.storage.components import Components
 from discreta.aquarius.storage.model_file import ATTACHED, FILE_NAME, ModelFile, find_model_file
@@ -58,6 +59,14 @@ class StoredModel:
             return self.packed().latent_weights()
         return self.latent or self.file.latent_weights()
 
+    def weights_for(self, blueprint: Blueprint) -> dict[str, Tensor]:
+        """Return the weights from which a model of this blueprint starts."""
+        if self.file.mode == "float":
+            return blueprint.latent(self.latent_weights())
+        if blueprint.mode == "float" and self.latent is None:
+            return self.file.dense_weights()
+        return self.latent_weights()
+
     def packed(self, mode: str | None = None) -> ModelFile:
         """Return the packed model. `mode` quantizes one that was trained in full precision."""
         file, mode = self.file, mode or self.file.mode
@@ -66,5 +75,9 @@ class StoredModel:
         if self.latent is None and mode == file.mode:
             return file
         weights = self.latent or file.latent_weights()
-        packed = ModelFile.from_weights(replace(file.blueprint, mode=mode), weights)
+        blueprint = replace(file.blueprint, mode=mode)
+        if mode != file.mode:  # its weights may be low-bit already
+            blueprint = blueprint.fitted(weights)
+            weights = blueprint.latent(weights)
+        packed = ModelFile.from_weights(blueprint, weights)
         return replace(packed, pipeline=file.pipeline, training=file.training)
