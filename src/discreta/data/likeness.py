@@ -8,52 +8,61 @@ from enum import Enum
 import numpy as np
 from PIL import Image
 
+Size = tuple[int, int]
+
 _LUMA_SIDE = 16
 _CHROMA_SIDE = 4
-SKETCH_BYTES = _LUMA_SIDE**2 + 2 * _CHROMA_SIDE**2
+_CELLS = _LUMA_SIDE**2 + 2 * _CHROMA_SIDE**2
+SKETCH_BYTES = _CELLS + 4
 SKETCHED_FROM = 256
 """A JPEG that is decoded at a fraction of its size grows by up to a pixel, which must not show."""
 COMPARED_FROM = 1024
 _COMPARED_SIDE = 256
 
-_SKETCH_TOLERANCE = 0.15  # of a sketch's contrast
-_FLAT_TOLERANCE = 5  # grey levels, of 255
-_EDGE_TOLERANCE = 0.06  # of the local contrast
-_RESIZED_EDGE_TOLERANCE = 0.25
-_COLOUR_TOLERANCE = 8
+_SMALLEST_SIDE = 16  # below it, two digits differ no more than a JPEG does from its source
+
+_SKETCH_TOLERANCE = 0.2  # of a sketch's contrast
+_SAME_SIZE_TOLERANCE = 3.5  # grey levels; compression alone hardly changes a sketch
+_FLAT_TOLERANCE = 10  # grey levels, of 255
+_EDGE_TOLERANCE = 0.04  # of the local contrast
+_RESIZED_EDGE_TOLERANCE = 0.1
 _COLOUR_EDGE_TOLERANCE = 0.3
 
 
 def sketch(picture: Image.Image) -> np.ndarray:
-    """Return the brightness at 16 x 16 pixels and the colour at 4 x 4, as uint8 [288]."""
+    """Return the brightness at 16 x 16 pixels, the colour at 4 x 4, and the size, as bytes."""
     small = picture.resize((_LUMA_SIDE,) * 2, Image.Resampling.BILINEAR, reducing_gap=8)
     small = small.convert("YCbCr")
     chroma = np.asarray(small.reduce(_LUMA_SIDE // _CHROMA_SIDE))[..., 1:].transpose(2, 0, 1)
-    return np.concatenate([np.asarray(small)[..., 0].ravel(), chroma.ravel()])
+    size = np.array(picture.size).astype("<u2").view(np.uint8)
+    return np.concatenate([np.asarray(small)[..., 0].ravel(), chroma.ravel(), size])
 
 
 _MIRROR = np.concatenate(
     [
         np.arange(_LUMA_SIDE**2).reshape(-1, _LUMA_SIDE)[:, ::-1].ravel(),
-        np.arange(_LUMA_SIDE**2, SKETCH_BYTES).reshape(-1, _CHROMA_SIDE)[:, ::-1].ravel(),
+        np.arange(_LUMA_SIDE**2, _CELLS).reshape(-1, _CHROMA_SIDE)[:, ::-1].ravel(),
     ]
 )
-_LEFT = np.flatnonzero(np.arange(SKETCH_BYTES) < _MIRROR)
+_LEFT = np.flatnonzero(np.arange(_CELLS) < _MIRROR)
 
 
 def folded(sketches: np.ndarray) -> np.ndarray:
-    """Return the sketches [N, 288] in a form that mirroring does not change."""
+    """Return the cells of the sketches [N, 288] in a form that mirroring does not change."""
     left = sketches[:, _LEFT]
     right = sketches[:, _MIRROR[_LEFT]]
     return np.concatenate([np.minimum(left, right), np.maximum(left, right)], axis=1)
 
 
 def sketches_agree(first: np.ndarray, second: np.ndarray, mirrored: bool = False) -> np.ndarray:
-    """Return which pairs of sketches [N, 288] are near enough to be of one image."""
-    a = first.astype(np.float32)
-    b = (second[:, _MIRROR] if mirrored else second).astype(np.float32)
+    """Return which pairs of sketches are near enough to be of one image."""
+    a = first[:, :_CELLS].astype(np.float32)
+    b = (second[:, _MIRROR] if mirrored else second[:, :_CELLS]).astype(np.float32)
     contrast = np.minimum(*(x[:, : _LUMA_SIDE**2].var(axis=1) for x in (a, b)))
-    return np.square(a - b).mean(axis=1) <= _SKETCH_TOLERANCE**2 * contrast
+    error = np.square(a - b).mean(axis=1)
+    is_resized = (first[:, _CELLS:] != second[:, _CELLS:]).any(axis=1)
+    is_near = error <= _SKETCH_TOLERANCE**2 * contrast
+    return is_near & (is_resized | (error <= _SAME_SIZE_TOLERANCE**2))
 
 
 class Picture:
@@ -62,14 +71,14 @@ class Picture:
     def __init__(self, image: Image.Image) -> None:
         self.size = image.size
         self._image = image
-        self._planes: dict[tuple[int, int], np.ndarray] = {}
+        self._planes: dict[tuple[Size, Image.Resampling], np.ndarray] = {}
 
-    def planes(self, size: tuple[int, int]) -> np.ndarray:
+    def planes(self, size: Size, resampling: Image.Resampling) -> np.ndarray:
         """Return the brightness and the two planes of colour, as uint8 [3, H, W]."""
-        if size not in self._planes:
-            resized = self._image.resize(size, Image.Resampling.BICUBIC, reducing_gap=4)
-            self._planes = {size: np.asarray(resized.convert("YCbCr")).transpose(2, 0, 1)}
-        return self._planes[size]
+        if (size, resampling) not in self._planes:
+            resized = self._image.resize(size, resampling, reducing_gap=4).convert("YCbCr")
+            self._planes = {(size, resampling): np.asarray(resized).transpose(2, 0, 1)}
+        return self._planes[size, resampling]
 
 
 class Match(Enum):
@@ -80,24 +89,33 @@ class Match(Enum):
 
 def compare(first: Picture, second: Picture, mirrored: bool) -> Match:
     """Return whether resizing and compression explain all that differs between two pictures."""
-    width, height = (
-        min(*sides, _COMPARED_SIDE) for sides in zip(first.size, second.size, strict=True)
-    )
-    a = first.planes((width, height))
-    b = second.planes((width, height))[:, :, :: -1 if mirrored else 1]
-    if np.array_equal(a, b):
-        return Match.EXACT
-    a, b = a.astype(np.float32), b.astype(np.float32)
+    width, height = np.min([first.size, second.size, (_COMPARED_SIDE,) * 2], axis=0).tolist()
     is_resized = first.size != second.size
+    filters = [Image.Resampling.BICUBIC]
+    if is_resized and (width, height) in (first.size, second.size):
+        filters.append(Image.Resampling.NEAREST)  # its jagged edges are like no other filter's
+    for resampling in filters:
+        a = first.planes((width, height), resampling)
+        b = second.planes((width, height), resampling)[:, :, :: -1 if mirrored else 1]
+        if np.array_equal(a, b):
+            return Match.EXACT
+        if _is_near(a.astype(np.float32), b.astype(np.float32), is_resized):
+            return Match.NEAR
+    return Match.NONE
+
+
+def _is_near(a: np.ndarray, b: np.ndarray, is_resized: bool) -> bool:
+    flat = min(_FLAT_TOLERANCE, 3 + a[0].std() / 4)
     edge = _RESIZED_EDGE_TOLERANCE if is_resized else _EDGE_TOLERANCE
-    differs = (
-        (not is_resized and _is_edited(a[0], b[0]))
-        or _stands_out(a[0], b[0], 3, _FLAT_TOLERANCE, edge)
-        or (not is_resized and _has_other_noise(a[0], b[0]))
-        or _stands_out(a[1], b[1], 5, _COLOUR_TOLERANCE, _COLOUR_EDGE_TOLERANCE)
-        or _stands_out(a[2], b[2], 5, _COLOUR_TOLERANCE, _COLOUR_EDGE_TOLERANCE)
+    if _stands_out(a[0], b[0], 3, flat, edge):
+        return False
+    if not is_resized and (
+        max(a.shape[1:]) < _SMALLEST_SIDE or _is_edited(a, b) or _has_other_noise(a[0], b[0])
+    ):
+        return False
+    return not any(
+        _stands_out(a[i], b[i], 5, _FLAT_TOLERANCE, _COLOUR_EDGE_TOLERANCE) for i in (1, 2)
     )
-    return Match.NONE if differs else Match.NEAR
 
 
 def _blurred(plane: np.ndarray, side: int) -> np.ndarray:
@@ -113,16 +131,16 @@ def _stands_out(a: np.ndarray, b: np.ndarray, side: int, flat: float, edge: floa
     excess = np.abs(_blurred(a - b, side)) - flat
     if (most := excess.max()) <= 0 or most > edge * 255:
         return bool(most > 0)
-    contrast = np.minimum(*(morphological_gradient(plane, 2 * side + 1) for plane in (a, b)))
+    contrast = np.minimum(*(morphological_gradient(plane, 11) for plane in (a, b)))
     return bool((excess > edge * contrast).any())
 
 
 def _is_edited(a: np.ndarray, b: np.ndarray) -> bool:
     """Return whether most detail is the very same, and the rest is not. A codec touches it all."""
     difference = np.abs(a - b)
-    has_detail = np.diff(a, axis=1, append=a[:, -1:]) != 0
-    is_kept = difference[has_detail] == 0
-    return bool(is_kept.sum() >= 0.8 * len(is_kept) and difference.max() > _FLAT_TOLERANCE)
+    has_detail = np.diff(a[0], axis=1, append=a[0, :, -1:]) != 0
+    is_kept = difference[0, has_detail] == 0
+    return bool(is_kept.sum() >= 0.8 * len(is_kept) and difference.max() > _FLAT_TOLERANCE / 2)
 
 
 def _has_other_noise(a: np.ndarray, b: np.ndarray) -> bool:
