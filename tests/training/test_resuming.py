@@ -13,6 +13,8 @@ from discreta.config import find_recipe
 from discreta.didicm.run.plan import make_plan
 from discreta.didicm.run.workflow import fit
 from discreta.training.logs import read_rows
+from discreta.training.run_folder import open_run
+from discreta.training.world import World
 
 
 @pytest.fixture
@@ -28,6 +30,7 @@ def first_recipe_run(classes):
         ("train", "sync_batch_norm"),
     ]:
         record["config"][section].pop(key, None)
+    record["config"]["version"] = 1
     Path("run/run.json").write_text(json.dumps(record))
     return line
 
@@ -70,3 +73,25 @@ def test_a_refused_resume_of_aquarius_names_the_key_and_no_hash(aquarius_run, cl
     with pytest.raises(DiscretaError, match=r"caption_template was a photo of a \{\}") as refusal:
         fit_aquarius(aquarius_config(shutil.copytree(aquarius_run, "run"), classes, keys))
     assert "sha256" not in str(refusal.value)
+
+
+def test_a_kill_during_the_first_write_leaves_a_folder_in_which_the_command_runs(classes):
+    (scratch := Path("run/.run.json.0123abcd.partial")).mkdir(parents=True)
+    (scratch / "run.json").write_text('{"vers')
+    Path("run/.lock").touch()
+    fit(didicm_config("run", classes, {"train.steps": 1}))
+    assert read_rows(Path("run"))[-1]["step"] == 1
+
+
+@pytest.mark.parametrize(
+    ("part", "words"), [("network", "network has other layers"), ("source", "started from")]
+)
+def test_a_refusal_says_in_words_which_part_has_changed(didicm_run, part, words):
+    shutil.copytree(didicm_run, "run")
+    config, world = didicm.Config.load("run/config.yaml", ["output_dir=run"]), World("cpu")
+    with open_run(config, world, {part: {"code": "1f", "layers": "2e"}}):
+        pass
+    changed = open_run(config, world, {part: {"code": "3d", "layers": "4c"}})
+    with pytest.raises(DiscretaError) as refusal, changed:
+        pass
+    assert str(refusal.value).count(words) == 1

@@ -27,6 +27,9 @@ _FLAT_TOLERANCE = 10  # grey levels, of 255
 _EDGE_TOLERANCE = 0.04  # of the local contrast
 _RESIZED_EDGE_TOLERANCE = 0.1
 _COLOUR_EDGE_TOLERANCE = 0.3
+_RESAVED_TOLERANCES = (6, 14, 14)  # a JPEG saved again at its own quality changes in a few blocks
+# Pillow's conversion rounds, and so gives neighbouring colours one value. This one is exact.
+_YCBCR = np.array([[77, 150, 29], [-43, -85, 128], [128, -107, -21]], np.float32) / 256
 
 
 def sketch(picture: Image.Image) -> np.ndarray:
@@ -61,7 +64,8 @@ def sketches_agree(first: np.ndarray, second: np.ndarray, mirrored: bool = False
     contrast = np.minimum(*(x[:, : _LUMA_SIDE**2].var(axis=1) for x in (a, b)))
     error = np.square(a - b).mean(axis=1)
     is_resized = (first[:, _CELLS:] != second[:, _CELLS:]).any(axis=1)
-    is_near = error <= _SKETCH_TOLERANCE**2 * contrast
+    rounding = np.minimum(1, contrast / 4)  # which is most of the error in a clear sky
+    is_near = error <= _SKETCH_TOLERANCE**2 * contrast + rounding
     return is_near & (is_resized | (error <= _SAME_SIZE_TOLERANCE**2))
 
 
@@ -74,10 +78,11 @@ class Picture:
         self._planes: dict[tuple[Size, Image.Resampling], np.ndarray] = {}
 
     def planes(self, size: Size, resampling: Image.Resampling) -> np.ndarray:
-        """Return the brightness and the two planes of colour, as uint8 [3, H, W]."""
+        """Return the brightness and the two planes of colour, as float32 [3, H, W]."""
         if (size, resampling) not in self._planes:
-            resized = self._image.resize(size, resampling, reducing_gap=4).convert("YCbCr")
-            self._planes = {(size, resampling): np.asarray(resized).transpose(2, 0, 1)}
+            pixels = np.asarray(self._image.resize(size, resampling, reducing_gap=4), np.float32)
+            planes = (_YCBCR @ pixels.reshape(-1, 3).T).reshape(3, *pixels.shape[:2])
+            self._planes = {(size, resampling): planes}
         return self._planes[size, resampling]
 
 
@@ -99,12 +104,14 @@ def compare(first: Picture, second: Picture, mirrored: bool) -> Match:
         b = second.planes((width, height), resampling)[:, :, :: -1 if mirrored else 1]
         if np.array_equal(a, b):
             return Match.EXACT
-        if _is_near(a.astype(np.float32), b.astype(np.float32), is_resized):
+        if _is_near(a, b, is_resized):
             return Match.NEAR
     return Match.NONE
 
 
 def _is_near(a: np.ndarray, b: np.ndarray, is_resized: bool) -> bool:
+    if not (np.ptp(a[0]) and np.ptp(b[0])):  # a flat image has nothing but its very colour
+        return False
     flat = min(_FLAT_TOLERANCE, 3 + a[0].std() / 4)
     edge = _RESIZED_EDGE_TOLERANCE if is_resized else _EDGE_TOLERANCE
     if _stands_out(a[0], b[0], 3, flat, edge):
@@ -137,10 +144,11 @@ def _stands_out(a: np.ndarray, b: np.ndarray, side: int, flat: float, edge: floa
 
 def _is_edited(a: np.ndarray, b: np.ndarray) -> bool:
     """Return whether most detail is the very same, and the rest is not. A codec touches it all."""
-    difference = np.abs(a - b)
     has_detail = np.diff(a[0], axis=1, append=a[0, :, -1:]) != 0
-    is_kept = difference[0, has_detail] == 0
-    return bool(is_kept.sum() >= 0.8 * len(is_kept) and difference.max() > _FLAT_TOLERANCE / 2)
+    if np.sum(has_detail & (a[0] == b[0])) < 0.8 * has_detail.sum():
+        return False
+    changes = [np.abs(_blurred(plane, 3)).max() for plane in a - b]
+    return bool(np.greater(changes, _RESAVED_TOLERANCES).any())
 
 
 def _has_other_noise(a: np.ndarray, b: np.ndarray) -> bool:

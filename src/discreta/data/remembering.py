@@ -52,7 +52,7 @@ class Memory:
             return
         name = hashlib.sha256(keys.tobytes()).hexdigest()[:24]
         try:
-            with replacing(self._folder / f"{name}.npz") as scratch:
+            with replacing(self._folder / f"{name}.npz", reserved=True) as scratch:
                 np.savez(scratch, keys=keys, **arrays)  # type: ignore[arg-type]
         except DiscretaError:
             warn(
