@@ -2,5 +2,5 @@
 
 from discreta.errors import DiscretaError
 
-__version__ = "0.3.0"
+__version__ = "0.2.0"
 __all__ = ["DiscretaError", "__version__"]
