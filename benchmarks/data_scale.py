@@ -17,8 +17,12 @@ from PIL import Image
 
 from discreta.data.dataset import read_labelled
 
-FILES, ROUNDS = 50_000, 3
-IMAGES, SHARDS, READS = 1000, 2, 300
+FILES = 50_000
+MANY_CLASSES = 20_000
+ROUNDS = 3
+IMAGES = 1000
+SHARDS = 2
+READS = 300
 
 
 def jpeg(side: int, seed: int = 0) -> bytes:
@@ -39,6 +43,12 @@ def layouts(root: Path) -> Iterator[tuple[str, str, Path]]:
 
     write(root / "classes", [f"{i % 100}/{i}.jpg" for i in range(FILES)], jpeg(8))
     yield "didicm", "100 class folders", root / "classes"
+    names = [f"class{i % MANY_CLASSES}/{i // MANY_CLASSES}" for i in range(FILES)]
+    write(root / "many", [f"images/{name}.jpg" for name in names], jpeg(8))
+    yield "didicm", "20,000 class folders", root / "many"
+    (root / "many" / "train.txt").write_text("\n".join(names[:MANY_CLASSES]))
+    (root / "many" / "test.txt").write_text("\n".join(names[MANY_CLASSES:]))
+    yield "didicm", "The same, with lists of splits", root / "many"
     write(root / "table", [f"train/{i}.jpg" for i in range(FILES)], jpeg(8))
     rows = "".join(f"{i},{i % 100}\n" for i in range(FILES))
     (root / "table" / "trainLabels.csv").write_text(f"id,label\n{rows}")

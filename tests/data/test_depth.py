@@ -109,7 +109,7 @@ def test_the_range_is_printed_stored_and_used_in_prediction(capsys):
     first, *others = didicm.Classifier.load(run).predict_proba(forms)
     assert np.allclose(others, first, atol=1e-6)
     with pytest.raises(DiscretaError, match=r"data\.pixel_range was"):
-        fit(didicm_config("run", "scans", {"data.pixel_range": [0, 5000]}))
+        fit(didicm_config("run", "scans", {"data.pixel_range": [0, 5000], **WITH_COPIES}))
 
 
 @pytest.mark.filterwarnings("ignore:images are nearly black")

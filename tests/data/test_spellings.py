@@ -78,7 +78,7 @@ def test_a_label_may_hold_a_comma_or_a_space(cli):
 
 @pytest.mark.parametrize(
     ("column", "yes", "no"),
-    [("Confidence", 1, "0.0"), ("present", "TRUE", "no"), ("is_absent", 0, 1)],
+    [("Confidence", 1, "0E+00"), ("present", "TRUE", "no"), ("is_absent", 0, 1)],
 )
 def test_rows_of_absent_labels_are_left_out_and_counted(cli, column, yes, no):
     rows = [

@@ -180,3 +180,8 @@ def test_a_list_carves_validation_from_a_training_folder(cli):
     expected |= {"test/a/1.png": (TEST, "a")}
     lay_out(expected, {"val.txt": "train/a/1.png\ntrain/b/1.png"})
     assert inspect(cli, "didicm")[0] == expected
+
+
+def test_numbers_without_their_list_of_images_are_refused(cli):
+    lay_out(TWO, cub() | {"images.txt": ""})
+    assert "train_test_split.txt: no line gives an image" in refusal(cli, "didicm")

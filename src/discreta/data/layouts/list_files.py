@@ -24,6 +24,7 @@ _SPLIT_WORD = re.compile(
     r"(?i:(train)(?:[-_]?val|ing)?|(val)(?:idation|id)?|(test)(?:ing)?|(dev|eval))"
 )
 _OF_ALL_SPLITS = re.compile(r"train.*test|partition|^(?:data_?)?splits?$", re.IGNORECASE)
+_ONLY_SPLITS = re.compile(r"^(?:train.test.|data_?)?splits?$|partition$", re.IGNORECASE)
 _NO_LIST = re.compile(r"(?<![a-z])logs?(?![a-z])|result|pred|submission|metric|wrong|error|readme")
 _FILLER = re.compile(r"list|images?|imgs?|files?|names?|ids?|sets?|splits?|[\W\d_]")
 _UP_TO_SUFFIX = re.compile(
@@ -119,9 +120,8 @@ def read_lists(files: Sequence[str], folder: Folder, survey: Survey) -> list[Lis
     families = _first_folds(files, survey)
     lines = {file: _lines(file, folder, survey) for family in families for file in family}
     every = [line for own in lines.values() for line in own]
-    if not every:
-        return []
-    names, hints = [line.name for line in every], [line.entry.split for line in every]
+    names = [line.name for line in every]
+    hints = [line.entry.split for line in every]
     paths = iter(search(names, hints, [], folder, folder.path, keeps_folders=True))
     listings = []
     for family in families:
@@ -135,6 +135,11 @@ def read_lists(files: Sequence[str], folder: Folder, survey: Survey) -> list[Lis
 
 def _add(listing: Listing, file: str, found: list[tuple[_Line, str | None]]) -> None:
     if not any(path for _, path in found):
+        if _ONLY_SPLITS.search(stem(file)) and not file.lower().endswith(".json"):
+            raise DiscretaError(
+                f"{file}: no line gives an image that is here and its split, such as "
+                "'cat/1.jpg test'. Test images would train; correct the file, or move it away"
+            )
         return
     listing.files.append(file)
     for line, path in found:

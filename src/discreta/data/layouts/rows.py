@@ -1,5 +1,6 @@
 """What the rows of one table say: each image's file, its label or captions, and its split."""
 
+import re
 from collections.abc import Iterable, Sequence
 from itertools import compress
 from pathlib import Path
@@ -25,8 +26,8 @@ _BOOKKEEPING = {"annotation_id", "annotator", "created_at", "updated_at", "lead_
 _FLAGS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 _PRESENCE = ("confidence", "present", "is_present", "presence", "label_present", "positive")
 _ABSENCE = ("absent", "is_absent", "negative", "is_negative")
-_NO = {"0", "0.0", "0.00", "-1", "-1.0", "false", "no", "absent"}
-_YES = {"1", "1.0", "true", "yes"}
+_NO = re.compile(r"-?0+([.,]0*)?(e[-+]?\d+)?|-1([.,]0*)?|false|no|absent", re.IGNORECASE)
+_YES = re.compile(r"1([.,]0*)?(e[-+]?0+)?|true|yes", re.IGNORECASE)
 
 
 def _is_roboflow(table: Table) -> bool:
@@ -113,7 +114,7 @@ def _absent(table: Table) -> list[bool]:
         for column, cells in table.columns.items():
             if normal(column) in (*_PRESENCE, *_ABSENCE):
                 signs = _NO if normal(column) in _PRESENCE else _YES
-                return [str(cell).lower() in signs for cell in cells]
+                return [bool(signs.fullmatch(str(cell))) for cell in cells]
     return []
 
 

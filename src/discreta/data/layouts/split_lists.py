@@ -51,7 +51,7 @@ def with_lists(folder: Folder, survey: Survey, given: str | None = None) -> Read
     if any(split_in(stem(source)) for source in sources if source.endswith(TABLE_SUFFIXES)):
         files = [file for file in files if not file.lower().endswith(TABLE_SUFFIXES)]
     if reading and len(reading.splits) > 1:  # then lists can only add a split
-        files = [file for file in files if split_of(file) not in reading.splits]
+        files = [file for file in files if split_of(file) not in (*reading.splits, None)]
     lists = read_lists([file for file in files if file not in sources], folder, survey)
     if given and not lists:
         raise DiscretaError(f"{given}: it names no image under {folder.path}")
