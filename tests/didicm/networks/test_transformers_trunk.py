@@ -3,6 +3,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from backbone_families import try_transformers
 from safetensors.torch import load_file, save_file
 
 from discreta import DiscretaError, didicm
@@ -39,6 +40,8 @@ def test_a_stored_model_gives_the_library_s_features_without_the_backbone_s_fold
     found = didicm.Classifier.load("model", "cpu").network.encode(images)
     if name == "resnet":
         torch.testing.assert_close(found, tokens.mean((2, 3)))
+    elif name == "vit":
+        torch.testing.assert_close(found, tokens[:, 0])
     else:
         torch.testing.assert_close(found, torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1))
 
@@ -51,3 +54,27 @@ def test_a_backbone_with_a_weight_missing_is_refused(name):
     save_file({k: v.clone() for k, v in weights.items()}, "theirs/model.safetensors")
     with pytest.raises(DiscretaError, match=r"lacks weights: layernorm\.bias"):
         build_network(CONFIG.model, 2, 20)
+
+
+FAMILIES = {
+    "beit": VIT,
+    "dinov2_with_registers": VIT,
+    "ijepa": VIT,
+    "vit_mae": VIT,
+    "mobilevit": {"hidden_sizes": [8] * 3, "neck_hidden_sizes": [4] * 6 + [24]},
+    "segformer": {"hidden_sizes": [8] * 4, "num_attention_heads": [1] * 4},
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_features_are_those_of_the_model_s_own_classifier_and_all_weights_train(family):
+    try_transformers(family, **FAMILIES[family])
+
+
+def test_a_classifier_s_own_norm_may_be_missing_from_a_bare_model_s_files():
+    config = transformers.PoolFormerConfig(depths=[1] * 4, hidden_sizes=[8] * 4)
+    model = transformers.PoolFormerModel(config).eval()
+    model.save_pretrained("theirs")
+    images = torch.randn(2, 3, 64, 64)
+    expected = torch.nn.functional.group_norm(model(images).last_hidden_state, 1).mean((2, 3))
+    torch.testing.assert_close(build_network(CONFIG.model, 2, 64).eval().encode(images), expected)

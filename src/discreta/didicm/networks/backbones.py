@@ -15,12 +15,14 @@ from discreta.didicm.networks.conditioning import (
     WholeNetwork,
 )
 from discreta.didicm.networks.didirn import STAGES, DiDiRN, Trunk
+from discreta.didicm.networks.dinov2 import Dinov2
 from discreta.didicm.networks.transformers_trunk import (
     Architecture,
     input_settings,
     is_transformers,
     transformers_trunk,
 )
+from discreta.didicm.networks.trial import check, freeze_unused
 from discreta.errors import DiscretaError, first_line
 
 _DEPTHS = {f"didirn{depth}": depth for depth in STAGES}
@@ -48,6 +50,20 @@ def build_network(
     if custom is None:  # a user's network may `view` its activations
         network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return network
+
+
+def try_out(network: nn.Module, model: ModelSection, image_size: int, is_new: bool = True) -> None:
+    """Check a library's backbone before the long work, and freeze its unused parameters.
+
+    A run that is not new goes on as it began, whatever the check would say.
+    """
+    is_ours = isinstance(getattr(network, "trunk", None), Dinov2) or model.backbone in _DEPTHS
+    if is_ours or model.backbone == CUSTOM:
+        return
+    if is_new:
+        check(network, model.backbone, image_size)
+    if not model.frozen:
+        freeze_unused(network, model.backbone, image_size)
 
 
 def _build(
@@ -83,7 +99,7 @@ def _build(
     if is_transformers(model.backbone):
         if not plain and model.conditioning == "all":
             raise DiscretaError(f"{model.backbone} lists no stages; use model.conditioning=head")
-        theirs = transformers_trunk(model.backbone, model.pretrained, image_size, architecture)
+        theirs = transformers_trunk(model, image_size, architecture)
         return (_plain if plain else head)(theirs, theirs.num_features, num_classes)
     stock = _timm_model(model, num_classes if plain else 0, image_size)
     if plain:

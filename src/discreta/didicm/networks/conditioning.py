@@ -134,9 +134,12 @@ class ConditionedStages(ScoreNetwork):
                 hooks.enter_context(self.trunk.get_submodule(name).register_forward_hook(hook))
             return self.fc(self.trunk(features))
 
+    def channel_axis(self, output: Tensor) -> int:
+        return 1 if output.ndim == 4 and self.channels_first else -1
+
     def _add(self, shift: Tensor, _stage: nn.Module, _inputs: object, output: Tensor) -> Tensor:
         shape = [len(shift)] + [1] * (output.ndim - 1)
-        shape[1 if output.ndim == 4 and self.channels_first else -1] = -1
+        shape[self.channel_axis(output)] = -1
         return output + shift.view(shape)
 
 

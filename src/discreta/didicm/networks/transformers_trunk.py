@@ -9,15 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from discreta import hub
+from discreta.didicm.config import ModelSection
 from discreta.didicm.networks.dinov2 import Dinov2, is_dinov2, pooled
+from discreta.didicm.networks.trial import measured_width
 from discreta.errors import DiscretaError, first_few, first_line
 from discreta.files import read_json
 from discreta.tensor_file import open_tensors
 
 _MOST_LAYERS = 256
+_ROLE = "model.backbone"
+_WIDTH = "discreta_width"
 
 Architecture = Mapping[str, Any]
-"""A model's `config.json`. A classifier stores it, so that loading needs no hub."""
+"""A model's `config.json` and its measured width. A classifier stores it, to load with no hub."""
 
 
 def is_transformers(backbone: str) -> bool:
@@ -25,34 +30,58 @@ def is_transformers(backbone: str) -> bool:
 
 
 class TransformersTrunk(nn.Module):
+    """Its features are the model's pooled output, or what its own last layer would get."""
+
+    num_features: int
+
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model, config = model, model.config
-        if "pixel_values" not in (accepted := inspect.signature(model.forward).parameters):
-            raise DiscretaError(f"a model of the type {config.model_type} does not read images")
+        self.model = model
+        accepted = inspect.signature(model.base_model.forward).parameters
+        if "pixel_values" not in accepted:
+            kind = model.config.model_type
+            raise DiscretaError(f"a model of the type {kind} does not read images")
         resizes = "interpolate_pos_encoding" in accepted
         self.options = {"interpolate_pos_encoding": True} if resizes else {}
-        self.has_class_token = hasattr(getattr(model, "embeddings", None), "cls_token")
-        if self.has_class_token:
-            model.pooler = None  # published ViTs have no weights for it
-        width = getattr(config, "hidden_size", None) or config.hidden_sizes[-1]
-        self.num_features: int = width * (1 + self.has_class_token)
+        for name, layer in list(model.named_children()):
+            if isinstance(layer, nn.Linear) and not layer.out_features:  # the last, for no classes
+                setattr(model, name, nn.Identity())
 
     @property
     def architecture(self) -> Architecture:
-        return _public(json.loads(self.model.config.to_json_string(use_diff=False)))
+        config = json.loads(self.model.config.to_json_string(use_diff=False))
+        return _public(config) | {_WIDTH: self.num_features}
 
     def forward(self, images: Tensor) -> Tensor:
         output = self.model(pixel_values=images, **self.options)
+        features = output.get("logits", output.get("pooler_output"))
+        if features is None:
+            raise DiscretaError("transformers has neither a classifier nor a pooled output for it")
+        return features.squeeze((2, 3)) if features.ndim == 4 else features
+
+
+class AllTokensTrunk(TransformersTrunk):
+    """`model.pooling=all_tokens`: any class token beside the mean of all the other tokens."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.has_class_token = hasattr(getattr(model, "embeddings", None), "cls_token")
+        if self.has_class_token:
+            model.pooler = None  # published ViTs have no weights for it
+        width = getattr(model.config, "hidden_size", None) or model.config.hidden_sizes[-1]
+        self.num_features = width * (1 + self.has_class_token)
+
+    def forward(self, images: Tensor) -> Tensor:
         if not self.has_class_token:
-            return output.pooler_output.flatten(1)
-        return pooled(output.last_hidden_state)
+            return super().forward(images)
+        return pooled(self.model(pixel_values=images, **self.options).last_hidden_state)
 
 
 def transformers_trunk(
-    name: str, pretrained: bool, image_size: int, architecture: Architecture | None
+    model: ModelSection, image_size: int, architecture: Architecture | None
 ) -> Any:
-    """Return the model of a hub name or a folder; without `pretrained`, with random weights."""
+    """Return the backbone of a hub name or a folder; unless it is pretrained, at random."""
+    name = model.backbone
     architecture = architecture or _read(name, "config.json")
     depth = sum(architecture.get("depths") or [architecture.get("num_hidden_layers") or 0])
     if depth > _MOST_LAYERS:
@@ -60,10 +89,15 @@ def transformers_trunk(
     if isinstance(patch := architecture.get("patch_size"), int) and image_size < patch:
         raise DiscretaError(f"data.image_size must be at least {patch}, the patch size of {name}")
     if not is_dinov2(architecture):
-        return _from_library(name, pretrained, architecture)
+        theirs = _from_library(model, architecture)
+        if model.pooling == "own":
+            theirs.num_features = architecture.get(_WIDTH) or measured_width(
+                theirs, name, image_size
+            )
+        return theirs
     trunk = Dinov2(architecture)
-    if pretrained:
-        with open_tensors(_fetch(name, "model.safetensors")) as file:
+    if model.pretrained:
+        with open_tensors(hub.model_file(name, "model.safetensors", _ROLE)) as file:
             weights = {k.removeprefix("dinov2."): file.get_tensor(k) for k in file.keys()}  # noqa: SIM118
         own = trunk.state_dict()
         _refuse_missing(
@@ -73,21 +107,52 @@ def transformers_trunk(
     return trunk
 
 
-def _from_library(name: str, pretrained: bool, architecture: Architecture) -> TransformersTrunk:
-    from transformers import AutoConfig, AutoModel  # takes seconds
-
-    options = {"dtype": torch.float32, "trust_remote_code": False}
+def _from_library(section: ModelSection, architecture: Architecture) -> TransformersTrunk:
+    name = section.backbone
+    kind = TransformersTrunk if section.pooling == "own" else AllTokensTrunk
+    options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
     try:
-        if not pretrained:
-            config = AutoConfig.for_model(**_public(architecture))
-            config = getattr(config, "vision_config", config)
-            return TransformersTrunk(AutoModel.from_config(config, **options))
-        model, found = AutoModel.from_pretrained(_place(name), output_loading_info=True, **options)
-        trunk = TransformersTrunk(getattr(model, "vision_model", model))
+        loader, config = _loader_and_config(architecture, section.pooling == "own")
+        if not section.pretrained:
+            return kind(loader.from_config(getattr(config, "vision_config", config), **options))
+        options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        model, found = loader.from_pretrained(_place(name), config=config, **options)
+        trunk = kind(getattr(model, "vision_model", model))
     except Exception as error:  # transformers raises errors of many families
         raise DiscretaError(f"cannot load model.backbone '{name}': {first_line(error)}") from error
-    _refuse_missing(name, sorted(k for k in found["missing_keys"] if not k.startswith("pooler.")))
+    unfilled = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
+    missing = [key for key in unfilled if not _may_lack(model, key)]
+    _refuse_missing(
+        name, sorted(key.removeprefix(f"{model.base_model_prefix}.") for key in missing)
+    )
     return trunk.train()
+
+
+def _loader_and_config(architecture: Architecture, own_pooling: bool) -> tuple[Any, Any]:
+    """Return the library's classifier without its last layer, if it has one, or the bare model.
+
+    A model that also reads text, such as CLIP, has learned a pooling that its classifier ignores.
+    """
+    import transformers  # takes seconds
+
+    values = {key: value for key, value in _public(architecture).items() if key != _WIDTH}
+    if own_pooling and values.get("model_type") == "vit_mae":
+        values["model_type"] = "vit"  # the same encoder, which does not hide patches
+    config = transformers.AutoConfig.for_model(**values)
+    has_classifier = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+    if not (own_pooling and has_classifier) or hasattr(config, "vision_config"):
+        return transformers.AutoModel, config
+    config.num_labels = 0
+    return transformers.AutoModelForImageClassification, config
+
+
+def _may_lack(model: Any, key: str) -> bool:
+    """Return whether a weight is unused, or that of a classifier's own norm, which starts plain."""
+    if key not in model.state_dict():
+        return True
+    owner = model.get_submodule(key.rpartition(".")[0])
+    is_classifier_s = "pooler." in key or owner not in model.base_model.modules()
+    return is_classifier_s and isinstance(owner, nn.LayerNorm | nn.GroupNorm | nn.BatchNorm2d)
 
 
 def _refuse_missing(name: str, missing: list[str]) -> None:
@@ -122,23 +187,6 @@ def _place(name: str) -> str:
 
 
 def _read(name: str, file: str) -> dict[str, Any]:
-    if not isinstance(values := read_json(path := _fetch(name, file)), dict):
+    if not isinstance(values := read_json(path := hub.model_file(name, file, _ROLE)), dict):
         raise DiscretaError(f"{path}: not a JSON object")
     return values
-
-
-def _fetch(name: str, file: str) -> Path:
-    if (folder := Path(_place(name))).is_dir() or name.startswith((".", "~", "/")):
-        if not (folder / file).is_file():
-            raise DiscretaError(f"model.backbone '{name}' is no folder with a {file}")
-        return folder / file
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(name, file))
-    except Exception as error:  # the hub's client raises errors of many families
-        raise DiscretaError(
-            f"model.backbone '{name}' is no folder here, and its {file} cannot be fetched from the "
-            f"Hugging Face hub ({first_line(error).rstrip('.')}). Check the name and the network, "
-            "or download it elsewhere and give its folder"
-        ) from error

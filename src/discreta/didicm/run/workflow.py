@@ -20,7 +20,7 @@ from discreta.didicm.data.splits import Splits
 from discreta.didicm.evaluation.audit import Audit
 from discreta.didicm.evaluation.other_data import learned_digests
 from discreta.didicm.evaluation.scoring import evaluate_run
-from discreta.didicm.networks.backbones import architecture_of, build_network
+from discreta.didicm.networks.backbones import architecture_of, build_network, try_out
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.probe.linear import label_shares
 from discreta.didicm.run.earlier import take_over
@@ -31,7 +31,7 @@ from discreta.files import PathLike
 from discreta.randomness import Stream, borrowed_generators, seed_globals
 from discreta.training.budget import fitted_to_budget
 from discreta.training.loop import Trainer
-from discreta.training.run_folder import folder_of, open_run
+from discreta.training.run_folder import RECORD, folder_of, open_run
 from discreta.training.supplied import ModuleSource
 from discreta.training.world import World, join_world
 
@@ -77,6 +77,7 @@ def fit(
         plan = make_plan(config, given, network)
         config, splits = plan.config, plan.splits
         model, size = _network(plan), Preprocessing.of(config).size
+        try_out(model, config.model, size, is_new=not (folder_of(config) / RECORD).exists())
         if config.train.sync_batch_norm:
             model = world.synchronised(model)
         note(f"{splits}; {config.model.backbone} at {size} px, {config.model.objective}")
