@@ -16,7 +16,7 @@ from PIL import Image
 
 from discreta.console import note, progress
 from discreta.data.decoding import Held, read_image
-from discreta.data.holdings import holdings, is_image_path
+from discreta.data.holdings import Holdings
 from discreta.data.images import DatasetImages, FileImages, Images, scan
 from discreta.data.likeness import SKETCH_BYTES, SKETCHED_FROM, sketch
 from discreta.data.remembering import Memory
@@ -121,6 +121,8 @@ def _of_files(images: FileImages, cache_dir: str | None) -> Content:
     def read(rows: np.ndarray) -> Iterator[_Reading]:
         return scan(partial(_read_file, images), rows, "reading images")
 
+    if not len(images):
+        return _remembered(None, np.arange(0), read)
     keys = _digests(scan(key, np.arange(len(images)), "checking images"))
     return _remembered(Memory(cache_dir, ascii(images.root).encode()), keys, read)
 
@@ -158,27 +160,17 @@ def _of_dataset(images: DatasetImages, cache_dir: str | None) -> Content:
 
     probed = probe()
     repeats = probed == probe()
-    held = list(holdings(images.dataset))
-    paths = dict.fromkeys(Path(str(value)).absolute() for value in held if is_image_path(value))
-    files = FileImages("/", (str(path) for path in paths if path.is_file()))
-    arrays = [value for value in held if isinstance(value, np.ndarray)]
+    held = Holdings(images.dataset)
+    files = held.files()
+    rows = np.arange(len(images))
     if not repeats:  # so it is known by what it draws from
-        sources = _digests(array.tobytes() for array in arrays if array.ndim > 1).tobytes()
-        sources += content_of(files, cache_dir).digests.tobytes()
+        sources = held.digest(pixels_only=True) + content_of(files, cache_dir).digests.tobytes()
         blank = partial(np.zeros, (len(images), SKETCH_BYTES), np.uint8)
-        return Content(_for_each_row(images, sources), blank, repeats=False)
+        return Content(rows.astype("<u8") ^ np.uint64(_digest(sources)), blank, repeats=False)
     if len(files) < len(images):
-        return _remembered(None, np.arange(len(images)), read)
-    state = hashlib.sha256(probed)
-    for value in held:
-        state.update(value.tobytes() if isinstance(value, np.ndarray) else ascii(value).encode())
-    for stamp in scan(files.stamp, np.arange(len(files)), "checking images"):
-        state.update(stamp)
-    return _remembered(Memory(cache_dir, state.digest()), np.arange(len(images)), read)
-
-
-def _for_each_row(images: Images, content: bytes) -> np.ndarray:
-    return np.arange(len(images), dtype="<u8") ^ np.uint64(_digest(content))
+        return _remembered(None, rows, read)
+    stamps = _digests(scan(files.stamp, np.arange(len(files)), "checking images"))
+    return _remembered(Memory(cache_dir, probed + held.digest() + stamps.tobytes()), rows, read)
 
 
 def _remembered(

@@ -55,6 +55,8 @@ def without_leaks(
     A validation split that is left empty is dropped, so that one is carved.
     """
     groups = dict(zip(splits, group_copies(list(splits.values()), cache_dir), strict=True))
+    if unsteady := [name for name, s in splits.items() if not content_of(s.images).repeats]:
+        note(f"copies were not looked for in {first_few(unsteady)}: the pixels change at each load")
     sizes = np.bincount(np.concatenate(list(groups.values())))
     last_rank = np.zeros(len(sizes), int)
     for name, numbers in groups.items():

@@ -165,6 +165,9 @@ class DatasetImages(Images):
     def identity(self, index: int) -> bytes:
         return b"%d" % index
 
+    def stamp(self, index: int) -> bytes:
+        return hashlib.sha256(self.preview(index, 0).tobytes()).digest()
+
     def targets(self) -> list[Any]:
         return [self.dataset[i][1] for i in progress(range(len(self)), "reading the data set")]
 

@@ -88,7 +88,8 @@ def make_splits(
     if not found["validation"] and not frozen:
         raise DiscretaError(
             f"{source}: with one image in each class, not counting copies, none is left to "
-            "validate on; add images or a val/ folder, or raise data.ratio"
+            "validate on; add images or a val/ folder, raise data.ratio, "
+            "or set data.find_copies=false"
         )
     train = _with_wrong_labels(found["train"], data.label_noise, config.seed)
     return Splits(train, found["validation"], found["calibration"], found.get("test"), copies)
