@@ -36,7 +36,7 @@ def test_eval_prints_one_json_object_and_says_which_images(didicm_run, classes, 
 def test_the_report_is_self_contained_and_shows_names_as_typed(didicm_run):
     page = (didicm_run / "report" / "report.html").read_text()
     assert "<td>&lt;b&gt;x</td>" in page
-    assert "<b>" not in page
+    assert "<b>x" not in page
     assert page.count("<img") == page.count('src="data:image/png') == 5
     assert "Top-5" not in page
 

@@ -86,7 +86,9 @@ def test_files_for_sharing_name_the_run_and_hold_no_path(run, exported):
     for file in (exported, *(run / "model").iterdir(), *(run / "report").iterdir()):
         assert OWNER.encode() not in file.read_bytes(), file
     assert b"site-packages" not in exported.read_bytes()
-    assert re.search(r"Run: my-run.*Data: pets", (run / "report/report.html").read_text(), re.S)
+    assert re.search(
+        r"Run: <b>my-run<.*Data: <b>pets<", (run / "report/report.html").read_text(), re.S
+    )
 
 
 @pytest.mark.parametrize("kind", ["transparent", "turned", "12 bits"])
