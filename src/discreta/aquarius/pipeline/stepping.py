@@ -26,7 +26,7 @@ from discreta.aquarius.diffusion.process import (
     Process,
 )
 from discreta.aquarius.diffusion.samplers import AfterStep, Denoise, Sampler
-from discreta.errors import DiscretaError, first_line
+from discreta.errors import DiscretaError
 
 _IN_USE: WeakKeyDictionary[Any, threading.RLock] = WeakKeyDictionary()
 
@@ -73,11 +73,13 @@ class SchedulerSteps:
         self, process: Process, scheduler: Any, steps: int, skipped: int, device: torch.device
     ) -> None:
         process.timesteps(steps)  # or refuse
-        self.process, self.scheduler = process, _working(scheduler, steps)
+        self.process = process
+        self.scheduler = _working(_clipping_as(process, scheduler), steps)
         self.scheduler.set_timesteps(steps, device=device)
         first = skipped * self.scheduler.order
         self._own = self.scheduler.timesteps[first:]
-        if first and hasattr(self.scheduler, "set_begin_index"):
+        # Otherwise it looks its place up by the timestep, which Karras sigmas can repeat.
+        if hasattr(self.scheduler, "set_begin_index"):
             self.scheduler.set_begin_index(first)
         theirs = self.scheduler.alphas_cumprod.double().cpu().numpy()
         ours = process.alpha_bars().double().numpy()
@@ -129,6 +131,14 @@ def check_scheduler(scheduler: Any) -> None:
         )
 
 
+def _clipping_as(process: Process, scheduler: Any) -> Any:
+    """Return the scheduler, or its twin if it clips only because that is its class's default."""
+    is_default = "clip_sample" in scheduler.config.get("_use_default_values", ())
+    if is_default and scheduler.config.clip_sample and not process.clip:
+        return type(scheduler).from_config(scheduler.config, clip_sample=False)
+    return scheduler
+
+
 def _working(scheduler: Any, steps: int) -> Any:
     """Return the scheduler, or if it cannot take x0, as several cannot, its twin that takes v."""
     if scheduler.config.get("prediction_type") != "sample":
@@ -142,7 +152,7 @@ def _working(scheduler: Any, steps: int) -> Any:
             trial.step(x, timestep, x, **_step_options(trial, torch.Generator()))
     except (ValueError, NotImplementedError) as error:
         if "prediction_type" not in str(error):
-            raise DiscretaError(f"{type(scheduler).__name__}: {first_line(error)}") from error
+            raise
         return type(scheduler).from_config(scheduler.config, prediction_type="v_prediction")
     return scheduler
 

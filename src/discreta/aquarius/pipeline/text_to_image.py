@@ -24,6 +24,7 @@ from discreta.aquarius.encoders.codec import Codec, VaeCodec, load_codec, to_ima
 from discreta.aquarius.encoders.text import TextEncoder, load_text
 from discreta.aquarius.pipeline.first_images import as_pictures, resized, steps_to_skip
 from discreta.aquarius.pipeline.prompts import EncodedPrompts, Text, encode_prompts, gather_prompts
+from discreta.aquarius.pipeline.rehearsal import rehearse
 from discreta.aquarius.pipeline.stepping import (
     SchedulerSteps,
     SolverSteps,
@@ -288,6 +289,7 @@ class AquariusPipeline(DiffusionPipeline):
                 f"'{solver}', first set pipeline.scheduler = None"
             )
         with alone_with(scheduler):
+            rehearse(process, scheduler, steps, skipped)
             yield SchedulerSteps(process, scheduler, steps, skipped, self.device)
 
     def _current_graphs(self, timesteps: list[Any]) -> dict[int, GraphKeeper]:
