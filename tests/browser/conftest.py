@@ -104,6 +104,15 @@ class Visitor:
         self.wait(lambda: f"{count} of {count} drawn" in self.text("#gallery .facts"))
         return self.all("#gallery img")
 
+    @contextmanager
+    def on_a_phone(self):
+        screen = {"width": 360, "height": 640, "deviceScaleFactor": 1, "mobile": False}
+        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+        try:
+            yield
+        finally:
+            self.driver.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
     def requests(self):
         """Return the address of each request since the last call."""
         events = [json.loads(e["message"])["message"] for e in self.driver.get_log("performance")]

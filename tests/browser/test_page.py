@@ -13,6 +13,7 @@ from PIL import Image
 from support import seeded
 
 from discreta.aquarius import AquariusPipeline
+from discreta.report import Part, Result, write_report
 
 ODD = '<b>x</b> ${1+1} {{value}} @children "'
 
@@ -68,10 +69,98 @@ def test_a_bad_value_gets_a_message_and_the_page_goes_on(visitor):
     assert not visitor.all("#gallery .error")
 
 
+def test_a_mistake_keeps_the_pictures_and_their_random_seeds(visitor):
+    visitor.draw(prompt="a")
+    visitor.pictures(4)
+    before = visitor.text("#gallery .pictures")
+    visitor.draw(seed=2**32 + 7)
+    visitor.wait(lambda: "use 7" in visitor.text("#gallery .error"))
+    assert visitor.text("#gallery .pictures") == before
+    assert before.count("seed") == 4
+
+
+@pytest.mark.parametrize("label", ["Seed", "Steps"])
+def test_enter_in_any_field_draws(visitor, label):
+    visitor.fill(prompt="a", seed=3)
+    visitor.field(label).send_keys("\n")
+    visitor.pictures(4)
+    assert "seed 3" in visitor.text("#gallery .pictures")
+
+
+def start_long_drawing(visitor):
+    """Its first picture alone takes far longer than any of these tests waits."""
+    visitor.draw(prompt="a", steps=1000, width=128, height=128, pictures=16)
+    visitor.wait(lambda: re.search(r"Step [1-9]\d* of 16,000", visitor.text("#progress")))
+
+
+def is_idle(server):
+    return psutil.Process(server.process.pid).cpu_percent(1) < 5
+
+
+def test_stop_during_the_first_picture_says_so_and_leaves_the_server_idle(visitor, server):
+    start_long_drawing(visitor)
+    assert not is_idle(server)
+    visitor.press("Stop")
+    visitor.wait(lambda: "Stopped before any picture" in visitor.text("#gallery"))
+    visitor.wait(lambda: "Step" not in visitor.text("#progress"))
+    assert is_idle(server)
+
+
+@pytest.mark.parametrize("buttons", [["Stop", "Draw"], ["Draw"]])
+def test_a_draw_that_is_pressed_at_once_takes_the_old_one_s_place(visitor, server, buttons):
+    start_long_drawing(visitor)
+    visitor.fill(steps=2, width=8, height=8, pictures=2, seed=40)
+    named = {button.text: button for button in visitor.all("#buttons button")}
+    visitor.driver.execute_script("for (b of arguments) b.click()", *map(named.get, buttons))
+    visitor.pictures(2)
+    visitor.wait(lambda: is_idle(server))
+    assert "seed 41" in visitor.text("#gallery .pictures")
+    assert not re.search(
+        "Error|Stopped|Step ", visitor.text("#gallery") + visitor.text(".toast-body")
+    )
+
+
+def test_closing_the_page_ends_its_drawing(visitor, server):
+    start_long_drawing(visitor)
+    visitor.driver.get("about:blank")
+    assert visitor.wait(lambda: is_idle(server))
+
+
+def test_on_a_phone_messages_and_pictures_come_into_sight(visitor):
+    def in_sight(selector):
+        script = """const box = document.querySelector(arguments[0])?.getBoundingClientRect();
+            return box && box.top >= 0 && box.bottom <= innerHeight && box.right <= innerWidth"""
+        return visitor.driver.execute_script(script, selector)
+
+    with visitor.on_a_phone():
+        visitor.press("Draw")
+        visitor.wait(lambda: in_sight("#gallery .error"))
+        visitor.press("a photo of a 01")
+        visitor.wait(
+            lambda: visitor.field("Prompt").get_attribute("value") and in_sight("textarea")
+        )
+        visitor.press("Draw")
+        visitor.pictures(4)
+        assert in_sight("#gallery figure")
+        assert in_sight("#buttons")
+        assert visitor.driver.execute_script("return document.documentElement.scrollWidth") <= 360
+
+
+def test_a_report_with_long_names_and_a_wide_table_fits_a_phone(browsers):
+    name, visitor = "a_name_without_spaces" * 5, browsers[0]
+    table = [[name, *["a heading"] * 9], [name, *range(9)]]
+    parts = [Part(name, name, table, results=[Result(name, "1", name)])]
+    write_report(path := Path("report.html").resolve(), name, parts, "my run", "my data")
+    with visitor.on_a_phone():
+        visitor.driver.get(path.as_uri())
+        assert visitor.driver.execute_script("return document.documentElement.scrollWidth") <= 360
+    assert re.match(r"Run: my run · Data: my data · Written: \d{4}-", visitor.text("#about"))
+
+
 def test_a_prompt_stays_text_and_its_losses_are_shown(visitor):
     visitor.draw(prompt=ODD, pictures=1)
     assert visitor.pictures(1)[0].get_attribute("alt") == ODD
-    assert ODD in visitor.text("#gallery .remark")
+    assert "encoder" in visitor.text("#gallery .remark")
     assert not visitor.all("#gallery b")
 
 

@@ -19,6 +19,7 @@ from discreta.aquarius.storage.model_file import ModelFile
 
 PROMPT, OTHER = "a photo of a 01", "a photo of a =A1"
 COMMIT = "0" * 40
+GAUSSIAN = (0.5, 0.6)
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # in diffusers
 
 
@@ -28,6 +29,20 @@ def load(path, **options):
 
 def latents(pipeline, prompt=PROMPT, seed=0, **options):
     return pipeline(prompt, generator=seeded(seed), output_type="latent", **options).images
+
+
+def drawn_gaussian(process, steps):
+    """Return the mean and the deviation of what `steps` draw with GAUSSIAN's exact denoiser."""
+    mean, deviation = GAUSSIAN
+
+    def network(x, step):
+        signal, spread = process.level(round(steps.timesteps[step]))
+        gain = signal * deviation**2 / ((signal * deviation) ** 2 + spread**2)
+        clean = mean + gain * (x - signal * mean)
+        return clean if process.prediction == "x0" else (signal * x - clean) / spread
+
+    x = steps.run(network, steps.start(torch.randn(1, 1, 64, 64), None), lambda x, _: x, seeded())
+    return float(x.mean()), float(x.std())
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +72,7 @@ def upload(monkeypatch, tmp_path):
     return upload
 
 
+@pytest.mark.filterwarnings("ignore:HeunDiscreteScheduler leaves noise")
 @pytest.mark.parametrize("kind", ["DDPM", "EulerDiscrete", "DPMSolverMultistep", "HeunDiscrete"])
 def test_an_assigned_scheduler_gives_what_diffusers_own_loop_gives(pipeline, kind):
     before, own = latents(pipeline), pipeline.scheduler
@@ -89,17 +105,56 @@ def test_an_assigned_scheduler_gives_what_diffusers_own_loop_gives(pipeline, kin
     ],
 )
 def test_any_schedule_and_prediction_type_lead_to_a_gaussian_s_own_distribution(make, prediction):
-    process, mean, deviation = Process(prediction=prediction), 0.5, 0.6
+    process = Process(prediction=prediction)
     steps = SchedulerSteps(process, make(describing_scheduler(process).config), 60, 0, "cpu")
+    assert drawn_gaussian(process, steps) == pytest.approx(GAUSSIAN, abs=0.05)
 
-    def network(x, step):
-        signal, spread = process.level(round(steps.timesteps[step]))
-        gain = signal * deviation**2 / ((signal * deviation) ** 2 + spread**2)
-        clean = mean + gain * (x - signal * mean)
-        return clean if prediction == "x0" else (signal * x - clean) / spread
 
-    x = steps.run(network, steps.start(torch.randn(1, 1, 64, 64), None), lambda x, _: x, seeded())
-    assert (float(x.mean()), float(x.std())) == pytest.approx((mean, deviation), abs=0.05)
+@pytest.mark.parametrize(
+    "kind", ["DPMSolverMultistep", "UniPCMultistep", "DEISMultistep", "SASolver", "KDPM2Discrete"]
+)
+def test_karras_sigmas_that_repeat_a_timestep_lead_to_the_gaussian(pipeline, kind):
+    make = getattr(diffusers, f"{kind}Scheduler").from_config
+    pipeline.scheduler = scheduler = make(pipeline.scheduler.config, use_karras_sigmas=True)
+    steps = SchedulerSteps(Process(), scheduler, 60, 0, "cpu")
+    assert steps.timesteps[0] == steps.timesteps[1]
+    assert drawn_gaussian(Process(), steps) == pytest.approx(GAUSSIAN, abs=0.07)
+    assert latents(pipeline, num_inference_steps=16, guidance_scale=1).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("DPMSolverMultistepInverse", {}, "does not converge"),
+        ("DPMSolverMultistep", {"use_beta_sigmas": True}, "does not converge"),
+        ("RePaint", {}, "cannot take 8 steps"),
+        ("UnCLIP", {}, "cannot take 8 steps"),
+        ("LCM", {"original_inference_steps": 4}, "cannot take 8 steps"),
+    ],
+)
+def test_a_scheduler_that_would_fail_is_refused_before_the_unet_runs(
+    pipeline, kind, options, message
+):
+    make = getattr(diffusers, f"{kind}Scheduler").from_config
+    pipeline.scheduler = make(pipeline.scheduler.config, **options)
+    with (
+        pipeline.unet.conv_in.register_forward_hook(lambda *_: pytest.fail("it ran")),
+        pytest.raises(DiscretaError, match=message),
+    ):
+        pipeline(PROMPT, num_inference_steps=8)
+
+
+def test_a_scheduler_clips_only_if_the_model_or_the_user_asks_for_it(pipeline):
+    found = {}
+    for name, options in {
+        "own": {},
+        "no": {"clip_sample": False},
+        "yes": {"clip_sample": True},
+    }.items():
+        pipeline.scheduler = diffusers.DDIMScheduler(**options)
+        found[name] = latents(pipeline, guidance_scale=20)
+    assert torch.equal(found["own"], found["no"])
+    assert found["yes"].abs().max() <= 1 < found["no"].abs().max()
 
 
 def test_threads_may_share_a_scheduler_and_one_for_other_models_is_refused(pipeline):

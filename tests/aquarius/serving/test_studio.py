@@ -5,7 +5,6 @@ import shutil
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from threading import Barrier
 
 import pytest
@@ -19,7 +18,8 @@ from discreta.aquarius.encoders.sources import Source, offline_if_possible
 from discreta.aquarius.encoders.text import TextEncoder, write_seeded_encoder
 from discreta.aquarius.evaluation.finished import own_prompts
 from discreta.aquarius.run.workflow import fit
-from discreta.aquarius.serving.gallery import galleries
+from discreta.aquarius.serving.gallery import StopDrawing, galleries
+from discreta.aquarius.serving.presses import Press, Presses
 from discreta.aquarius.serving.studio import Studio
 
 
@@ -29,7 +29,7 @@ def studio(aquarius_run):
 
 
 def form(studio, **fields):
-    return replace(studio.first_form, **{"prompt": "a", "seed": "0", "count": 1, **fields})
+    return studio.first_form | {"prompt": "a", "seed": "0", "count": 1, **fields}
 
 
 @pytest.mark.parametrize(
@@ -42,15 +42,45 @@ def form(studio, **fields):
         ({"guidance": math.nan}, "guidance must be a number"),
         ({"guidance": 1, "negative_prompt": "a"}, "needs a guidance above 1"),
         ({"seed": "-1"}, "seed must be"),
-        ({"width": 4000}, "width must be a whole number from 1 to 128"),
+        ({"seed": str(2**32 + 7)}, "to draw what that seed drew, use 7"),
+        ({"seed": str(2**32 - 1), "count": 2}, "would pass the last seed"),
+        ({"width": 4000}, "width must be a whole number from 2 to 128"),
         ({"height": 7}, "multiples of 2"),
         ({"count": None}, "pictures must be a whole number from 1 to 16, and is empty"),
     ],
 )
-def test_a_bad_value_gives_a_message_and_no_picture(studio, fields, message):
+def test_a_bad_value_gives_a_message_and_leaves_the_pictures(studio, fields, message):
     (shown,) = galleries(studio, form(studio, **fields), pytest.fail)
-    assert message in shown
-    assert "<img" not in shown
+    assert message in shown.notices
+    assert shown.pictures is None
+
+
+@pytest.mark.parametrize(("last", "message"), [(0, "before any"), (7, "after 1 of 3 pictures")])
+def test_after_a_stop_the_network_takes_no_further_step(studio, last, message):
+    def report(done, _):
+        if done == last:
+            raise StopDrawing
+
+    calls = []
+    with studio.pipeline.unet.conv_in.register_forward_hook(lambda *_: calls.append(1)):
+        *_, shown = galleries(studio, form(studio, steps=5, count=3), report)
+    assert len(calls) == last
+    assert message in shown.notices
+    assert shown.pictures is None
+
+
+def test_a_stop_that_arrives_after_the_draw_that_followed_it_stops_nothing():
+    presses = Presses()
+    for press in (Press(1), Press(3), Press(2, is_stop=True)):
+        presses.add("one", press)
+    presses.add("another", Press(9, is_stop=True))
+    assert presses.newest("one") == Press(3)
+
+
+def test_a_size_that_the_model_never_learned_is_pointed_out(studio):
+    assert studio.accept(form(studio)).remarks == []
+    (remark,) = studio.accept(form(studio, width=12)).remarks
+    assert "at 8 × 8 px, and may draw badly at 12 × 8" in remark
 
 
 def test_visitors_in_step_with_each_other_get_their_own_pictures_and_warnings(studio):

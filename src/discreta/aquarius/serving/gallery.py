@@ -1,49 +1,78 @@
-"""The page's pictures as HTML. They travel inside it, so that the server stores none."""
+"""The page's messages and pictures as HTML. They travel inside it, so the server stores none."""
 
 import base64
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import jinja2
 
 from discreta.aquarius.serving.records import file_name
-from discreta.aquarius.serving.studio import Form, Studio
+from discreta.aquarius.serving.studio import Order, Studio
 from discreta.errors import DiscretaError
 
 _SHOWN_SIDE = 192
-_GALLERY = jinja2.Environment(autoescape=True).from_string("""
-{% if error %}<p class="notice error" role="alert">{{ error }}.</p>{% endif %}
-{% for remark in remarks | unique %}<p class="notice remark">{{ remark }}</p>{% endfor %}
-{% if pictures %}<div class="pictures">{% for seed, name, png in pictures %}
+_TEMPLATES = jinja2.Environment(autoescape=True)
+_NOTICES = _TEMPLATES.from_string("""
+{%- if error %}<p class="notice error" role="alert">{{ error }}.</p>{% endif %}
+{%- if stopped %}<p class="notice stopped" role="status">{{ stopped }}</p>{% endif %}
+{%- for remark in remarks | unique %}<p class="notice remark">{{ remark }}</p>{% endfor %}""")
+_PICTURES = _TEMPLATES.from_string("""
+<div class="pictures">{% for seed, name, png in pictures %}
 <figure><img src="data:image/png;base64,{{ png }}" alt="{{ prompt }}" width="{{ zoom * width }}"
 {% if zoom > 1 %}class="enlarged"{% endif %}>
 <figcaption>seed {{ seed }}
 <a href="data:image/png;base64,{{ png }}" download="{{ name }}">Download</a></figcaption></figure>
-{% endfor %}</div><p class="facts" role="status">{{ facts }}</p>
-{% elif not error %}<p class="empty">Write a prompt or choose an example, and press Draw.</p>
-{% endif %}""")
-EMPTY = _GALLERY.render()
+{% endfor %}</div><p class="facts" role="status">{{ facts | join(" · ") }}</p>""")
+EMPTY = '<p class="empty">Write a prompt or choose an example, and press Draw.</p>'
 
 
-def galleries(studio: Studio, form: Form, report: Callable[[int, int], object]) -> Iterator[str]:
-    """Yield the gallery anew with each picture. A mistake in the form becomes a message in it."""
-    start, pictures = time.perf_counter(), []
-    shown: dict[str, Any] = {}
+class StopDrawing(Exception):  # noqa: N818 - as StopIteration, it is no error
+    """Raised by the function that reports progress, to end the drawing at that step."""
+
+
+class Shown(NamedTuple):
+    notices: str
+    pictures: str | None = None
+    """None leaves the pictures as they are, with their seeds, until there is a new one."""
+
+
+def galleries(
+    studio: Studio, fields: Mapping[str, object], report: Callable[[int, int], object]
+) -> Iterator[Shown]:
+    """Yield what to show: once the order is taken, with each picture, and after a mishap."""
+    start = time.perf_counter()
     try:
-        order = studio.accept(form)
-        width, height = order.options["width"], order.options["height"]
-        zoom = max(1, _SHOWN_SIDE // max(width, height))  # whole, so that pixels stay square
-        shown = {"prompt": order.prompt, "remarks": order.remarks, "zoom": zoom, "width": width}
-        for seed, png in zip(order.seeds, studio.draw(order, report), strict=True):
-            pictures.append((seed, file_name(seed, order.prompt), base64.b64encode(png).decode()))
-            seconds = time.perf_counter() - start
-            facts = [
-                f"{len(pictures)} of {len(order.seeds)} drawn in {seconds:.2f} s",
-                f"{width} × {height} px" + (f", enlarged {zoom} times" if zoom > 1 else ""),
-                f"{studio.pipeline.unet.backend} backend on {studio.pipeline.device}",
-            ]
-            shown |= {"pictures": pictures, "facts": " · ".join(facts)}
-            yield _GALLERY.render(shown)
+        order = studio.accept(fields)
     except DiscretaError as error:
-        yield _GALLERY.render(shown, error=str(error))
+        yield Shown(_NOTICES.render(error=error))
+        return
+    yield Shown(_NOTICES.render(remarks=order.remarks))
+    pngs: list[bytes] = []
+    try:
+        for png in studio.draw(order, report):
+            pngs.append(png)
+            pictures = _pictures(studio, order, pngs, time.perf_counter() - start)
+            yield Shown(_NOTICES.render(remarks=order.remarks), pictures)
+    except StopDrawing:
+        when = f"after {len(pngs)} of {len(order.seeds)} pictures" if pngs else "before any picture"
+        yield Shown(_NOTICES.render(remarks=order.remarks, stopped=f"Stopped {when}."))
+    except DiscretaError as error:
+        yield Shown(_NOTICES.render(remarks=order.remarks, error=error))
+
+
+def _pictures(studio: Studio, order: Order, pngs: list[bytes], seconds: float) -> str:
+    width, height = order.options["width"], order.options["height"]
+    zoom = max(1, _SHOWN_SIDE // max(width, height))  # whole, so that pixels stay square
+    pictures = [
+        (seed, file_name(seed, order.prompt), base64.b64encode(png).decode())
+        for seed, png in zip(order.seeds, pngs, strict=False)
+    ]
+    facts = [
+        f"{len(pngs)} of {len(order.seeds)} drawn in {seconds:.2f} s",
+        f"{width} × {height} px" + (f", enlarged {zoom} times" if zoom > 1 else ""),
+        f"{studio.pipeline.unet.backend} backend on {studio.pipeline.device}",
+    ]
+    return _PICTURES.render(
+        pictures=pictures, prompt=order.prompt, zoom=zoom, width=width, facts=facts
+    )
