@@ -2,8 +2,6 @@
 
 import base64
 import io
-import os
-import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +14,7 @@ from typing import TYPE_CHECKING
 import jinja2
 
 from discreta.console import warn
-from discreta.files import head, refuse_to_replace, replacing, writable_folder, write_text
+from discreta.files import PathLike, replacing, write_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -65,8 +63,6 @@ th:first-child, td:first-child { text-align: left; white-space: pre-wrap;
 <img alt="" src="data:image/png;base64,{{ encode(png) }}"><figcaption>{{ caption }}</figcaption>
 </figure>{% endfor %}{% endfor %}</body></html>
 """
-_SIGNATURE = b"color: #1f2328; max-width: 62rem"  # in every page that any release has written
-_MOST_BYTES = 2**28
 _COMMON_NAMES = ("model", "train", "val", "valid", "validation", "test", "images", "data")
 # For the scripts that matplotlib's own font lacks, on Linux, macOS and Windows.
 _FURTHER_FONTS = (
@@ -96,22 +92,6 @@ class Part:
     results: Sequence[Result] = ()
 
 
-def check_report_folder(folder: Path, pictures: Sequence[str]) -> None:
-    """Raise unless a report, its metrics and `pictures` would replace only an earlier report's."""
-    page = head(writable_folder(folder) / "report.html", _MOST_BYTES)
-    is_ours = {
-        "report.html": _SIGNATURE in page,
-        "metrics.json": re.match(
-            rb'{\n  "(split|step|backend|val_loss)":', head(folder / "metrics.json")
-        ),
-    }
-    for name in pictures:  # the page embeds each
-        picture = head(folder / name, _MOST_BYTES)
-        is_ours[name] = bool(picture) and base64.b64encode(picture) in page
-    there = [name for name in is_ours if os.path.lexists(folder / name)]
-    refuse_to_replace([folder / n for n in there if not (is_ours[n] and is_ours["report.html"])])
-
-
 def write_report(
     path: Path, title: str, parts: Sequence[Part], run: str = "", data: str = ""
 ) -> None:
@@ -128,7 +108,7 @@ def write_report(
     write_text(path, page)
 
 
-def public_name(path: str | os.PathLike[str]) -> str:
+def public_name(path: PathLike) -> str:
     """Return a run's or a data set's name without the owner's folders, since reports are shared.
 
     A name that every run or data set has, such as `model` or `test`, comes after its parent's.

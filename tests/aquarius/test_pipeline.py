@@ -1,6 +1,7 @@
 import json
 import shutil
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from support import DEVICES, flip_bit, seeded
 from discreta import DiscretaError
 from discreta.aquarius import AquariusPipeline, Config
 from discreta.aquarius.diffusion.samplers import SAMPLERS, Sampler
+from discreta.aquarius.serving.records import recorded_png
 from discreta.aquarius.storage.model_file import ModelFile
 
 PROMPT, OTHER = "a photo of a 01", "a photo of a =A1"
@@ -228,6 +230,39 @@ def test_sample_writes_one_png_a_prompt_inside_its_folder_and_overwrites_none(
         f"out/00{n}.png" for n in ("0-x", "1-a-photo-of-a-01", "1-x", "2-a-photo-of-a-01")
     ]
     assert np.array_equal(Image.open(names[0]), Image.open(names[2]))
+
+
+def test_a_name_that_another_command_takes_meanwhile_is_left_to_it(aquarius_run, cli, monkeypatch):
+    def recorded_while_another_writes(*arguments, **options):
+        Path("samples").mkdir(exist_ok=True)
+        Path(f"samples/{len(list(Path().glob('samples/*.png'))):03d}-a.png").write_bytes(b"theirs")
+        return recorded_png(*arguments, **options)
+
+    monkeypatch.setattr("discreta.aquarius.commands.recorded_png", recorded_while_another_writes)
+    assert cli("aquarius", "sample", aquarius_run, "a", "--count", 3)[0] == 0
+    contents = [path.read_bytes() for path in Path().glob("samples/*.png")]
+    assert (len(contents), contents.count(b"theirs"), len(set(contents))) == (6, 3, 4)
+
+
+def test_a_million_pictures_begin_in_the_memory_of_a_few(aquarius_run, cli, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("discreta.aquarius.commands.recorded_png", interrupt)
+    peaks = []
+    for count in (100, 10**6):
+        tracemalloc.start()
+        assert cli("aquarius", "sample", aquarius_run, "a", "--count", count)[0] == 130
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < peaks[0] + 10**6
+
+
+@pytest.mark.parametrize("flags", [["--seed", 2**32 + 7], ["--seed", 2**32 - 1, "--count", 2]])
+def test_a_seed_that_would_repeat_a_smaller_one_s_picture_exits_2(aquarius_run, cli, flags):
+    status, _, error = cli("aquarius", "sample", aquarius_run, "a", *flags)
+    assert (status, Path("samples").exists()) == (2, False)
+    assert str(2**32 - 1) in error
 
 
 @pytest.mark.parametrize("device", DEVICES)

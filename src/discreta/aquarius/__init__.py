@@ -5,7 +5,7 @@ from discreta.aquarius.diffusion.unet import build_unet
 from discreta.aquarius.lowbit.packing import pack_base3, unpack_base3
 from discreta.aquarius.lowbit.quantizer import fake_quantize, quantize
 from discreta.aquarius.lowbit.selection import make_lowbit
-from discreta.aquarius.pipeline import AquariusPipeline
+from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 from discreta.aquarius.run.workflow import train
 from discreta.aquarius.storage.packed_model import load_packed, save_packed
 

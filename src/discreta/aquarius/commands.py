@@ -1,9 +1,8 @@
 """What the `discreta aquarius` commands do, and print."""
 
 import importlib.util
-import os
+import shlex
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,12 @@ from discreta.aquarius.encoders.sources import offline_if_possible
 from discreta.aquarius.evaluation.duration import seconds_a_step
 from discreta.aquarius.evaluation.finished import evaluate, own_prompts
 from discreta.aquarius.evaluation.report import write_results
+from discreta.aquarius.evaluation.results import summary
 from discreta.aquarius.evaluation.scoring import generate_each
-from discreta.aquarius.pipeline import AquariusPipeline, EncodedPrompts, picture_size
+from discreta.aquarius.evaluation.subject import Subject
+from discreta.aquarius.pipeline.prompts import EncodedPrompts
+from discreta.aquarius.pipeline.requests import seed_range, warn_of_new_size
+from discreta.aquarius.pipeline.text_to_image import AquariusPipeline, picture_size
 from discreta.aquarius.run import workflow
 from discreta.aquarius.run.distilling import student_config
 from discreta.aquarius.serving.records import file_name, recorded_png
@@ -28,7 +31,7 @@ from discreta.aquarius.storage.stored import StoredModel
 from discreta.console import duration, is_main_process, note
 from discreta.devices import resolve_device
 from discreta.errors import DiscretaError
-from discreta.files import existing, read_json, replacing, unused_folder, writable_folder
+from discreta.files import existing, filling, read_json, unused_folder, writable_folder, write_new
 from discreta.training.evaluating import print_results, report_folder
 from discreta.training.logs import read_rows
 from discreta.training.run_folder import enclosing_run
@@ -57,7 +60,7 @@ def _train(config: Config) -> None:
 def _print_run(run: Path) -> None:
     if is_main_process():
         metrics = read_json(run / "report" / "metrics.json")
-        print(*_summary(metrics), sep="\n")
+        print(*summary(metrics), sep="\n")
         step = metrics["step"]
         weights = f"the last checkpoint, of step {step:,}" if step else "rounded, and not trained"
         size = f"packed UNet: {metrics['file_bytes'] / 1e6:.2f} MB"
@@ -68,6 +71,8 @@ def _print_run(run: Path) -> None:
 
 def sample(arguments: Namespace) -> None:
     writable_folder(arguments.out)
+    texts = arguments.prompts or [""]
+    seeds = seed_range(arguments.seed, len(texts) * arguments.count)
     backend = arguments.backend
     if arguments.low_memory and backend == "auto":
         usual = backends.choose(backend, "ternary", resolve_device(arguments.device), None).name
@@ -77,19 +82,21 @@ def sample(arguments: Namespace) -> None:
         pipeline.enable_vae_tiling()
     if not arguments.prompts and pipeline.text_encoder.width:
         raise DiscretaError("this model draws from text; give a prompt after it")
-    texts = [text for text in arguments.prompts or [""] for _ in range(arguments.count)]
     prompts = pipeline.encode_prompt(texts, arguments.negative_prompt)
     pipeline.release_text_encoder()
     asked = {"height": arguments.height, "width": arguments.width, **_sampling_options(arguments)}
+    warn_of_new_size(pipeline, *picture_size(pipeline, arguments.height, arguments.width))
     _announce_long_work(pipeline, prompts, arguments)
-    images = generate_each(pipeline, prompts, batch_size=arguments.batch_size, **asked)
+    images = generate_each(
+        pipeline, prompts, batch_size=arguments.batch_size, repeats=arguments.count, **asked
+    )
     asked["negative_prompt"] = arguments.negative_prompt
-    for index, (image, prompt) in enumerate(zip(images, texts, strict=True)):
-        path = _free_name(arguments.out, index, prompt)
-        png = recorded_png(image, pipeline, prompt, **asked | {"seed": arguments.seed + index})
-        with replacing(path) as scratch:
-            scratch.write_bytes(png)
-        print(path, flush=True)
+    numbers = count()  # for all the pictures, so that a name that is taken is tried only once
+    for index, image in enumerate(images):
+        prompt = texts[index // arguments.count]
+        png = recorded_png(image, pipeline, prompt, **asked | {"seed": seeds[index]})
+        names = (arguments.out / file_name(number, prompt) for number in numbers)
+        print(write_new(names, png), flush=True)
 
 
 def serve(arguments: Namespace) -> None:
@@ -108,18 +115,24 @@ def eval_(arguments: Namespace) -> None:
     pipeline = AquariusPipeline.from_pretrained(
         arguments.run, arguments.backend, device=arguments.device
     )
+    run = enclosing_run(arguments.run)
     found = evaluate(
         pipeline,
         arguments.data,
         arguments.count,
         arguments.clip_model,
         arguments.feature_model,
+        run=run,
+        overrides=arguments.overrides,
         **_sampling_options(arguments),
     )
-    run, metrics = enclosing_run(arguments.run), found.metrics
     history = read_rows(run) if run else []
-    write_results(report, found.images, found.prompts, history, metrics, found.neighbours)
-    print_results(metrics, "\n".join(_summary(metrics)), report, arguments.json)
+    subject = Subject.of(run or arguments.run, pipeline.unet.file.training, arguments.data)
+    metrics = found.metrics
+    write_results(
+        report, found.images, found.prompts, history, metrics, found.neighbours, subject=subject
+    )
+    print_results(metrics, "\n".join(summary(metrics)), report, arguments.json)
 
 
 def pack(arguments: Namespace) -> None:
@@ -144,19 +157,23 @@ def export(arguments: Namespace) -> None:
     try:
         from discreta.aquarius.export import folder
     except ModuleNotFoundError as error:
-        raise DiscretaError(f"export needs {error.name}: pip install 'discreta[onnx]'") from error
+        raise DiscretaError(
+            f"export needs {error.name}; in a clone, run: pip install '.[onnx]'"
+        ) from error
     keys = ("steps", "solver", "guidance_scale")
     sampling = {key: value for key in keys if (value := getattr(arguments, key)) is not None}
     folder.export(location, out, [arguments.height, arguments.width], sampling)
     for file in sorted(out.glob("*.onnx*")):
         print(f"{file}: {file.stat().st_size / 1e6:.2f} MB")
     if (out / "draw.py").exists():
-        print(f'draw with: python {out / "draw.py"} "a prompt" picture.png')
+        print("draw with:", shlex.join(["python", str(out / "draw.py"), "a prompt", "picture.png"]))
 
 
 def import_(arguments: Namespace) -> None:
     out = unused_folder(arguments.out)
-    file = import_original(existing(arguments.file), out, arguments.text_encoder, arguments.vae)
+    original = existing(arguments.file)
+    with filling(out) as scratch:
+        file = import_original(original, scratch, arguments.text_encoder, arguments.vae)
     print(f"{out}: {file.mode}, step {file.training['step']:,}")
 
 
@@ -188,45 +205,10 @@ def _announce_long_work(
     seconds = seconds_a_step(
         pipeline, prompts[:1], height * width, guidance_scale=arguments.guidance_scale
     )
-    steps = len(prompts) * (arguments.steps or settings.sampling.steps)
+    steps = len(prompts) * arguments.count * (arguments.steps or settings.sampling.steps)
     if seconds and seconds * steps > _LONG_SECONDS:
         note(
             f"sampling at {width} x {height} px will take roughly {duration(seconds * steps)}: "
             f"{steps:,} steps of {duration(seconds)}"
         )
         pipeline.set_progress_bar_config(delay=0)
-
-
-def _free_name(folder: Path, index: int, prompt: str) -> Path:
-    """Return a name from the prompt's words that overwrites nothing."""
-    names = (folder / file_name(number, prompt) for number in count(index))
-    return next(path for path in names if not os.path.lexists(path))
-
-
-def _summary(metrics: Mapping[str, Any]) -> Iterator[str]:
-    if "val_loss" in metrics:
-        yield f"validation loss {metrics['val_loss']:.4g} at step {metrics['step']:,}"
-    for stage in ("teacher", "rounded", "student"):
-        if f"{stage}_bytes" in metrics:
-            size, seconds = metrics[f"{stage}_bytes"] / 1e6, metrics[f"{stage}_seconds"]
-            near = metrics.get(f"{stage}_psnr")
-            against = f", {near:.1f} dB PSNR against the teacher" if near else ""
-            yield f"{stage}: {size:.2f} MB, {seconds:.3g} s a picture{against}"
-    if "prompt_agreement" in metrics:
-        made = f"{metrics['count']:,} samples on the {metrics['backend']} backend"
-        yield f"prompt agreement {metrics['prompt_agreement']:.1%}, over {made}"
-        if "unseen_count" in metrics:
-            share, size = metrics["unseen_prompt_agreement"], metrics["unseen_count"]
-            yield f"on classes kept out of training: {share:.1%} of {size}"
-        accuracy = metrics["judge_accuracy"]
-        yield f"the judge is right on {accuracy:.1%} of real {metrics['split']} images"
-    if "kernel_distance" in metrics:
-        value, low, high, size, split = (
-            metrics[f"kernel_distance{end}"] for end in ("", "_low", "_high", "_count", "_split")
-        )
-        real = f"{size:,} real images" + ("" if split == "all" else f" of the {split} split")
-        yield f"kernel_distance {value:.3g} (95% interval {low:.3g} to {high:.3g}), to {real}"
-    if "clip_ratio" in metrics:
-        ratio, low, high = (metrics[f"clip_ratio{end}"] for end in ("", "_low", "_high"))
-        split = metrics.get("split", "validation")
-        yield f"clip_ratio {ratio:.3f} (95% interval {low:.3f} to {high:.3f}), {split} captions"

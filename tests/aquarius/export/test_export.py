@@ -1,6 +1,10 @@
+import errno
 import json
+import shlex
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -19,33 +23,55 @@ from discreta.aquarius.export.draw import Model
 from discreta.aquarius.export.graphs import write_graph
 from discreta.aquarius.export.steps import step_table
 from discreta.aquarius.pipeline.stepping import SolverSteps
+from discreta.aquarius.storage.model_file import ModelFile
+from discreta.config import merge
 
 PROMPT, OTHER = "a photo  of a 01", "a photo of a =A1"
 
 
 def test_an_export_draws_dense_s_picture_from_4_bit_weights_and_without_torch(aquarius_run, cli):
-    flags = ["--height", 12, "--steps", 4, "--solver", "dpmpp_2m_sde", "--guidance-scale", 2]
-    assert cli("aquarius", "export", aquarius_run, "--out", "onnx", *flags)[0] == 0
-    pipeline = aquarius.AquariusPipeline.from_pretrained(aquarius_run, "dense", dtype=torch.float32)
-    options = {"solver": "dpmpp_2m_sde", "guidance_scale": 2, "negative_prompt": OTHER}
+    flags = ["--height", 12, "--steps", 4, "--solver", "dpmpp_2m_sde", "--guidance-scale", 9]
+    shutil.copytree(aquarius_run / "model", "model")
+    file = ModelFile.read(path := Path("model/unet.safetensors"))
+    replace(file, pipeline=merge(file.pipeline, {"diffusion": {"clip": True}})).write(path)
+    (out := Path("my onnx")).joinpath(".contents.0.partial").mkdir(parents=True)  # after a kill
+    status, printed, _ = cli("aquarius", "export", "model", "--out", out, *flags)
+    assert status == 0
+    pipeline = aquarius.AquariusPipeline.from_pretrained("model", "dense", dtype=torch.float32)
+    options = {"solver": "dpmpp_2m_sde", "guidance_scale": 9, "negative_prompt": OTHER}
     expected = pipeline(PROMPT, 12, 8, 4, generator=seeded(), output_type="np", **options).images[0]
     generator = seeded()
 
     def noise(shape):
         return torch.randn(shape, generator=generator).numpy()
 
-    assert Model(Path("onnx")).draw(PROMPT, noise, OTHER) == pytest.approx(expected, abs=1e-3)
-    onnx.checker.check_model(model := onnx.load("onnx/unet.onnx"))
+    assert Model(out).draw(PROMPT, noise, OTHER) == pytest.approx(expected, abs=1e-3)
+    onnx.checker.check_model(model := onnx.load(out / "unet.onnx"))
     codes = {t.name for t in model.graph.initializer if t.data_type == onnx.TensorProto.INT4}
     stored = [key for key in pipeline.unet.file.tensors if key.endswith(".codes")]
     assert codes == {key.replace(".codes", ".weight.codes") for key in stored}
     assert {node.domain for node in model.graph.node} == {""}
-    assert b"site-packages" not in Path("onnx/unet.onnx").read_bytes()
-    assert json.loads(Path("onnx/sampling.json").read_text())["version"] == 1
+    places = [sys.prefix, Path(aquarius.__file__).parent, Path.cwd(), aquarius_run]
+    for item in out.iterdir():
+        assert [place for place in places if str(place).encode() in item.read_bytes()] == []
+    assert json.loads((out / "sampling.json").read_text())["version"] == 2
+    with pytest.raises(ValueError, match="has 9 tokens, and this export takes 8"):
+        Model(out).draw("a " * 9, noise)
     for absent in ("torch", "discreta"):  # the script's own folder comes first on the path
-        Path("onnx", f"{absent}.py").write_text("raise ImportError")
-    subprocess.run([sys.executable, "onnx/draw.py", PROMPT, "drawn.png"], check=True)
-    assert Image.open("drawn.png").size == (8, 12)
+        (out / f"{absent}.py").write_text("raise ImportError")
+    subprocess.run([sys.executable, *shlex.split(printed.partition("with: python")[2])], check=True)
+    assert Image.open("picture.png").size == (8, 12)
+
+
+def test_a_full_disk_is_a_clear_error_that_leaves_nothing(aquarius_run, cli, monkeypatch):
+    def fill_the_disk(path, *_):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("discreta.aquarius.export.folder.write_graph", fill_the_disk)
+    status, _, error = cli("aquarius", "export", aquarius_run, "--out", "onnx")
+    assert (status, list(Path("onnx").iterdir())) == (2, [])
+    assert "onnx: cannot write: No space left" in error
 
 
 @pytest.mark.parametrize(("mode", "group_size"), [("ternary", 7), ("binary", 128)])
@@ -59,14 +85,16 @@ def test_codes_and_scales_are_exact_where_groups_cross_rows_and_end_short(mode, 
     assert relative_error(torch.from_numpy(found), expected) < 1e-6
 
 
-@pytest.mark.parametrize("prediction", ["x0", "v"])
+@pytest.mark.parametrize(("prediction", "clip"), [("x0", False), ("v", False), ("epsilon", True)])
 @pytest.mark.parametrize("solver", list(SAMPLERS))
-def test_the_table_takes_each_solver_s_steps(solver, prediction):
-    steps, x = SolverSteps(Process(prediction=prediction), SAMPLERS[solver], 6), torch.randn(9)
+def test_the_table_takes_each_solver_s_steps(solver, prediction, clip):
+    steps = SolverSteps(Process(prediction=prediction, clip=clip), SAMPLERS[solver], 6)
+    x = torch.randn(9)
     expected = steps.run(lambda x, step: (x + step).sin(), x, lambda x, _: x, seeded())
     estimates, generator = [], seeded()
     for step, row in enumerate(step_table(steps, Guidance(1))):
-        estimates.insert(0, row["estimate"][0] * x + row["estimate"][1] * (x + step).sin())
+        clean = row["estimate"][0] * x + row["estimate"][1] * (x + step).sin()
+        estimates.insert(0, clean.clamp(-1, 1) if clip else clean)
         x = row["latents"] * x + row["noise"] * torch.randn(9, generator=generator)
         x += sum(w * e for w, e in zip(row["estimates"], estimates, strict=False))
     torch.testing.assert_close(x, expected, rtol=0, atol=1e-4)

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from discreta.aquarius.pipeline import AquariusPipeline, EncodedPrompts
+from discreta.aquarius.pipeline.prompts import EncodedPrompts
+from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 
 _FIRST_SIDE = 16  # in latent positions
 _LONG_ENOUGH_SECONDS = 0.5

@@ -87,16 +87,23 @@ class FeatureJudge:
 
     @torch.no_grad()
     def __call__(self, images: Sequence[Image.Image]) -> np.ndarray:
-        """Return features [N, D] of the whole images. The processor would cut their borders off."""
-        features, options = [], {"do_resize": False, "do_center_crop": False}
+        """Return features [N, D] of the whole images."""
+        features = []
         for start in progress(range(0, len(images), 8), "computing features"):
-            batch = [
-                i.resize(self.size, Image.Resampling.BICUBIC) for i in images[start : start + 8]
-            ]
-            pixels = self.processor(images=batch, return_tensors="pt", **options)["pixel_values"]
+            pixels = self._pixels(images[start : start + 8])
             output = self.model(pixel_values=pixels.to(self.model.device))
             features.append(output.pooler_output.flatten(1).cpu())
         return torch.cat(features).numpy().astype(float)
+
+    def _pixels(self, images: Sequence[Image.Image]) -> Tensor:
+        """Return the model's input. Left to itself, the processor would cut the borders off."""
+        batch = [image.resize(self.size, Image.Resampling.BICUBIC) for image in images]
+        if timm_config := getattr(self.processor, "data_config", None):  # timm's takes no options
+            mean, deviation = (np.array(timm_config[key]) for key in ("mean", "std"))
+            pixels = (np.stack(batch) / 255 - mean) / deviation
+            return torch.from_numpy(pixels).permute(0, 3, 1, 2).float()
+        options = {"do_resize": False, "do_center_crop": False}
+        return self.processor(images=batch, return_tensors="pt", **options)["pixel_values"]
 
 
 class ClipJudge:

@@ -2,47 +2,66 @@
 
 import io
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from discreta.aquarius.evaluation.copying import Neighbours
+from discreta.aquarius.evaluation.results import copying_verdict, results
+from discreta.aquarius.evaluation.subject import Subject
 from discreta.files import write_json
 from discreta.report import Part, new_figure, plotting, to_png, write_png, write_report
 from discreta.training.task import Row
 
 _CURVES = {
-    "loss": "training loss",
-    "val_loss": "validation loss",
-    "clip_ratio": "clip_ratio, with its 95% interval",
-    "zero_share": "share of zero codes",
-    "flip_share": "codes changed between logs",
+    "loss": "training loss (lower is better)",
+    "val_loss": "validation loss (lower is better)",
+    "clip_ratio": "CLIP ratio (higher is better)",
+    "zero_share": "share of weights that are 0",
+    "flip_share": "share of codes changed between logs",
     "max_activation": "largest activation",
     "input_dependence": "dependence on the input",
     "lr": "learning rate",
 }
+_UNSEEN_COLOUR = "#b45309"
 _MOST_GRIDS = 8
 _SHOWN_SIDE, _MOST_SHOWN_SIDE, _GAP = 96, 224, 4
 
 
 def write_grid(
-    path: Path, images: Sequence[Image.Image], prompts: Sequence[str], lines: int = 2
+    path: Path,
+    images: Sequence[Image.Image],
+    prompts: Sequence[str],
+    lines: int = 2,
+    unseen: Collection[str] = (),
 ) -> None:
+    """Write the images under their prompts, and mark those whose prompts are `unseen`."""
     small = max(images[0].size) <= 64
     columns, side, wrap = (
         (min(10, len(images)), 0.95, 16) if small else (min(4, len(images)), 2.4, 42)
     )
     rows = -(-len(images) // columns)
     with plotting():
-        figure = new_figure(side * columns, (side + 0.11 + 0.12 * lines) * rows)
+        figure = new_figure(side * columns, (side + 0.11 + 0.12 * (lines + bool(unseen))) * rows)
         for index, (image, prompt) in enumerate(zip(images, prompts, strict=True), 1):
             axes = figure.add_subplot(rows, columns, index)
             axes.imshow(image, interpolation="nearest" if small else None)
             axes.set_title(textwrap.fill(prompt, wrap, max_lines=lines, placeholder="…"), size=7)
-            axes.axis("off")
+            axes.set(xticks=[], yticks=[], frame_on=prompt in unseen)
+            if prompt in unseen:
+                axes.spines[:].set(visible=True, color=_UNSEEN_COLOUR, linewidth=2)
+                axes.set_xlabel("unseen", size=7, color=_UNSEEN_COLOUR, labelpad=2)
         write_png(path, to_png(figure))
+
+
+def write_preview(
+    folder: Path, step: int, images: Sequence[Image.Image], prompts: Sequence[str]
+) -> None:
+    """Write the grid of a step of training, into the report's `folder` inside the run."""
+    unseen = Subject.of_run(folder.parent).unseen_prompts
+    write_grid(folder / "samples" / f"step-{step:08d}.png", images, prompts, unseen=unseen)
 
 
 def write_results(
@@ -53,28 +72,37 @@ def write_results(
     metrics: Mapping[str, Any],
     neighbours: Neighbours | None,
     further: Sequence[Part] = (),
+    subject: Subject | None = None,
 ) -> None:
-    write_grid(folder / "samples.png", images, prompts)
-    write_json(folder / "metrics.json", metrics)
-    copying = [_nearest_images(images, prompts, neighbours)] if neighbours else []
-    write_run_report(folder, history, metrics, [*further, *copying])
+    """Write the grid, the metrics and the report, by default of the run that holds `folder`."""
+    subject = subject or Subject.of_run(folder.parent)
+    write_grid(folder / "samples.png", images, prompts, unseen=subject.unseen_prompts)
+    write_json(folder / "metrics.json", {**metrics, **(neighbours.metrics if neighbours else {})})
+    drawn = f"From the packed model, on the {metrics['backend']} backend."
+    if subject.unseen_prompts.intersection(prompts):
+        drawn += " A class that is marked as unseen was kept out of training."
+    parts = [
+        Part("Results", results=results(metrics)),
+        Part("Samples", drawn, png=(folder / "samples.png").read_bytes()),
+        *further,
+    ]
+    if neighbours:
+        parts.append(_nearest_images(images, [*map(subject.marked, prompts)], neighbours))
+    _write_page(folder, subject, [*parts, *_course(folder, history)])
 
 
-def write_run_report(
-    folder: Path,
-    history: Sequence[Row],
-    metrics: Mapping[str, Any] | None = None,
-    further: Sequence[Part] = (),
-) -> None:
-    """Write `report.html` from the log, the metrics if any, and the grids that are in `folder`."""
+def write_run_report(folder: Path, history: Sequence[Row]) -> None:
+    """Write the report of a run in progress, into its `folder` inside the run."""
+    _write_page(folder, Subject.of_run(folder.parent), _course(folder, history))
+
+
+def _write_page(folder: Path, subject: Subject, parts: Sequence[Part]) -> None:
+    write_report(folder / "report.html", "Aquarius", parts, subject.run, subject.data)
+
+
+def _course(folder: Path, history: Sequence[Row]) -> list[Part]:
+    """Return the curves of the log, and some of the grids that are in `folder`."""
     parts = []
-    if metrics:
-        rows = [[k, f"{v:.4g}" if isinstance(v, float) else v] for k, v in metrics.items()]
-        parts.append(Part("Results", table=[["measure", "value"], *rows]))
-        parts.append(
-            Part("Samples", "From the packed model.", png=(folder / "samples.png").read_bytes())
-        )
-    parts += further
     if history:
         with plotting():
             parts.append(Part("Curves", _saturation(history), png=_curves(history)))
@@ -82,29 +110,26 @@ def write_run_report(
     for grid in grids[:: max(1, -(-len(grids) // _MOST_GRIDS))]:
         heading = f"Step {int(grid.stem.removeprefix('step-')):,}"
         parts.append(Part(heading, "The averaged weights, on fixed seeds.", png=grid.read_bytes()))
-    write_report(folder / "report.html", "Aquarius", parts)
+    return parts
 
 
 def _nearest_images(
     images: Sequence[Image.Image], prompts: Sequence[str], found: Neighbours
 ) -> Part:
-    among = f"{found.searched:,}" + (f" of the {found.total:,}" * (found.searched < found.total))
     text = (
-        f"Each sample is on the left, and the nearest of {among} training images on its right. "
-        "The distance is the root mean square difference of their pixels, out of 255. For real "
-        f"images that were held out, its median is {found.usual_distance:.1f}; "
-        "a sample that is much nearer than that may be a copy."
+        f"{copying_verdict(found.metrics)} Each sample is on the left, and its nearest training "
+        "image on the right, the likest pair first. Their likeness is the share of fine detail "
+        f"that they have in common, and above {found.bar:.2f} counts as a copy."
     )
-    figures = [
-        (
-            f"{textwrap.shorten(prompt, 120, placeholder='…')}\ndistance {far:.1f}",
-            _pair(ours, theirs),
-        )
-        for prompt, ours, theirs, far in zip(
-            prompts, images, found.images, found.distances, strict=True
-        )
-    ]
-    return Part("Nearest training images", text, figures=figures)
+    if found.searched < found.total:
+        text += f" The search took a random part of all {found.total:,} training images."
+    figures = []
+    for index in sorted(range(len(images)), key=lambda i: -found.likenesses[i]):
+        alike = found.likenesses[index]
+        caption = f"{textwrap.shorten(prompts[index], 120, placeholder='…')}\nlikeness {alike:.2f}"
+        caption += ": a copy" * (alike > found.bar)
+        figures.append((caption, _pair(images[index], found.images[index])))
+    return Part("Is it copying?", text, figures=figures)
 
 
 def _pair(left: Image.Image, right: Image.Image) -> bytes:
@@ -123,8 +148,9 @@ def _saturation(history: Sequence[Row]) -> str:
     row = next((row for row in reversed(history) if "saturation_t" in row), None)
     if row is None:
         return ""
+    measure = "CLIP ratio" if "clip_ratio" in row else "validation loss"
     return (
-        f"Over the last evaluations, {'clip_ratio' if 'clip_ratio' in row else 'validation loss'} "
+        f"Over the last evaluations, the {measure} "
         f"moves by {row['saturation_slope']:.3g} in 10,000 steps (t = {row['saturation_t']:.2f}). "
         "With t between -2 and 2, further progress is not evident."
     )

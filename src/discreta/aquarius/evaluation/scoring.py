@@ -9,10 +9,12 @@ from PIL import Image
 
 from discreta.aquarius.config import DataSection, EvaluationSection
 from discreta.aquarius.data.splits import Splits
-from discreta.aquarius.evaluation.copying import fit
+from discreta.aquarius.evaluation.copying import as_trained
 from discreta.aquarius.evaluation.judges import ClipJudge, FeatureJudge, LabelJudge, some_of
 from discreta.aquarius.evaluation.metrics import FEWEST_PAIRS, frechet_distance, kernel_distance
-from discreta.aquarius.pipeline import AquariusPipeline, EncodedPrompts
+from discreta.aquarius.pipeline.prompts import EncodedPrompts
+from discreta.aquarius.pipeline.requests import seed_range
+from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 from discreta.console import progress
 from discreta.data.captioned import Captioned, caption_for
 from discreta.data.labelled import Labelled
@@ -31,16 +33,22 @@ def generate_each(
     rows: Sequence[int] | None = None,
     seed: int = 0,
     batch_size: int | None = None,
+    repeats: int = 1,
     **options: Any,
 ) -> Iterator[Image.Image]:
-    """Yield an image for each of `rows` of the prompts. Image i has the seed `seed` + i."""
-    rows = list(range(len(prompts)) if rows is None else rows)
+    """Yield `repeats` images for each of `rows` of the prompts. Image i has the seed `seed` + i.
+
+    It holds one batch at a time, whatever their number.
+    """
+    rows = range(len(prompts)) if rows is None else rows
+    seeds = seed_range(seed, len(rows) * repeats)
     positions = pipeline.settings.height * pipeline.settings.width // pipeline.codec.factor**2
     size = batch_size or max(1, (2**15 if pipeline.device.type == "cuda" else 2**11) // positions)
-    for start in progress(range(0, len(rows), size), "generating"):
-        batch = rows[start : start + size]
-        seeds = [torch.Generator().manual_seed(seed + start + i) for i in range(len(batch))]
-        yield from pipeline(prompts[batch], generator=seeds, **options).images
+    for start in progress(range(0, len(seeds), size), "generating"):
+        numbers = range(len(seeds))[start : start + size]
+        batch = prompts[[rows[number // repeats] for number in numbers]]
+        generators = [torch.Generator().manual_seed(seeds[number]) for number in numbers]
+        yield from pipeline(batch, generator=generators, **options).images
 
 
 def class_prompts(classes: Sequence[str], data: DataSection) -> list[str]:
@@ -77,11 +85,15 @@ def prompt_agreement(
         "count": count,
         "prompt_agreement": float((judged == wanted).mean()),
         "judge_accuracy": float((real_judged == held_out.labels).mean()),
+        "judge_count": len(held_out),
     }
     if min(count, len(held_out)) > 1:
         metrics["frechet_distance"] = frechet_distance(features, real_features)
     unseen = np.isin(np.array(classes)[wanted], data.unseen_classes)
     if unseen.any():
+        metrics["unseen_classes"] = [
+            name for name in classes[:count] if name in data.unseen_classes
+        ]
         metrics["unseen_count"] = int(unseen.sum())
         metrics["unseen_prompt_agreement"] = float((judged == wanted)[unseen].mean())
     return metrics, images
@@ -90,17 +102,25 @@ def prompt_agreement(
 class KernelTest:
     """kernel_distance between a fixed choice of images and the samples of their first captions."""
 
-    def __init__(self, pipeline: AquariusPipeline, data: Captioned, model: str, count: int) -> None:
+    def __init__(
+        self,
+        pipeline: AquariusPipeline,
+        data: Captioned,
+        model: str,
+        count: int,
+        crop: bool = False,
+    ) -> None:
         chosen = _shuffled(data)[:count]
         if len(chosen) < FEWEST_PAIRS:
             raise DiscretaError(
                 f"kernel_distance needs {FEWEST_PAIRS} or more images, and has {len(chosen)}"
+                + "; give --data images that did not train the model" * (len(data) < FEWEST_PAIRS)
             )
         self.judge = FeatureJudge(model, pipeline.device)
         self.captions = [data.captions[i][0] for i in chosen]
         # Detail that is finer than the model's pixels would count against it.
         size = pipeline.settings.width, pipeline.settings.height
-        self.real = [fit(data.images.load(int(data.rows[i])), size) for i in chosen]
+        self.real = [as_trained(data.images.load(int(data.rows[i])), size, crop) for i in chosen]
         self.prompts = pipeline.encode_prompt(self.captions)
 
     def score(self, images: Sequence[Image.Image]) -> dict[str, float]:
@@ -121,7 +141,7 @@ class ClipTest:
         self.prompts = pipeline.encode_prompt(self.captions)
 
     def score(self, images: Sequence[Image.Image]) -> dict[str, float]:
-        return self.judge(images, self.real, self.captions)
+        return self.judge(images, self.real, self.captions) | {"clip_count": len(images)}
 
     def __call__(
         self, pipeline: AquariusPipeline, **options: Any

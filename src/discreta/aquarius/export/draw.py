@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 from PIL import Image
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 
 class Model:
@@ -23,9 +23,20 @@ class Model:
             for name in ("text_encoder", "unet", "decoder")
         )
 
+    def tokenize(self, text: str) -> Encoding:
+        tokens = self.tokenizer.encode(" ".join(text.split()))
+        if len(tokens) > (most := self.tokenizer.padding["length"]):
+            raise ValueError(
+                f"the prompt {text[:40]!r} has {len(tokens)} tokens, and this export takes {most}; "
+                "shorten it"
+            )
+        return tokens
+
     def draw(self, prompt: str, noise: Callable[..., np.ndarray], negative: str = "") -> np.ndarray:
         """Return a picture [H, W, 3] from 0 to 1. `noise(shape)` gives standard normal values."""
-        texts = self.tokenizer.encode_batch([" ".join(t.split()) for t in (prompt, negative)])
+        if negative and all(step["guidance"] == 1 for step in self.sampling["steps"]):
+            raise ValueError("a negative prompt needs an export with a guidance scale above 1")
+        texts = [self.tokenize(text) for text in (prompt, negative)]
         ids, present = np.array([t.ids for t in texts]), np.array([t.attention_mask for t in texts])
         context, mask = self.text_encoder.run(None, {"input_ids": ids, "attention_mask": present})
         x, estimates = noise((1, *self.sampling["latents"])), list[np.ndarray]()
@@ -39,7 +50,8 @@ class Model:
             }
             (outputs,) = self.unet.run(None, inputs)
             output = outputs[-1:] + step["guidance"] * (outputs[:1] - outputs[-1:])
-            estimates.insert(0, step["estimate"][0] * x + step["estimate"][1] * output)
+            clean = step["estimate"][0] * x + step["estimate"][1] * output
+            estimates.insert(0, clean.clip(-1, 1) if self.sampling["clip"] else clean)
             x = step["latents"] * x + step["noise"] * noise(x.shape)
             x += sum(share * e for share, e in zip(step["estimates"], estimates, strict=False))
         (images,) = self.decoder.run(None, {"latents": x.astype(np.float32)})
@@ -54,5 +66,8 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     normal = np.random.default_rng(options.seed).standard_normal
-    picture = Model(Path(__file__).parent).draw(options.prompt, normal, options.negative_prompt)
+    try:
+        picture = Model(Path(__file__).parent).draw(options.prompt, normal, options.negative_prompt)
+    except ValueError as error:
+        parser.error(str(error))
     Image.fromarray((picture * 255).round().astype(np.uint8)).save(options.out)

@@ -1,7 +1,7 @@
 """The folder that `export` writes. docs/onnx.md describes it."""
 
+import json
 import shutil
-import tempfile
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -26,9 +26,9 @@ from discreta.aquarius.storage.components import Components
 from discreta.aquarius.storage.model_file import ModelFile, stored_tensors
 from discreta.console import note
 from discreta.errors import DiscretaError
-from discreta.files import write_json
+from discreta.files import filling
 
-VERSION = 1
+VERSION = 2
 CPU = torch.device("cpu")
 _USUAL_LATENT_SIDE = 64
 _TRACED = ["a picture of a thing", "a"]
@@ -41,10 +41,9 @@ def export(location: Path, out: Path, sides: list[int | None], sampling: Mapping
     `sides` are the height and the width, and `sampling` has keys of the model's `sampling`.
     """
     file = ModelFile.read(location)
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as scratch:
+    with filling(out) as scratch:
         if file.pipeline is not None and file.pipeline["text"]["encoder"]:
-            _write_pipeline(file, Components.find(file, location), Path(scratch), sides, sampling)
+            _write_pipeline(file, Components.find(file, location), scratch, sides, sampling)
         elif sampling:
             raise DiscretaError(
                 f"{location} takes no prompt, so its UNet is exported without a sampler"
@@ -52,9 +51,7 @@ def export(location: Path, out: Path, sides: list[int | None], sampling: Mapping
         else:
             own = file.blueprint.config.get("sample_size") or _USUAL_LATENT_SIDE
             usual = own if isinstance(own, list) else [own, own]
-            write_unet(file, Path(scratch, "unet.onnx"), _sides(sides, usual, 1), None, True)
-        for item in Path(scratch).iterdir():
-            item.replace(out / item.name)
+            write_unet(file, scratch / "unet.onnx", _sides(sides, usual, 1), None, True)
 
 
 def write_unet(
@@ -107,7 +104,13 @@ def _write_pipeline(
         file, folder / "unet.onnx", latents[1:], settings.text.max_tokens, settings.text.mask
     )
     _write_decoder(codec, latents, folder / "decoder.onnx")
-    write_json(folder / "sampling.json", {"version": VERSION, "latents": latents, "steps": steps})
+    table = {
+        "version": VERSION,
+        "latents": latents,
+        "clip": settings.diffusion.clip,
+        "steps": steps,
+    }
+    (folder / "sampling.json").write_text(json.dumps(table, indent=2) + "\n")
     shutil.copyfile(Path(__file__).with_name("draw.py"), folder / "draw.py")
 
 
@@ -133,9 +136,10 @@ def _write_text_encoder(encoder: TextEncoder, folder: Path) -> None:
     if not hasattr(theirs, "backend_tokenizer"):
         raise DiscretaError(f"'{encoder.source.name}' has no tokenizer that runs without torch")
     tokenizer = Tokenizer.from_str(theirs.backend_tokenizer.to_str())
-    tokenizer.enable_truncation(length)
+    tokenizer.no_truncation()  # a prompt that is too long then fits no graph, and is not cut
     tokenizer.enable_padding(pad_id=theirs.pad_token_id, pad_token=theirs.pad_token, length=length)
-    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
+    tokenizer.enable_truncation(length)  # for the trial texts alone
 
     def tokenize(texts: list[str]) -> dict[str, Tensor]:
         rows = tokenizer.encode_batch(texts)

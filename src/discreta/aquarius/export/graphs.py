@@ -79,9 +79,10 @@ def write_graph(
     for value in (*graph.inputs, *graph.outputs):
         names = axes.get(value.name, ["batch"])
         value.shape = ir.Shape([*names, *value.shape[len(names) :]])
-    for node in graph.all_nodes():
-        node.metadata_props.clear()  # they hold stack traces, with this machine's paths
-    graph.metadata_props.clear()
+    for body in (graph, *program.model.functions.values()):
+        for part in (body, *body.subgraphs(), *body.all_nodes()):
+            part.metadata_props.clear()  # they hold stack traces, with this machine's paths
+            part.doc_string = None
     program.save(path)
 
 

@@ -4,6 +4,7 @@ Each solver's step is linear in the latents, in the clean images estimated so fa
 noise. Running it on unit vectors reads the coefficients off.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,12 @@ from discreta.aquarius.pipeline.stepping import SolverSteps
 def step_table(steps: SolverSteps, guidance: Guidance) -> list[dict[str, Any]]:
     """Return a row for each step. docs/onnx.md says how to use one."""
     latents, noise, *estimates = torch.eye(len(steps.timesteps) + 2, dtype=torch.float64)
+    linear = replace(steps.process, clip=False)  # clipping is for estimates, not coefficients
     rows = []
 
     def record(x: Tensor, step: int) -> Tensor:
         timestep, (of_latents, of_noise, *of_estimates) = steps.timesteps[step], x.tolist()
-        clean = steps.process.to_clean(latents, noise, steps.levels[step])
+        clean = linear.to_clean(latents, noise, steps.levels[step])
         rows.append(
             {
                 "timestep": timestep,

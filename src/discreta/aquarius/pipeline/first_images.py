@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from discreta.data.decoding import to_image
+from discreta.data.tiff import PageError
 from discreta.errors import DiscretaError
 
 USUAL_STRENGTH = 0.8  # diffusers' default
@@ -19,7 +20,13 @@ def as_pictures(image: Any) -> list[Tensor]:
         if not len(image):
             raise DiscretaError("image is a picture, or a list of pictures that is not empty")
         return [picture for item in image for picture in as_pictures(item)]
-    return [torch.from_numpy(np.array(to_image(image))).permute(2, 0, 1) / 255]
+    try:
+        picture = to_image(image)
+    except PageError as error:
+        raise DiscretaError(
+            f"{image}: this TIFF has several pages; pass one of them as a PIL image"
+        ) from error
+    return [torch.from_numpy(np.array(picture)).permute(2, 0, 1) / 255]
 
 
 def resized(pictures: list[Tensor], sides: list[int]) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from discreta.aquarius.pipeline import AquariusPipeline
+from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 
 KEYWORD, VERSION = "discreta", 1
 
