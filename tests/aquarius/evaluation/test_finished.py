@@ -13,6 +13,7 @@ from support import aquarius_config, picture
 from discreta import aquarius
 from discreta.aquarius.evaluation.judges import FeatureJudge
 from discreta.aquarius.evaluation.scoring import KernelTest
+from discreta.aquarius.evaluation.seen import record_training_images
 from discreta.aquarius.run.workflow import fit
 from discreta.data.captioned import Captioned
 
@@ -84,7 +85,8 @@ def test_with_too_few_held_out_images_there_is_no_distance_to_training_images(ru
 def test_other_data_is_scored_without_the_training_images_even_once_they_have_moved(backbone, cli):
     write_pictures("data", range(100, 106))
     keys = {"evaluation.feature_model": backbone, "evaluation.clip_model": "./absent"}
-    run = fit(aquarius_config("run", "data", keys))[0]
+    run, _, splits = fit(aquarius_config("run", "data", keys))
+    record_training_images(run, splits.train)
     write_pictures("mixed", range(200, 203))
     for path in Path("data").iterdir():
         shutil.copy(path, "mixed")

@@ -27,7 +27,7 @@ _PICTURES = _TEMPLATES.from_string("""
 EMPTY = '<p class="empty">Write a prompt or choose an example, and press Draw.</p>'
 
 
-class StopDrawing(Exception):  # noqa: N818 - as StopIteration, it is no error
+class StopDrawing(Exception):
     """Raised by the function that reports progress, to end the drawing at that step."""
 
 

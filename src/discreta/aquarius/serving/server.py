@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Sequence
 from types import FrameType
+from typing import Any
 
 import gradio as gr
 import uvicorn
@@ -50,10 +51,16 @@ def serve(studio: Studio, name: str, examples: Sequence[str], listener: socket.s
         max_file_size=1,  # the page takes no uploads
     )
 
+    mounted: Any = app.routes[-1]
+
     class Server(uvicorn.Server):
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:
             studio.closed.set()
             super().handle_exit(sig, frame)
+
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            mounted.app.stop_event.set()  # ends the streams by which gradio sees visitors leave
+            await super().shutdown(sockets)
 
     headers = [("Content-Security-Policy", _POLICY)]
     config = uvicorn.Config(app, log_level="warning", headers=headers, timeout_graceful_shutdown=5)
