@@ -11,7 +11,6 @@ from discreta.aquarius import backends
 from discreta.aquarius.config import Config
 from discreta.aquarius.conversion import workflow as conversion
 from discreta.aquarius.conversion.request import Request
-from discreta.aquarius.encoders.sources import offline_if_possible
 from discreta.aquarius.evaluation.duration import seconds_a_step
 from discreta.aquarius.evaluation.finished import evaluate, own_prompts
 from discreta.aquarius.evaluation.report import write_results
@@ -32,6 +31,7 @@ from discreta.console import duration, is_main_process, note
 from discreta.devices import resolve_device
 from discreta.errors import DiscretaError
 from discreta.files import existing, filling, read_json, unused_folder, writable_folder, write_new
+from discreta.hub import offline_if_possible
 from discreta.training.evaluating import print_results, report_folder
 from discreta.training.logs import read_rows
 from discreta.training.run_folder import enclosing_run
@@ -127,7 +127,7 @@ def eval_(arguments: Namespace) -> None:
         **_sampling_options(arguments),
     )
     history = read_rows(run) if run else []
-    subject = Subject.of(run or arguments.run, pipeline.unet.file.training, arguments.data)
+    subject = Subject.of(run or arguments.run, pipeline.parts.training, arguments.data)
     metrics = found.metrics
     write_results(
         report, found.images, found.prompts, history, metrics, found.neighbours, subject=subject

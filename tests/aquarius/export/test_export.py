@@ -35,8 +35,8 @@ def test_an_export_draws_dense_s_picture_from_4_bit_weights_and_without_torch(aq
     file = ModelFile.read(path := Path("model/unet.safetensors"))
     replace(file, pipeline=merge(file.pipeline, {"diffusion": {"clip": True}})).write(path)
     (out := Path("my onnx")).joinpath(".contents.0.partial").mkdir(parents=True)  # after a kill
-    status, printed, _ = cli("aquarius", "export", "model", "--out", out, *flags)
-    assert status == 0
+    status, printed, error = cli("aquarius", "export", "model", "--out", out, *flags)
+    assert status == 0, error
     pipeline = aquarius.AquariusPipeline.from_pretrained("model", "dense", dtype=torch.float32)
     options = {"solver": "dpmpp_2m_sde", "guidance_scale": 9, "negative_prompt": OTHER}
     expected = pipeline(PROMPT, 12, 8, 4, generator=seeded(), output_type="np", **options).images[0]

@@ -14,13 +14,14 @@ from support import aquarius_config
 
 from discreta.aquarius import AquariusPipeline
 from discreta.aquarius.config import TextSection
-from discreta.aquarius.encoders.sources import Source, offline_if_possible
+from discreta.aquarius.encoders.sources import Source
 from discreta.aquarius.encoders.text import TextEncoder, write_seeded_encoder
 from discreta.aquarius.evaluation.finished import own_prompts
 from discreta.aquarius.run.workflow import fit
 from discreta.aquarius.serving.gallery import StopDrawing, galleries
 from discreta.aquarius.serving.presses import Press, Presses
 from discreta.aquarius.serving.studio import Studio
+from discreta.hub import offline_if_possible
 
 
 @pytest.fixture(scope="module")

@@ -69,11 +69,11 @@ def evaluate(
     elif overrides:
         raise DiscretaError(f"'{overrides[0]}' says how to read --data, which is not given")
     else:
-        fingerprint = _training(pipeline).get("data_fingerprint")
+        fingerprint = pipeline.parts.training.get("data_fingerprint")
         own = splits = splits_as_trained(lambda: make_splits(config), fingerprint, config.data.path)
     if splits.labelled and not (clip_model or feature_model):
         real, held_out = splits.labelled
-        judge = LabelJudge(real, pipeline.settings.height, pipeline.device)
+        judge = LabelJudge(real, pipeline.settings.height, pipeline.device, config.data.crop)
         measured, images = prompt_agreement(
             pipeline, judge, held_out, config.data, count or config.evaluation.count, **options
         )
@@ -91,7 +91,7 @@ def evaluate(
     shown = min(GRID_MOST, len(images), len(prompts))
     neighbours = None
     if own:
-        neighbours = find_neighbours(images[:shown], own.train, own.final, crop=True)
+        neighbours = find_neighbours(images[:shown], own.train, own.final, crop=config.data.crop)
         metrics |= neighbours.metrics
     return Evaluation(metrics, images[:shown], prompts[:shown], neighbours)
 
@@ -105,23 +105,19 @@ def own_prompts(pipeline: AquariusPipeline) -> list[str]:
     return grid_prompts(config.evaluation, config.data, splits) if splits else []
 
 
-def _training(pipeline: AquariusPipeline) -> dict[str, Any]:
-    return pipeline.unet.file.training
-
-
 def _stored_config(pipeline: AquariusPipeline) -> Config:
-    return Config.from_stored(_training(pipeline).get("config", {}))
+    return Config.from_stored(pipeline.parts.training.get("config", {}))
 
 
 def _own_splits(pipeline: AquariusPipeline) -> Splits:
-    if _training(pipeline).get("data_fingerprint") is None:
+    if pipeline.parts.training.get("data_fingerprint") is None:
         raise DiscretaError("this model does not know where its data is")
     return make_splits(_stored_config(pipeline))
 
 
 def _trained_splits(pipeline: AquariusPipeline, given: Splits) -> Splits:
     """Return the splits that trained the model. They may be the `given` ones, in a new place."""
-    fingerprint = _training(pipeline).get("data_fingerprint")
+    fingerprint = pipeline.parts.training.get("data_fingerprint")
     if same_data(fingerprint, given.fingerprint()):
         return given
     own = _own_splits(pipeline)
@@ -156,7 +152,7 @@ def _caption_tests(
     tests: list[KernelTest | ClipTest | None] = [
         _if_possible(
             "kernel_distance",
-            lambda: KernelTest(pipeline, data, backbone, pairs, crop=True),
+            lambda: KernelTest(pipeline, data, backbone, pairs, crop=config.data.crop),
             bool(feature_model),
         ),
         _if_possible(

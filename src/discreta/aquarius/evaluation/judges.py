@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from discreta.aquarius.encoders.codec import to_tensor
 from discreta.aquarius.encoders.sources import Source
+from discreta.aquarius.evaluation.copying import as_trained
 from discreta.aquarius.evaluation.metrics import clip_ratio
 from discreta.console import progress
 from discreta.data.labelled import Labelled
@@ -22,10 +23,12 @@ _MOST_IMAGES, _MOST_SIDE, _BATCH, _EPOCHS = 20_000, 32, 64, 4
 class LabelJudge:
     """A small convolutional classifier, fitted with a fixed seed on real images alone."""
 
-    def __init__(self, real: Labelled, side: int, device: torch.device) -> None:
-        self.size, self.device = (min(side, _MOST_SIDE),) * 2, device
+    def __init__(self, real: Labelled, side: int, device: torch.device, crop: bool = False) -> None:
+        self.size = (min(side, _MOST_SIDE),) * 2
+        self.device = device
+        self.crop = crop
         real = some_of(real, _MOST_IMAGES)
-        images = torch.cat([to_tensor([real.load(i)], self.size) for i in range(len(real))])
+        images = torch.cat([self._pixels([real.load(i)]) for i in range(len(real))])
         images, labels = images.to(device), torch.from_numpy(real.labels).to(device, torch.long)
         steps = max(200, _EPOCHS * len(real) // _BATCH)
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
@@ -51,10 +54,13 @@ class LabelJudge:
     @torch.no_grad()
     def __call__(self, images: Sequence[Image.Image]) -> tuple[np.ndarray, np.ndarray]:
         """Return each image's class, and its features."""
-        batches = to_tensor(images, self.size).split(256)
+        batches = self._pixels(images).split(256)
         features = torch.cat([self.features(batch.to(self.device)) for batch in batches])
         classes = self.network[1](features).argmax(1)
         return classes.cpu().numpy(), features.cpu().numpy().astype(float)  # MPS has no float64
+
+    def _pixels(self, images: Sequence[Image.Image]) -> Tensor:
+        return to_tensor([as_trained(image, self.size, self.crop) for image in images], self.size)
 
 
 def some_of(data: Labelled, most: int) -> Labelled:
@@ -75,7 +81,11 @@ class FeatureJudge:
     def __init__(self, name: str, device: torch.device) -> None:
         source, blank = Source.find("feature model", name), Image.new("RGB", (32, 32))
         self.processor = source.load(transformers.AutoImageProcessor)
-        self.model = source.load_weights(transformers.AutoModel, dtype=torch.float32).to(device)
+        config = source.load(transformers.AutoConfig)
+        # timm saves this argument, and transformers would pass it a second time.
+        (getattr(config, "model_args", None) or {}).pop("num_classes", None)
+        self.model = source.load_weights(transformers.AutoModel, config=config, dtype=torch.float32)
+        self.model.to(device)
         try:
             self.size = np.shape(self.processor(images=[blank])["pixel_values"][0])[:0:-1]
             self([blank])

@@ -25,10 +25,10 @@ class Subject:
         data = Config.from_stored(training.get("config", {})).data
         if path := other_data or data.path:
             name = public_name(path)
+        elif training.get("data_fingerprint"):
+            name = "the embedded digits"
         else:
-            name = (
-                "the embedded digits" if training.get("data_fingerprint") else "a Python data set"
-            )
+            name = "a data set given in Python"
         unseen = (caption_for(label, data.caption_template) for label in data.unseen_classes)
         return cls(public_name(model), name, frozenset(unseen))
 

@@ -99,10 +99,9 @@ def _write_pipeline(
     codec = load_codec(parts.sources.get("vae"), settings.latents, CPU)
     pixels = _sides(sides, [settings.height, settings.width], codec.factor)
     latents = [codec.channels, *(side // codec.factor for side in pixels)]
-    _write_text_encoder(TextEncoder(parts.sources["text_encoder"], settings.text, CPU), folder)
-    write_unet(
-        file, folder / "unet.onnx", latents[1:], settings.text.max_tokens, settings.text.mask
-    )
+    encoder = TextEncoder(parts.sources["text_encoder"], settings.text, CPU)
+    _write_text_encoder(encoder, folder)
+    write_unet(file, folder / "unet.onnx", latents[1:], encoder.length, settings.text.mask)
     _write_decoder(codec, latents, folder / "decoder.onnx")
     table = {
         "version": VERSION,
@@ -132,7 +131,7 @@ def _sides(asked: list[int | None], usual: list[int], factor: int) -> list[int]:
 
 def _write_text_encoder(encoder: TextEncoder, folder: Path) -> None:
     """Write it with its tokenizer, and try both: a trace can freeze what depends on the text."""
-    theirs, length = encoder.tokenizer, encoder.settings.max_tokens
+    theirs, length = encoder.tokenizer, encoder.length
     if not hasattr(theirs, "backend_tokenizer"):
         raise DiscretaError(f"'{encoder.source.name}' has no tokenizer that runs without torch")
     tokenizer = Tokenizer.from_str(theirs.backend_tokenizer.to_str())
@@ -147,7 +146,7 @@ def _write_text_encoder(encoder: TextEncoder, folder: Path) -> None:
         return {"input_ids": torch.tensor(ids), "attention_mask": torch.tensor(mask)}
 
     note("exporting the text encoder")
-    expected, path = encoder(_TRIED)[0], folder / "text_encoder.onnx"
+    expected, path = encoder(_TRIED, length)[0], folder / "text_encoder.onnx"
     write_graph(path, encoder.model(), encoder.embed, tokenize(_TRACED), ["context", "mask"])
     encoder.release()
     inputs = {name: tensor.numpy() for name, tensor in tokenize(_TRIED).items()}

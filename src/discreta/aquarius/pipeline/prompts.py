@@ -99,7 +99,7 @@ def _side(
             f"{shape or type(embeddings).__name__}"
         )
     if mask is None:
-        if encoder.settings.mask and shape[1] == encoder.settings.max_tokens:
+        if encoder.settings.mask and shape[1] == encoder.length:
             warn(f"this model never saw padding; if there is any, give {name}_attention_mask")
         mask = embeddings.new_ones(shape[:2])
     elif not isinstance(mask, Tensor) or list(mask.shape) != shape[:2] or not mask.any(1).all():

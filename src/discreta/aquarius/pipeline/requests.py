@@ -25,7 +25,10 @@ def seed_range(first: int, count: int) -> range:
 
 def warn_of_new_size(pipeline: AquariusPipeline, height: int, width: int) -> None:
     settings = pipeline.settings
-    learned = [(settings.width, settings.height)]
+    data = pipeline.parts.training.get("config", {}).get("data", {})
+    if not settings.sizes and data.get("min_side"):
+        return  # it trained in buckets, whose sizes it does not record
+    learned = settings.sizes or [(settings.width, settings.height)]
     if (width, height) not in learned:
         sizes = first_few([f"{across} × {down}" for across, down in learned], 3)
         warn(f"this model learned to draw at {sizes} px, and may draw badly at {width} × {height}")
