@@ -75,6 +75,7 @@ def test_a_sampler_that_is_named_in_one_line_is_at_the_user_s_disposal(
 def test_guidance_extrapolates_from_the_negative_prompt(pipeline):
     def once(prompt, scale, **options):
         options |= {"guidance_scale": scale, "output_type": "latent", "num_inference_steps": 1}
+        options["guidance_interval"] = (0, 999)
         return pipeline(prompt, generator=seeded(), **options).images
 
     for negative in (None, OTHER):

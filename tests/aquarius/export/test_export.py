@@ -34,7 +34,8 @@ def test_an_export_draws_dense_s_picture_from_4_bit_weights_and_without_torch(aq
     shutil.copytree(aquarius_run / "model", "model")
     file = ModelFile.read(path := Path("model/unet.safetensors"))
     replace(file, pipeline=merge(file.pipeline, {"diffusion": {"clip": True}})).write(path)
-    (out := Path("my onnx")).joinpath(".contents.0123abcd.partial").mkdir(parents=True)  # after a kill
+    out = Path("my onnx")
+    (out / ".contents.0123abcd.partial").mkdir(parents=True)  # after a kill
     status, printed, error = cli("aquarius", "export", "model", "--out", out, *flags)
     assert status == 0, error
     pipeline = aquarius.AquariusPipeline.from_pretrained("model", "dense", dtype=torch.float32)

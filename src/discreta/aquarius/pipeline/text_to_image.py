@@ -321,6 +321,7 @@ class AquariusPipeline(DiffusionPipeline):
         self, scale: float | None, interval: Any, timesteps: list[int], has_negative: bool
     ) -> Guidance:
         own, dropout = self.settings.sampling, self.settings.diffusion.caption_dropout
+        is_asked_for = scale is not None or interval is not None or has_negative
         scale = own.guidance_scale if scale is None else scale
         if not 0 <= scale < math.inf:
             raise DiscretaError(f"the guidance scale must be 0 or more, and is {scale}")
@@ -333,7 +334,7 @@ class AquariusPipeline(DiffusionPipeline):
         guidance = Guidance(scale, span)
         if scale > 1 and not dropout and not has_negative:
             warn("this model never trained on the empty caption, which guidance compares against")
-        if scale > 1 and max(map(guidance.passes, timesteps)) == 1:
+        if is_asked_for and scale > 1 and max(map(guidance.passes, timesteps)) == 1:
             warn(f"no step is guided: the guidance interval {span} holds none of {timesteps}")
         if scale == 1 and has_negative:
             warn("the negative prompt has no effect without a guidance scale above 1")
