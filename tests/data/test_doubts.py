@@ -69,7 +69,14 @@ def test_pictures_and_their_masks_are_never_two_classes(cli, model, picture, mas
 
 @pytest.mark.parametrize(
     "classes",
-    ["mask no_mask", "masks gloves", "photos paintings", "label bottle", "face face_mask"],
+    [
+        "mask no_mask",
+        "masks gloves",
+        "photos paintings",
+        "label valley",
+        "mask train",
+        "face face_mask",
+    ],
 )
 def test_classes_may_sound_like_masks_and_number_their_files_alike(cli, classes):
     expected = {f"{name}/{n}.png": (TRAIN, name) for name in classes.split() for n in range(2)}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from discreta.console import warn
-from discreta.data.masks import FEW_FOLDERS, are_masks, is_named_as_masks, is_named_as_pictures
+from discreta.data.masks import FEW_FOLDERS, are_masks, is_named_as_masks
 from discreta.errors import DiscretaError
 from discreta.files import PathLike, existing
 from discreta.ownership import LEDGER, is_ours
@@ -63,36 +63,42 @@ class Folder:
     In a data set (`is_data`), a broken link is an error and folders of masks are set apart.
     """
 
-    def __init__(
-        self, path: PathLike, is_data: bool = False, above: frozenset[str] = frozenset()
-    ) -> None:
+    def __init__(self, path: PathLike, is_data: bool = False, trail: tuple[str, ...] = ()) -> None:
+        """`trail` has the real paths of the folders down to this one."""
         self.path = os.fspath(path)
         self._is_data = is_data
-        self._above = above
+        self._trail = trail or (os.path.realpath(path),)
         self.name = self.path.rpartition(os.sep)[2]
         self.prefix = self.path.removesuffix(os.sep) + os.sep
 
     @cached_property
     def _listing(self) -> _Listing:
-        if (real := os.path.realpath(self.path)) in self._above:
+        *above, real = self._trail
+        if real in above:
             return _Listing("", "", [], [])
         images: list[str] = []
         others: list[str] = []
-        folders = []
+        folders = {}
         broken = []
         try:
             with os.scandir(self.path) as entries:
                 for entry in entries:
                     if entry.is_dir():
-                        folders.append(entry.name)
+                        folders[entry.name] = (
+                            os.path.realpath(entry)
+                            if entry.is_symlink()
+                            else f"{real}/{entry.name}"
+                        )
                     elif (name := entry.name)[0] != ".":
                         (images if name.lower().endswith(IMAGE_SUFFIXES) else others).append(name)
                         if entry.is_symlink() and not _FILE.search(name) and not entry.is_file():
                             broken.append(entry.path)
         except OSError as error:
             raise DiscretaError(f"{error.filename or self.path}: {error.strerror}") from error
-        paths = (self.prefix + name for name in sorted(folders) if not is_clutter(name))
-        inside = [Folder(path, self._is_data, self._above | {real}) for path in paths]
+        inside = [
+            Folder(self.prefix + name, self._is_data, (*self._trail, folders[name]))
+            for name in sorted(filterfalse(is_clutter, folders))
+        ]
         return _Listing("/".join(sorted(images)), "/".join(sorted(others)), inside, broken)
 
     def _holds(self, name: str) -> bool:
@@ -135,7 +141,7 @@ class Folder:
         """The subfolders, such as `masks/`, that hold the masks of another one's images."""
         named = [f for f in self.subfolders if self._is_data and is_named_as_masks(f.name)]
         is_few = len(self.subfolders) <= FEW_FOLDERS
-        others = [f for f in self.subfolders if named and (is_few or is_named_as_pictures(f.name))]
+        others = [f for f in self.subfolders if named and (is_few or "images" in f.name.lower())]
         return [
             masks
             for masks in named

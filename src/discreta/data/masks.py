@@ -6,6 +6,7 @@ from itertools import islice
 from unicodedata import normalize
 
 from discreta.data.decoding import read_image
+from discreta.data.split_names import is_usual
 from discreta.errors import DiscretaError
 
 FEW_FOLDERS = 8  # among more, only a folder such as `images` is compared with the others
@@ -15,7 +16,7 @@ _MASK_NAME = re.compile(
     r"(?<![a-z])(gt|segs?(?![a-z])|targets?$)"
 )
 _PICTURES_NAME = re.compile(
-    r"image|img|rgb|jpe?g|^(frame|input|original|raw|photo|picture|scan)s?$|^(train|val|test)"
+    r"image|img|rgb|jpe?g|^(frame|input|original|raw|photo|picture|scan)s?$"
 )
 # What tells a picture's name from its mask's, as in `x_leftImg8bit` and `x_gtFine_labelIds`.
 _MARKS = re.compile(
@@ -30,10 +31,6 @@ _MOST_COLOURS = 32
 
 def is_named_as_masks(name: str) -> bool:
     return bool(_MASK_NAME.search(name.lower()))
-
-
-def is_named_as_pictures(name: str) -> bool:
-    return bool(_PICTURES_NAME.search(name.lower()))
 
 
 def are_masks(name: str, files: Iterable[str], beside: str, pictures: Iterable[str]) -> bool:
@@ -52,8 +49,10 @@ def are_masks(name: str, files: Iterable[str], beside: str, pictures: Iterable[s
     if not pairs or 2 * len(pairs) < min(len(files), len(named)):
         return False
     mask, picture = pairs[0]
-    has_source = is_named_as_pictures(beside) or (
-        is_lossless and not picture.lower().endswith(_LOSSLESS)
+    has_source = (
+        bool(_PICTURES_NAME.search(beside.lower()))
+        or (is_usual(beside) and name.startswith(beside))  # `train_labels` beside `train`
+        or (is_lossless and not picture.lower().endswith(_LOSSLESS))
     )
     if is_named and has_source:
         return True

@@ -98,6 +98,8 @@ def _split(label: str, marks: str) -> list[str]:
 
 
 def _parts(label: str, keys: Collection[str]) -> list[str]:
+    if label.isalnum():
+        return []
     for parts in (_listed(label), _split(label, ";|")):
         if len(parts) > 1:
             return parts

@@ -18,6 +18,7 @@ _FILLER = (
     "(?:(?:data)?sets?|data|split|dir|folder|files?|images?|imgs?|photos?|pictures?|"
     "labels?|class(?:es)?|annotations?|captions?|metadata)"
 )
+_ANY_WORD = re.compile("|".join(_WORDS), re.IGNORECASE)
 
 
 class _Name(NamedTuple):
@@ -28,6 +29,8 @@ class _Name(NamedTuple):
 
 
 def _parse(text: str) -> _Name | None:
+    if not _ANY_WORD.search(text):  # as in nearly all of thousands of classes
+        return None
     words = {word.lower() for word in re.findall(r"[A-Z]?[^\W\d_A-Z]+|[A-Z]+(?![a-z])", text)}
     words = {re.sub(f"{_FILLER}$", "", word) if word not in _WORDS else word for word in words}
     splits = {_WORDS[word] for word in words if word in _WORDS}
