@@ -91,7 +91,7 @@ def read_pictures(path: PathLike, config: DataSection = _DEFAULTS) -> DataSet:
     except DiscretaError:
         if not Path(path).expanduser().is_dir():
             raise
-        data = _bare_pictures(existing(path).resolve(), config)
+        data = _bare_pictures(data_root(path), config)
     splits = {
         name: Captioned(split.images, split.rows, [("",)] * len(split))
         for name, split in data.splits.items()
@@ -127,14 +127,19 @@ def trainable(splits: Mapping[str, Any], source: object, is_classifier: bool) ->
     return {k: v.matched_to(train.classes, f"{source}: the {k} split") for k, v in splits.items()}
 
 
-@contextmanager
-def _reading(path: PathLike) -> Iterator[Path]:
-    """Yield the path in full, and name it if memory runs out."""
+def data_root(path: PathLike) -> Path:
+    """Return the path of some data in full, or say why nothing is there."""
     refuse_absent_font(str(path))
     if (given := Path(path).expanduser()).is_symlink() and not given.exists():
         raise DiscretaError(f"{path}: a broken link to {given.readlink()}")
+    return existing(path).resolve()
+
+
+@contextmanager
+def _reading(path: PathLike) -> Iterator[Path]:
+    """Yield the path in full, and name it if memory runs out."""
     try:
-        yield existing(path).resolve()
+        yield data_root(path)
     except MemoryError:
         raise DiscretaError(
             f"{path}: not enough memory to read this data; free some, or give a part of it"

@@ -25,7 +25,7 @@ _LINE = re.compile(r"^([0-9A-F ]+); fully-qualified *# \S+ (?:E\d+\.\d+ )?(.+?)\
 _AS_A_PICTURE = 0xFE0F  # a hint to the renderer, which fonts leave out of their sequences
 
 
-def refuse_absent_font(path: str | None) -> None:
+def refuse_absent_font(path: str) -> None:
     """Say where to get the font that the recipe `emoji` names, if `path` is that and is absent."""
     if path == str(DEBIAN_FONT) and not DEBIAN_FONT.exists():
         raise DiscretaError(
