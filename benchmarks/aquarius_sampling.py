@@ -21,8 +21,8 @@ SOLVERS: dict[str, dict[str, Any]] = {
     "ddim, 8 steps": {"solver": "ddim", **UNGUIDED},
     "dpmpp_2m, 8 steps": UNGUIDED,
     "dpmpp_2m_sde, 8 steps": {"solver": "dpmpp_2m_sde", **UNGUIDED},
-    "guidance 2": {"guidance_scale": 2},
-    "guidance 3": {"guidance_scale": 3},
+    "guidance 2": {"guidance_scale": 2, "guidance_interval": (0, 999)},
+    "guidance 3": {"guidance_scale": 3, "guidance_interval": (0, 999)},
     "guidance 3, timesteps 300 to 800": {"guidance_scale": 3, "guidance_interval": (300, 800)},
 }
 

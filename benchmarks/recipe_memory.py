@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 
 from discreta import aquarius, didicm
+from discreta.aquarius.encoders.text import USUAL_TOKENS
 from discreta.didicm.networks.backbones import build_network
 
 GIB = 2**30
@@ -58,7 +59,7 @@ def aquarius_step(config: aquarius.Config, gpus: int) -> Step:
         attention_head_dim=model.heads,
         cross_attention_dim=width,
     )
-    context = torch.empty(batch, config.text.max_tokens, width)
+    context = torch.empty(batch, config.text.max_tokens or USUAL_TOKENS, width)
     return unet, batch, lambda: unet(torch.empty(batch, 4, side, side), torch.ones(batch), context)
 
 

@@ -5,7 +5,6 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from discreta.aquarius.diffusion.guidance import EVERY_TIMESTEP
 from discreta.aquarius.diffusion.process import TRAIN_STEPS, USUAL_BETAS, Process
 from discreta.aquarius.diffusion.samplers import SAMPLERS
 from discreta.aquarius.migrations import CONFIG, REVISED_RECIPES
@@ -164,7 +163,7 @@ class SamplingSection(Section):
     """The pipeline's default sampler: `dpmpp_2m`, `dpmpp_2m_sde`, `ddim` or `distilled`."""
     guidance_scale: float = Field(3.0, ge=0)
     """The pipeline's default guidance. 1 is none, and is the default without caption dropout."""
-    guidance_interval: tuple[Timestep, Timestep] = EVERY_TIMESTEP
+    guidance_interval: tuple[Timestep, Timestep] = (300, 800)
     """The lowest and highest timestep that is guided. A step outside them costs half as much."""
 
     @field_validator("solver")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ _WEIGHTS = {  # in the order in which the libraries look for them, each with its
     "diffusion_pytorch_model.bin": "diffusion_pytorch_model.safetensors",
 }
 _PLACE_KEYS = ("name_or_path", "_file", "_path", "_dir")
+_ABSOLUTE_PATH = re.compile(r"~?/[^/]+/")
 
 
 def own_files(folder: Path) -> list[Path]:
@@ -101,5 +103,7 @@ def _without_places(config: Any) -> Any:
     return {
         key: _without_places(value)
         for key, value in config.items()
-        if not (key.endswith(_PLACE_KEYS) and isinstance(value, str))
+        if not (
+            isinstance(value, str) and (key.endswith(_PLACE_KEYS) or _ABSOLUTE_PATH.match(value))
+        )
     }

@@ -204,7 +204,7 @@ def _with_defaults(config: Config, splits: Splits, codec: Codec) -> Config:
     if config.diffusion.largest_weight is None:
         is_plain = config.diffusion.prediction == "x0" and not config.diffusion.min_snr
         values["diffusion.largest_weight"] = _LARGEST_WEIGHT if is_plain else 1
-    if not config.diffusion.caption_dropout:
+    if not (config.diffusion.caption_dropout and config.text.encoder):
         config = config.with_defaults({"sampling.guidance_scale": 1})
     return config.updated(values)
 
