@@ -8,7 +8,7 @@ from support import aquarius_config, write_captioned
 
 from discreta import DiscretaError
 from discreta.aquarius.data import cache
-from discreta.aquarius.encoders.text import write_seeded_encoder
+from discreta.aquarius.encoders.seeded import write_seeded_encoder
 from discreta.aquarius.run.workflow import fit
 
 

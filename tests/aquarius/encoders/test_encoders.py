@@ -9,8 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from discreta import DiscretaError
 from discreta.aquarius.config import TextSection
+from discreta.aquarius.encoders.seeded import write_seeded_encoder
 from discreta.aquarius.encoders.sources import Source
-from discreta.aquarius.encoders.text import TextEncoder, write_seeded_encoder
+from discreta.aquarius.encoders.text import TextEncoder
 
 SIZES = {"vocab_size": 8, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2}

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from support import aquarius_config, seeded, write_captioned
 
 from discreta import DiscretaError, aquarius
-from discreta.aquarius.encoders.text import write_seeded_encoder
+from discreta.aquarius.encoders.seeded import write_seeded_encoder
 from discreta.aquarius.run.workflow import fit
 from discreta.aquarius.storage.model_file import ModelFile
 

@@ -9,7 +9,7 @@ from diffusers import AutoencoderKL
 from support import DEVICES, aquarius_config, last_checkpoint, picture, seeded, write_captioned
 
 from discreta import DiscretaError, aquarius
-from discreta.aquarius.encoders.text import write_seeded_encoder
+from discreta.aquarius.encoders.seeded import write_seeded_encoder
 from discreta.aquarius.run.workflow import fit
 from discreta.aquarius.storage.model_file import ModelFile
 from discreta.training.logs import read_rows

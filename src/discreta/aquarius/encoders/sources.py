@@ -11,7 +11,6 @@ from discreta.aquarius.migrations import DIGESTED_BEFORE_VERSION_2
 from discreta.data.folders import files_in
 from discreta.errors import DiscretaError, first_few
 from discreta.files import check_replaceable, remove, replacing
-from discreta.hub import offline_if_possible  # noqa: F401
 from discreta.randomness import borrowed_generators
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from discreta.aquarius.config import EvaluationSection
 from discreta.aquarius.evaluation.metrics import saturation
-from discreta.aquarius.evaluation.report import write_grid, write_run_report
+from discreta.aquarius.evaluation.report import write_preview, write_run_report
 from discreta.aquarius.evaluation.scoring import ClipTest, generate
 from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 from discreta.data.captioned import Captioned
@@ -35,7 +35,7 @@ class Previews:
         """Write the grid and the report; return `row` with what the samples add to it."""
         self.pipeline.unet = model
         images = generate(self.pipeline, self.encoded)
-        write_grid(self.folder / "samples" / f"step-{step:08d}.png", images, self.prompts)
+        write_preview(self.folder, step, images, self.prompts)
         if self.clip:
             row = row | self.clip(self.pipeline)[0]
         key = "clip_ratio" if self.clip else "val_loss"

@@ -17,6 +17,7 @@ from discreta.aquarius.evaluation.copying import find_neighbours
 from discreta.aquarius.evaluation.judges import LabelJudge
 from discreta.aquarius.evaluation.report import write_results
 from discreta.aquarius.evaluation.scoring import generate, grid_prompts, prompt_agreement
+from discreta.aquarius.evaluation.seen import record_training_images
 from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 from discreta.aquarius.run.plan import Plan, make_plan
 from discreta.aquarius.run.previews import Previews
@@ -34,7 +35,10 @@ from discreta.training.loop import Trainer
 from discreta.training.run_folder import amend_record, open_run
 from discreta.training.world import World, join_world
 
-_FROM_THE_LOG = ("step", "val_loss", "clip_ratio", "clip_ratio_low", "clip_ratio_high")
+_FROM_THE_LOG = (
+    *("step", "val_loss", "val_count"),
+    *("clip_ratio", "clip_ratio_low", "clip_ratio_high", "clip_count"),
+)
 _MOST_VALIDATION = 500
 
 
@@ -68,6 +72,7 @@ def fit(
         note(f"{plan.splits}; {config.data.image_size} px; text encoder {config.text.encoder}")
         with open_run(config, world, plan.identity, plan.counts, aquarius=plan.header) as run:
             world.on_first(lambda: plan.parts.copy_encoders(run / "model"))
+            world.on_first(lambda: record_training_images(run, plan.splits.train))
             unet = _initial_unet(plan).to(world.device)
             previews = world.keep_on_first(lambda: _previews(plan, unet, run))
             batches, validation = cached_batches(plan, unet, world, run)
@@ -146,7 +151,7 @@ def _sample_and_report(run: Path, config: Config, splits: Splits) -> None:
     images: list[Any] = []
     if splits.labelled and len(splits.labelled[0].classes) > 1:
         real, held_out = splits.labelled
-        judge = LabelJudge(real, pipeline.settings.height, pipeline.device)
+        judge = LabelJudge(real, pipeline.settings.height, pipeline.device, crop=config.data.crop)
         measured, judged = prompt_agreement(
             pipeline, judge, held_out, config.data, config.evaluation.count
         )
@@ -154,5 +159,5 @@ def _sample_and_report(run: Path, config: Config, splits: Splits) -> None:
         images = [] if config.evaluation.prompts else judged[: len(prompts)]  # the grid's own
     if len(images) < len(prompts):
         images = generate(pipeline, pipeline.encode_prompt(prompts, warn_of_losses=False))
-    neighbours = find_neighbours(images, splits.train, splits.final)
+    neighbours = find_neighbours(images, splits.train, splits.final, crop=config.data.crop)
     write_results(run / "report", images, prompts, history, metrics, neighbours)
