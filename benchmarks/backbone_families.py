@@ -10,7 +10,9 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +31,8 @@ _0\d \D18 small _s\b [a-z]1$ 50 base"""
 _SMALLER = {"num_hidden_layers": 1, "intermediate_size": 32, "encoder_layers": 1}
 _SMALLER |= {"decoder_layers": 1, "vocab_size": 64, "image_size": SIDE}
 _OWN_SIZES: dict[str, dict[str, Any]] = {
-    "efficientnet": {"width_coefficient": 1, "depth_coefficient": 0.1, "hidden_dim": 1280},
+    "efficientnet": {"width_coefficient": 1.0, "depth_coefficient": 0.1, "hidden_dim": 1280},
+    "donut-swin": {"window_size": 2},
     "levit": {"image_size": 224},
     "hiera": {"image_size": [SIDE, SIDE]},
 }
@@ -90,7 +93,9 @@ def small_config(family: str, **sizes: Any) -> Any:
         return changes | {name: shrunk(getattr(config, name)) for name in parts}
 
     changes = shrunk(transformers.AutoConfig.for_model(family)) | _OWN_SIZES.get(family, {})
-    return transformers.AutoConfig.for_model(family, **changes | sizes, num_labels=7)
+    return transformers.AutoConfig.for_model(
+        family, **changes | sizes, num_labels=7, architectures=[]
+    )
 
 
 def own_features(model: Any, images: Tensor) -> Tensor:
@@ -137,6 +142,15 @@ def try_transformers(family: str, **sizes: Any) -> None:
 
 
 def outcome(attempt: Callable[[], None]) -> tuple[str, str]:
+    """Return a verdict and its reason, from a process of its own, which a kernel may crash."""
+    with ProcessPoolExecutor(1, get_context("fork")) as process:
+        try:
+            return process.submit(_outcome, attempt).result()
+        except BrokenProcessPool:
+            return "WRONG", "the process crashed"
+
+
+def _outcome(attempt: Callable[[], None]) -> tuple[str, str]:
     torch.manual_seed(0)
     try:
         attempt()

@@ -2,6 +2,7 @@ import copy
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 import transformers
 from backbone_families import tried, try_timm
@@ -64,3 +65,11 @@ def test_a_trial_changes_no_weight_statistic_mode_or_random_state():
     assert torch.equal(torch.get_rng_state(), state)
     assert all(part.training for part in network.modules())
     assert all(parameter.grad is None for parameter in network.parameters())
+
+
+def test_a_stem_with_a_strided_convolution_of_one_pixel_trains_and_keeps_its_features():
+    network = tried(64, backbone="fastvit_t8").network  # torch's own backward pass would crash
+    stock = timm.create_model("fastvit_t8", num_classes=0).eval()
+    stock.load_state_dict(network.trunk.state_dict())
+    images = torch.randn(2, 3, 63, 63)
+    torch.testing.assert_close(network.trunk.stem(images), stock.stem(images))

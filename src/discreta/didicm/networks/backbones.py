@@ -2,10 +2,11 @@
 
 import difflib
 from collections import OrderedDict
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from discreta.didicm.config import CUSTOM, ModelSection
 from discreta.didicm.networks.conditioning import (
@@ -23,7 +24,8 @@ from discreta.didicm.networks.transformers_trunk import (
     transformers_trunk,
 )
 from discreta.didicm.networks.trial import check, freeze_unused
-from discreta.errors import DiscretaError, first_line
+from discreta.errors import DiscretaError
+from discreta.hub import explanation
 
 _DEPTHS = {f"didirn{depth}": depth for depth in STAGES}
 
@@ -49,7 +51,26 @@ def build_network(
         raise DiscretaError("model.dropout needs DiDiCM's head, or cross-entropy on a DiDiRN")
     if custom is None:  # a user's network may `view` its activations
         network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        _stride_by_slicing(network)
     return network
+
+
+def _stride_by_slicing(network: nn.Module) -> None:
+    """Make narrow 1 x 1 convolutions, as in FastViT's stem, skip pixels before they are called.
+
+    With a stride, channels last and under 8 inputs, torch 2.14's backward pass on a CPU writes
+    past its buffer, and the process crashes.
+    """
+    for layer in network.modules():
+        if not isinstance(layer, nn.Conv2d) or layer.in_channels >= 8:
+            continue
+        if layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.padding == (0, 0):
+            layer.register_forward_pre_hook(partial(_sliced, layer.stride))
+            layer.stride = (1, 1)
+
+
+def _sliced(stride: tuple[int, ...], _layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0][..., :: stride[0], :: stride[1]]
 
 
 def try_out(network: nn.Module, model: ModelSection, image_size: int, is_new: bool = True) -> None:
@@ -160,6 +181,6 @@ def _timm_model(model: ModelSection, num_classes: int, image_size: int) -> Any:
             "cache and set HF_HUB_OFFLINE=1"
         )
         raise DiscretaError(
-            f"cannot load model.backbone '{model.backbone}': {first_line(error)}"
+            f"cannot load model.backbone '{model.backbone}': {explanation(error)}"
             + (advice if model.pretrained else "")
         ) from error

@@ -13,7 +13,7 @@ from discreta import hub
 from discreta.didicm.config import ModelSection
 from discreta.didicm.networks.dinov2 import Dinov2, is_dinov2, pooled
 from discreta.didicm.networks.trial import measured_width
-from discreta.errors import DiscretaError, first_few, first_line
+from discreta.errors import DiscretaError, first_few
 from discreta.files import read_json
 from discreta.tensor_file import open_tensors
 
@@ -37,7 +37,8 @@ class TransformersTrunk(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        accepted = inspect.signature(model.base_model.forward).parameters
+        calls = model.forward, model.base_model.forward  # a classifier passes keywords on
+        accepted = {name for call in calls for name in inspect.signature(call).parameters}
         if "pixel_values" not in accepted:
             kind = model.config.model_type
             raise DiscretaError(f"a model of the type {kind} does not read images")
@@ -56,7 +57,10 @@ class TransformersTrunk(nn.Module):
         output = self.model(pixel_values=images, **self.options)
         features = output.get("logits", output.get("pooler_output"))
         if features is None:
-            raise DiscretaError("transformers has neither a classifier nor a pooled output for it")
+            raise DiscretaError(
+                "transformers has neither a classifier nor a pooled output for it. If it has a "
+                "class token, set model.pooling=all_tokens"
+            )
         return features.squeeze((2, 3)) if features.ndim == 4 else features
 
 
@@ -119,7 +123,7 @@ def _from_library(section: ModelSection, architecture: Architecture) -> Transfor
         model, found = loader.from_pretrained(_place(name), config=config, **options)
         trunk = kind(getattr(model, "vision_model", model))
     except Exception as error:  # transformers raises errors of many families
-        raise DiscretaError(f"cannot load model.backbone '{name}': {first_line(error)}") from error
+        raise DiscretaError(f"cannot load {_ROLE} '{name}': {hub.explanation(error)}") from error
     unfilled = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
     missing = [key for key in unfilled if not _may_lack(model, key)]
     _refuse_missing(
@@ -143,6 +147,7 @@ def _loader_and_config(architecture: Architecture, own_pooling: bool) -> tuple[A
     if not (own_pooling and has_classifier) or hasattr(config, "vision_config"):
         return transformers.AutoModel, config
     config.num_labels = 0
+    config.architectures = config.architectures or []  # which choose among DeiT's classifiers
     return transformers.AutoModelForImageClassification, config
 
 
