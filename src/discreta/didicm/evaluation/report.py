@@ -178,7 +178,7 @@ def _worst_errors(data: Sequence[Labelled], outcomes: Outcomes, path: str | None
             names[files[place]] if place in files else f"item {part.rows[index]}",
         ]
         figures.append(("\n".join(lines), thumbnail(part, index)))
-    text = f"{len(figures)} of the model's {len(errors):,} mistakes, the surest first."
+    text = f"The model's mistakes, the surest first: {len(figures)} of {len(errors):,}."
     return Part("The worst errors", text if figures else "The model made none.", figures=figures)
 
 

@@ -1,5 +1,6 @@
 """Starting from an earlier run: its settings, and its weights matched to the classes by name."""
 
+import shlex
 from pathlib import Path
 
 import torch
@@ -35,9 +36,10 @@ def load_earlier(config: Config) -> tuple[Config, Classifier | None]:
         mine = getattr(config.model, key)
         had = getattr(theirs.model, key)
         if getattr(config.shareable().model, key) != getattr(theirs.shareable().model, key):
+            setting = shlex.quote(f"model.{key}={'null' if had is None else had}")
             raise DiscretaError(
                 f"model.init_from: {path} has model.{key}={had}, and this run has {mine}; "
-                f"set model.{key}={'null' if had is None else had}"
+                f"set {setting}"
             )
     return config, earlier
 
