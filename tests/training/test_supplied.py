@@ -28,7 +28,7 @@ class Net(nn.Module):
         self.layers = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Dropout(0.1))
         self.gain = 1.5
         self.register_buffer("mean", torch.tensor([0.5]))
-        self.last = lambda x: x.abs()
+        self.last = lambda x: x.abs().clamp(min=1)
 
     @torch.no_grad()
     def forward(self, x):
@@ -57,6 +57,7 @@ def from_cell(text):
         ("gain = 1.5", "gain = 2.5"),
         ("[0.5]", "[0.4]"),
         ("x.abs()", "x.exp()"),
+        ("min=", "max="),
     ],
 )
 def test_an_edit_to_a_notebook_s_cell_makes_another_network(old, new):

@@ -165,7 +165,8 @@ def _of_function(function: FunctionType) -> tuple[object, ...]:
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
     for step in dis.get_instructions(code):
-        yield step
+        is_constant = step.opcode in dis.hasconst  # `dis` leaves a call's keywords unread
+        yield step._replace(argval=code.co_consts[step.arg or 0]) if is_constant else step
         if isinstance(step.argval, CodeType):
             yield from _instructions(step.argval)
 
@@ -180,9 +181,10 @@ def _written(steps: list[dis.Instruction]) -> set[str]:
     for place, step in enumerate(steps):
         if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
             use, *following = steps[place + 1 : place + 3]
-            assigns = use.opname == "STORE_ATTR" or any(
+            assigns_item = use.opname.startswith("LOAD") and any(
                 later.opname in ("STORE_SUBSCR", "COPY") for later in following
             )
+            assigns = assigns_item or use.opname == "STORE_ATTR"
             if assigns or (isinstance(use.argval, str) and use.argval in _WRITING_METHODS):
                 written.add(step.argval)
     return written

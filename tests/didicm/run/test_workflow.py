@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from support import didicm_config, last_checkpoint, picture
 
 from discreta import DiscretaError, didicm
 from discreta.data.labelled import Labelled
+from discreta.didicm.evaluation.other_data import score_other_data
 from discreta.didicm.run.workflow import fit
 from discreta.training.logs import read_rows
 
@@ -62,6 +64,14 @@ def test_a_run_and_its_model_refuse_a_network_with_another_activation():
         own_network_run("run", network(torch.nn.Tanh))
     with pytest.raises(DiscretaError, match="other layers"):
         didicm.Classifier.load(run, network=network(torch.nn.Tanh))
+
+
+def test_eval_leaves_out_the_files_that_a_python_data_set_trained_on(classes):
+    files = sorted(classes.glob("*/*.png"))
+    data = Labelled.from_dataset([(Image.open(file).copy(), file.parent.name) for file in files])
+    run, _ = fit(didicm_config("run", None), {"train": data})
+    scored = score_other_data(didicm.Classifier.load(run), run, str(classes))
+    assert (len(scored.parts[0]), scored.left_out) == (6, 54)
 
 
 def losses(name, data, keys):

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 
 from discreta.console import note, warn
 from discreta.data.config import DataSection
 from discreta.data.content import content_of, same_data
 from discreta.data.copies import copies_among
 from discreta.data.dataset import read_labelled
+from discreta.data.images import DatasetImages
 from discreta.data.labelled import Labelled
 from discreta.data.ranging import in_range
 from discreta.data.summary import announced
@@ -42,9 +45,11 @@ def score_other_data(
     folds = out_of_fold(classifier, run) if is_exact else None
     candidates = [*(own.parts.values() if own else ()), *parts]
     originals = [part.subset(np.isin(part.digests, learned)) for part in candidates]
+    is_of_dataset = classifier.data_fingerprint is None and len(learned) > 0
     scored = Scored(path, path)
     for part in parts:
-        origin = _origins(part, learned, originals)
+        digests = _digests_as_items(part) if is_of_dataset else part.digests
+        origin = _origins(part, digests, learned, originals)
         if new := part.subset(origin < 0):
             scored.add(new, infer_each(classifier, new))
         has_fold = (origin >= 0) & (origin < (0 if folds is None else len(folds)))
@@ -81,7 +86,7 @@ def _learned(classifier: Classifier, own: Splits | None) -> tuple[np.ndarray, bo
     """Return the digests of what the model has learned from, and whether they are just those."""
     if classifier.learned is not None:
         if own is None:
-            note("the model's own data is not at hand, so only its very files are recognised")
+            note("the model's own data is not at hand, so only exact copies are recognised")
         return classifier.learned, True
     if own is None:
         warn(
@@ -95,9 +100,27 @@ def _learned(classifier: Classifier, own: Splits | None) -> tuple[np.ndarray, bo
     return np.concatenate([part.digests for part in carved]), False
 
 
-def _origins(data: Labelled, learned: np.ndarray, originals: Sequence[Labelled]) -> np.ndarray:
+@dataclass(frozen=True)
+class _Items:
+    data: Labelled
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
+        return self.data.load(index), int(self.data.labels[index])
+
+
+def _digests_as_items(data: Labelled) -> np.ndarray:
+    """A file is known by its bytes, but a Python data set's image by its pixels."""
+    return content_of(DatasetImages(_Items(data))).digests
+
+
+def _origins(
+    data: Labelled, digests: np.ndarray, learned: np.ndarray, originals: Sequence[Labelled]
+) -> np.ndarray:
     """Return each image's place in `learned`, or that of the original that it copies, or -1."""
-    digests = data.digests
+    digests = digests.copy()
     for known in filter(None, originals):
         if len(unknown := np.flatnonzero(~np.isin(digests, learned))):
             found = copies_among(data.subset(unknown), known)

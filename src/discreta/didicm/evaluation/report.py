@@ -24,7 +24,7 @@ from discreta.report import Part, Result, plotting, public_name, to_png, write_p
 _CHEAP_CURVES = (256, (1, 2, 4, 8, 16), (1, 4, 16))
 _COSTLY_CURVES = (64, (1, 2, 4, 8), (1, 4))
 _PLOTTED = (0.1, 0.6, 0.9, 0.95, 0.98, 1)  # ranks by confidence, of the images with a trajectory
-_BY_CLASS = ("recall", "precision", "coverage")
+_BY_CLASS = {"recall": "recall", "precision": "precision", "coverage": "in set"}
 _MOST_ROWS = 100
 _FIGURES = {
     "top1": ("Top-1", ".2%", "The share of images whose label is the likeliest class."),
@@ -111,11 +111,12 @@ def _classes(entries: Sequence[Mapping[str, Any]]) -> Part:
     ]
     text = (
         "The weakest come first. Recall is the share of a class's images that the model got right, "
-        "and precision the share of its answers of that class that were right."
+        "and precision the share of its answers of that class that were right. The last column is "
+        "the share of its images whose prediction set holds it."
     )
     if len(entries) > _MOST_ROWS:
         text += f" These are {_MOST_ROWS} of {len(entries):,}; metrics.json has them all."
-    return Part("Classes", text, [["class", "images", *_BY_CLASS], *rows])
+    return Part("Classes", text, [["class", "images", *_BY_CLASS.values()], *rows])
 
 
 def _uncertainty(outcomes: Outcomes) -> Part:
