@@ -27,12 +27,15 @@ S = TypeVar("S", bound=Splits)
 def splits_as_trained(make: Callable[[], S], fingerprint: str | None, path: str | None) -> S:
     """Return a run's splits from `make`, if the final one is sure to hold no training image."""
     if fingerprint is None:
-        raise DiscretaError("this model does not know where its data is; pass --data PATH")
+        raise DiscretaError(
+            "this model does not know where its data is; give the run's folder, "
+            "or pass --data PATH with new images"
+        )
     splits = make()
     if splits.final_name != "test" and not same_data(fingerprint, splits.fingerprint()):
         raise DiscretaError(
             f"{path} has changed since training, so its validation split "
-            "could now hold training images; pass --data PATH"
+            "could now hold training images; pass --data PATH with new images"
         )
     return splits
 
