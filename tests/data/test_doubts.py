@@ -58,6 +58,7 @@ def test_a_site_that_lacks_a_class_and_an_index_of_initials_need_the_key_too(cli
         ("leftImg8bit/train/ulm{0}/u_{0}_leftImg8bit.png",
          "gtFine/train/ulm{0}/u_{0}_gtFine_color.png"),
         ("train/{}.png", "train_labels/{}_L.png"),
+        ("train_images/{}.png", "train_masks/{}.png"),
         ("chest/case{}.png", "lungs/case{}.png"),
     ],
 )  # fmt: skip
@@ -65,6 +66,15 @@ def test_a_site_that_lacks_a_class_and_an_index_of_initials_need_the_key_too(cli
 def test_pictures_and_their_masks_are_never_two_classes(cli, model, picture, mask):
     lay_out(map(picture.format, range(3)), {mask.format(n): MASK.getvalue() for n in range(2)})
     assert "segmentation masks" in refusal(cli, model)
+
+
+@pytest.mark.parametrize("line", ["{n} {sign}", "JPEGImages/{n}.jpg SegmentationClass/{n}.png"])
+def test_voc_s_lists_give_no_labels(cli, line):
+    names = {"2007_1": 1, "2007_2": -1}
+    masks = {f"SegmentationClass/{n}.png": MASK.getvalue() for n in names}
+    text = "\n".join(line.format(n=n, sign=sign) for n, sign in names.items())
+    lay_out([f"JPEGImages/{n}.jpg" for n in names], {**masks, "ImageSets/cat_train.txt": text})
+    assert "segmentation masks" in refusal(cli, "didicm")
 
 
 @pytest.mark.parametrize(

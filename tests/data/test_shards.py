@@ -215,3 +215,13 @@ def test_a_stored_run_still_pairs_names_up_to_the_last_dot():
     write_tar("0.tar", {"a.1.png": png(0), "a.1.txt": b"x", "a.2.png": png(1), "a.2.txt": b"y"})
     data = read_captioned(".", DataSection(legacy_layouts=True))
     assert data.splits["train"].captions == [("x",), ("y",)]
+
+
+def test_the_names_of_class_numbers_are_neither_merged_nor_taken_apart():
+    names = ["Cardigan", "cardigan", "mask", "ski", "ski mask"]
+    members = {
+        f"{i}.{end}": v for i in range(5) for end, v in (("png", png(i)), ("cls", b"%d" % i))
+    }
+    write_tar("0.tar", members)
+    Path("classnames.txt").write_text("\n".join(names))
+    assert read_labelled(".").splits["train"].classes == names

@@ -61,6 +61,14 @@ CASES = {
     "CUB": (TWO, cub()),
     "CUB with its masks": (TWO, cub() | MASKS),
     "CUB as it unpacks": (images("CUB/images/{c}/{n}.jpg", True), cub("CUB/")),
+    "CUB's numbers in a list for each split": (
+        images(), {"images.txt": cub()["images.txt"]} | three("{}.txt", "{i}{n}"),
+    ),
+    "CUB's files with flat images": (
+        images("images/p{i}{n}.jpg", True),
+        cub() | {"images.txt": lines("{i}{n} p{i}{n}.jpg", "1234")}
+        | {"classes.txt": lines("{i} {c}", "1")},
+    ),
     "DTD": (images(), three("labels/{}1.txt", "{c}/{n}.jpg") | OTHER_FOLD),
     "MIT Indoor": (TWO, two("{}Images.txt", "{c}/{n}.jpg", ("Train", "Test"))),
     "EuroSAT": (images("2750/{c}/{c}_{n}.jpg"), three("eurosat-{}.txt", "{c}_{n}.jpg")),

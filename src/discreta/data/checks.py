@@ -29,8 +29,8 @@ def refuse_stacks(images: Any) -> None:
             continue
 
 
-def refuse_several_labels(splits: Collection[Labelled]) -> None:
-    several = several_in_one({name for split in splits for name in split.classes})
+def refuse_several_labels(splits: Collection[Labelled], exempt: set[str]) -> None:
+    several = several_in_one({name for split in splits for name in split.classes} - exempt)
     for split in splits if several else ():
         for path, label in zip(paths_of(split.images), split.labels.tolist(), strict=False):
             if (name := split.classes[label]) in several:

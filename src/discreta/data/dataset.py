@@ -191,9 +191,11 @@ def _data_set(root: Path, folder: Folder, reading: Reading, survey: Survey) -> D
         split.images.decoding = survey.config.decoding
         refuse_stacks(split.images)
     if survey.target is LABELS:
-        if reading.sources and not survey.config.verbatim_labels:  # a folder's name is one label
-            refuse_several_labels(splits.values())
-        splits, merged = _with_one_spelling(splits, survey.config.verbatim_labels, root)
+        classes = {name for split in splits.values() for name in split.classes}
+        verbatim = survey.config.verbatim_labels or classes <= survey.numbered
+        if not verbatim:
+            refuse_several_labels(splits.values(), survey.folder_names)
+        splits, merged = _with_one_spelling(splits, verbatim, root)
     unused = unused_files(folder, reading, survey) if root.is_dir() else []
     rows = [row for source in reading.sources for row in survey.dropped.get(source, ())]
     return DataSet(root, reading.layout, splits, [*unused, *reading.dropped, *rows], merged)

@@ -39,6 +39,8 @@ def are_masks(name: str, files: Iterable[str], beside: str, pictures: Iterable[s
     Classes often number their files alike, so pairs of names need two more signs.
     """
     files = list(islice(files, _MASKS_TRIED))
+    if (name.lower(), beside.lower()) == ("masks", "images"):  # there may be one for each object
+        return bool(files) and any(pictures)
     is_named = is_named_as_masks(name)
     is_lossless = all(file.lower().endswith(_LOSSLESS) for file in files)
     if is_named_as_masks(beside) or not (is_named or is_lossless):

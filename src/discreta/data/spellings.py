@@ -55,7 +55,7 @@ def merged_spellings(counts: Mapping[str, int], verbatim: bool, source: object) 
             f"{source}: labels of one letter differ in letter case alone: {first_few(pairs)}. "
             f"If they are different classes, {AS_THEY_ARE}; if not, spell them alike"
         )
-    names = {}
+    names: dict[str, str] = {}
     for key, spellings in groups.items():
         if len(spellings) > 1:
             names |= dict.fromkeys(spellings, key if verbatim else _commonest(spellings, counts))

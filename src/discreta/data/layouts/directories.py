@@ -19,7 +19,7 @@ from discreta.errors import DiscretaError, first_few
 
 def split_folders(folder: Folder, survey: Survey) -> Reading | None:
     """`train/`, `val/` and `test/`, each in any other layout."""
-    inside = {sub.name: sub for sub in folder.subfolders}
+    inside = {sub.name: sub for sub in folder.subfolders if sub not in folder.mask_folders}
     named = {split: inside[name] for split, name in by_split(inside, folder.path).items()}
     is_all_splits = len(named) > 1 and all(sub in named.values() for sub in folder.image_folders)
     if "train" not in named and not (is_all_splits and survey.target is not CAPTIONS):
@@ -82,6 +82,7 @@ def class_folders(folder: Folder, survey: Survey) -> Reading | None:
     if not classes or are_splits or is_heap:
         return None
     survey.reasons[folder.path] = "outside the class folders"
+    survey.folder_names.update(unicodedata.normalize("NFC", sub.name) for sub in folder.tree())
     if survey.config.class_folders == "inner" and (reading := _inner_classes(folder)):
         return reading
     members: dict[str, list[tuple[str, Folder]]] = {}

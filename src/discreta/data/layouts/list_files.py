@@ -51,7 +51,8 @@ class Listing(NamedTuple):
     @property
     def has_labels(self) -> bool:
         labels = {e.label for e in self.entries.values() if e.label or e.split != "test"}
-        return len(labels) > 1 and "" not in labels
+        # VOC's lists for each class say with 1 and -1 whether it is in the image.
+        return len(labels) > 1 and not labels & {"", "-1"}
 
     @property
     def has_training(self) -> bool:
@@ -185,7 +186,26 @@ def _of_any_kind(file: str, survey: Survey) -> Iterator[_Line]:
             rows = zip(names, row_splits(table) or [split for _ in names], strict=True)
             return (_Line(str(name), Entry(own, "")) for name, own in rows if own)
     rows_of_text = [_parsed(line) for line in read_text(file).split("\n") if line.strip()]
-    return _of_one_split(rows_of_text, split) if split else _of_all_splits(rows_of_text, file)
+    lines = _of_one_split(rows_of_text, split) if split else _of_all_splits(rows_of_text, file)
+    return _by_number(lines, Path(file).parent)
+
+
+def _by_number(lines: Iterator[_Line], folder: Path) -> Iterator[_Line]:
+    """Look each number up in CUB's `images.txt`, and its label too if no folder gives one."""
+    names = _numbered(folder / "images.txt")
+    labels = _numbered(folder / "image_class_labels.txt")
+    classes = _numbered(folder / "classes.txt") if labels else {}
+    for key, (split, label) in lines:
+        name = names.get(key, key)
+        name = name if name.lower().endswith(IMAGE_SUFFIXES) else key
+        if key in labels and "/" not in name:
+            label = classes.get(labels[key], labels[key])
+        yield _Line(name, Entry(split, label))
+
+
+def _numbered(path: Path) -> dict[str, str]:
+    rows = (line.split(None, 1) for line in read_text(path).split("\n")) if path.is_file() else ()
+    return {cells[0]: cells[1].strip() for cells in rows if len(cells) == 2}
 
 
 def _parsed(line: str) -> tuple[str, str]:
@@ -206,16 +226,13 @@ def _of_one_split(rows: list[tuple[str, str]], split: str) -> Iterator[_Line]:
     for name, rest in rows:
         if _NUMBERS.fullmatch(rest):
             rest = ";".join(rest.split()) if are_flags else rest.split()[0]
+        elif rest.lower().endswith(IMAGE_SUFFIXES):  # its mask
+            rest = ""
         yield _Line(name, Entry(split, rest))
 
 
 def _of_all_splits(rows: list[tuple[str, str]], file: str) -> Iterator[_Line]:
     """Read a name and its split on each line: a word, CUB's flag, or CelebA's number."""
-    index = Path(file).with_name("images.txt")
-    numbered = (
-        (line.split(None, 1) for line in read_text(index).split("\n")) if index.is_file() else ()
-    )
-    names = {cells[0]: cells[1].strip() for cells in numbered if len(cells) == 2}
     values = {rest for _, rest in rows}
     if re.search("train.*test", stem(file).lower()) and "2" not in values:
         meanings = {"1": "train", "0": "test"}
@@ -230,7 +247,7 @@ def _of_all_splits(rows: list[tuple[str, str]], file: str) -> Iterator[_Line]:
         meanings = {}
     for name, rest in rows:
         if split := meanings.get(rest) or split_in(rest):
-            yield _Line(names.get(name, name), Entry(split, ""))
+            yield _Line(name, Entry(split, ""))
 
 
 def _of_json(file: str, split: str | None) -> Iterator[_Line]:

@@ -91,6 +91,8 @@ def from_shards(
             if sample.place and (sample.values or split != "test"):
                 images[split].add(shard, sample.name, sample.place)
                 values[split].append(names.get(sample.values, sample.values))
+                if len(sample.values) == 1 and (sample.is_numbered or sample.values in names):
+                    survey.numbered.update(values[split][-1])
             else:
                 lack = survey.target.noun if sample.place else "image"
                 dropped.append(Unused(f"{shard}/{sample.name}", f"the sample has no {lack}"))

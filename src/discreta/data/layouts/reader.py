@@ -43,6 +43,10 @@ class Survey:
     """Why a file, or an image below a folder, is left out, if in the end it is."""
     dropped: dict[str, list[Unused]] = field(default_factory=dict)
     """The rows that each table leaves out, if in the end it is used."""
+    folder_names: set[str] = field(default_factory=set)
+    """Labels that are the names of folders, and so are never several labels in one."""
+    numbered: set[str] = field(default_factory=set)
+    """Labels that are the names of class numbers, and so are classes exactly as they are spelt."""
 
     def read(self, folder: Folder) -> Reading | None:
         return next(filter(None, (reader(folder, self) for reader in self.readers)), None)

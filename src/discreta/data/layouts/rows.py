@@ -146,7 +146,8 @@ def _sought(
         line = table.lines[names.index("")]
         raise DiscretaError(f"{table.path}, line {line}: no file name in '{column}'")
     folder, hint = Path(table.path).parent, split_in(stem(table.path))
-    alike = by_split((sub.name for sub in home.subfolders), home.path).get(hint or "")
+    inside = (sub.name for sub in home.subfolders if sub not in home.mask_folders)
+    alike = by_split(inside, home.path).get(hint or "")
     places = [folder, folder / (alike or stem(table.path)), folder / "images"]
     hints: Sequence[str | None] = splits or [hint for _ in names]
     return names, hints, list(map(str, places))

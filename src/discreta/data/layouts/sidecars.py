@@ -13,7 +13,7 @@ from discreta.errors import DiscretaError, first_few
 from discreta.files import read_json, read_text
 
 _LISTS = re.compile(r"(classes|notes?)\.txt", re.IGNORECASE)
-_NUMBER = re.compile(r"-?\d+(?:\.\d*)?(?:e-?\d+)?")
+_NUMBER = re.compile(r"-?(?:\d+(?:\.\d*)?|\.\d+)(?:e-?\d+)?")
 _FILES_TRIED = 200
 
 

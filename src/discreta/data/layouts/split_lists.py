@@ -117,6 +117,7 @@ def _with_own_labels(folder: Folder, listing: Listing, survey: Survey) -> Readin
     if not len(training) == len(names) == len(set(names.values())):
         names = {}
     classes = set(names.values())
+    survey.numbered.update(classes)
     values = {}
     for file, (_, label) in listing.entries.items():
         if label or _folder_name(file) in classes:

@@ -16,6 +16,8 @@ class Sample(NamedTuple):
     """Its label or captions."""
     split: str | None = None
     """If the sample itself says which it is in."""
+    is_numbered: bool = False
+    """Whether its label is the name that the shard gives to a class number."""
 
 
 Fetch = Callable[[str, int, int], bytes]

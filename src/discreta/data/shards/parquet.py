@@ -56,7 +56,7 @@ def samples(shard: str, target: Target) -> Iterator[Sample]:
                     value = classes[value] if 0 <= value < len(classes) else None
                 name = str(name or number + row).rpartition("/")[2]
                 place = (group, row) if has_image else None
-                yield Sample(name, place, target.clean(value), split_in(str(split)))
+                yield Sample(name, place, target.clean(value), split_in(str(split)), bool(classes))
             number += facts.num_rows
 
 
