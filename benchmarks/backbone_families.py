@@ -33,10 +33,15 @@ _SMALLER |= {"decoder_layers": 1, "vocab_size": 64, "image_size": SIDE}
 _OWN_SIZES: dict[str, dict[str, Any]] = {
     "efficientnet": {"width_coefficient": 1.0, "depth_coefficient": 0.1, "hidden_dim": 1280},
     "donut-swin": {"window_size": 2},
+    "swin": {"window_size": 2},
     "levit": {"image_size": 224},
     "hiera": {"image_size": [SIDE, SIDE]},
 }
 _MOST_WEIGHTS = 120_000_000
+
+
+class NoSmallModelError(Exception):
+    """This script cannot make a small model of the family, so it goes untried."""
 
 
 def smallest_of(family: str) -> str:
@@ -124,7 +129,7 @@ def try_transformers(family: str, **sizes: Any) -> None:
                 raise ValueError(f"it has {count:,} weights")
         model = loader.from_config(config).eval()
     except Exception as error:
-        raise NotImplementedError(str(error).strip()) from error
+        raise NoSmallModelError(str(error).strip()) from error
     for parameter in model.parameters():  # norms and registers begin as if they were not there
         if parameter.numel() < 10_000:
             parameter.data += 0.1 * torch.randn_like(parameter)
@@ -134,7 +139,10 @@ def try_transformers(family: str, **sizes: Any) -> None:
         model.save_pretrained(Path(folder, "theirs"))
         classifier = tried(side, backbone=f"{folder}/theirs", pretrained=True)
         classifier.save(Path(folder, "ours"))
-        stored: Any = didicm.Classifier.load(Path(folder, "ours"), "cpu").network
+        try:
+            stored: Any = didicm.Classifier.load(Path(folder, "ours"), "cpu").network
+        except DiscretaError as error:
+            raise AssertionError(f"it is refused too late: {error}") from error
         with torch.no_grad():
             expected = own_features(model, images)
             torch.testing.assert_close(stored.encode(images), expected, rtol=1e-3, atol=1e-4)
@@ -156,7 +164,7 @@ def _outcome(attempt: Callable[[], None]) -> tuple[str, str]:
         attempt()
     except DiscretaError as error:
         return "refused", str(error)
-    except NotImplementedError as error:
+    except NoSmallModelError as error:
         return "no small model", str(error)
     except Exception as error:
         return "WRONG", f"{type(error).__name__}: {error}"

@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir
 from functools import cache, cached_property
 from importlib import metadata
-from multiprocessing import get_context
+from multiprocessing import get_context, set_start_method
 from pathlib import Path
 
 import torch
@@ -112,6 +112,7 @@ def _become_release(source, hub, threads):
     sys.path.insert(0, str(source))
     os.environ["PYTHONPATH"] = str(source)
     torch.set_num_threads(threads)
+    set_start_method(None, force=True)  # or each loader would be spawned too, and import torch
     use_hub(hub or source / "no hub")
     import discreta
 

@@ -112,6 +112,8 @@ def transformers_trunk(
 
 
 def _from_library(section: ModelSection, architecture: Architecture) -> TransformersTrunk:
+    from transformers import MODEL_MAPPING  # takes seconds
+
     name = section.backbone
     kind = TransformersTrunk if section.pooling == "own" else AllTokensTrunk
     options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
@@ -122,6 +124,8 @@ def _from_library(section: ModelSection, architecture: Architecture) -> Transfor
         options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
         model, found = loader.from_pretrained(_place(name), config=config, **options)
         trunk = kind(getattr(model, "vision_model", model))
+        if trunk.model is not model and type(trunk.model.config) not in MODEL_MAPPING:
+            raise DiscretaError("transformers cannot build its vision part alone, as loading would")
     except Exception as error:  # transformers raises errors of many families
         raise DiscretaError(f"cannot load {_ROLE} '{name}': {hub.explanation(error)}") from error
     unfilled = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
@@ -137,7 +141,7 @@ def _loader_and_config(architecture: Architecture, own_pooling: bool) -> tuple[A
 
     A model that also reads text, such as CLIP, has learned a pooling that its classifier ignores.
     """
-    import transformers  # takes seconds
+    import transformers
 
     values = {key: value for key, value in _public(architecture).items() if key != _WIDTH}
     if own_pooling and values.get("model_type") == "vit_mae":
