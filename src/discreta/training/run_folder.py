@@ -13,6 +13,7 @@ import discreta
 from discreta.config import flatten
 from discreta.console import note
 from discreta.data.content import same_data
+from discreta.data.dataset import data_root
 from discreta.errors import DiscretaError, first_few
 from discreta.files import PathLike, existing, writable_folder, write_text
 from discreta.training.checkpoints import Checkpoints
@@ -35,7 +36,7 @@ def with_paths(config: C, model: str, data_path: str | None, has_datasets: bool)
     """Name the run's folder if the config does not, and make the data's path absolute."""
     if data_path and has_datasets:
         raise DiscretaError("give data.path or data sets, not both")
-    data = existing(data_path).resolve() if data_path else None
+    data = data_root(data_path) if data_path else None
     name = data.stem if data else "dataset" if has_datasets else "digits"
     folder = config.output_dir or str(Path("runs", f"{model}-{name}"))
     writable_folder(folder)
