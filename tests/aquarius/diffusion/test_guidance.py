@@ -4,6 +4,7 @@ import torch
 from support import TINY_UNET
 
 from discreta import aquarius
+from discreta.aquarius.diffusion.graphs import GraphKeeper
 from discreta.aquarius.diffusion.guidance import Guidance, guided_network
 
 
@@ -34,3 +35,13 @@ def test_guided_and_unguided_steps_each_replay_a_graph_of_their_own_batch():
             expected = unwanted + scale * (wanted - unwanted)
             torch.testing.assert_close(network(x, step), expected, rtol=0, atol=1e-4)
     assert [graphs[1].replayed, graphs[2].replayed] == [[(0, 3), (2, 3)], [(1, 6)]]
+
+
+@torch.no_grad()
+def test_a_unet_with_a_user_s_hook_is_never_replayed_as_a_graph():
+    unet, calls = aquarius.build_unet(**TINY_UNET).eval(), []
+    unet.mid_block.register_forward_hook(lambda *_: calls.append(1))
+    x, context, graphs = torch.randn(1, 4, 4, 4), torch.randn(2, 1, 5, 32), {1: GraphKeeper()}
+    with guided_network(unet, Guidance(1), [900, 100], x, context, None, graphs) as network:
+        network(network(x, 0), 1)
+    assert len(calls) == 2
