@@ -161,7 +161,7 @@ class SamplingSection(Section):
     """The pipeline's default number of denoising steps."""
     solver: str = "dpmpp_2m"
     """The pipeline's default sampler: `dpmpp_2m`, `dpmpp_2m_sde`, `ddim` or `distilled`."""
-    guidance_scale: float = Field(3.0, ge=0)
+    guidance_scale: float = Field(5.0, ge=0)
     """The pipeline's default guidance. 1 is none, and is the default without caption dropout."""
     guidance_interval: tuple[Timestep, Timestep] = (300, 800)
     """The lowest and highest timestep that is guided. A step outside them costs half as much."""
