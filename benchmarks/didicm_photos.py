@@ -1,13 +1,15 @@
 """The recipe `photos` against logistic regression and cleanlab, on messy data.
 
-python benchmarks/didicm_photos.py contest | time | finetune      (pip install cleanlab)
+python benchmarks/didicm_photos.py contest | copies | time | finetune [KEY=VALUE ...]
+
+The contest needs `pip install cleanlab`. The keys are given to the recipe `photos`.
 """
 
-import argparse
 import os
 import subprocess
 import sys
 import tempfile
+from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,6 +21,7 @@ import torch
 from cleanlab.classification import CleanLearning
 from harness import FASHION_MNIST, hardware, print_table, seconds
 from photo_sets import SETS, PhotoSet, first_of_each, with_wrong_labels
+from PIL import ImageOps
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import StratifiedKFold, cross_val_predict
@@ -31,21 +34,22 @@ from discreta.didicm import Classifier, Config
 from discreta.didicm.evaluation.audit import Audit
 from discreta.didicm.evaluation.metrics import Outcomes
 from discreta.didicm.networks.backbones import build_network
-from discreta.didicm.prediction.calibration import Calibration, class_weights
+from discreta.didicm.prediction.calibration import Calibration, class_weights, fit_temperature
 from discreta.didicm.prediction.features import cached_features
 from discreta.didicm.prediction.inference import classify, encoded, infer
 from discreta.didicm.prediction.novelty import Familiar
 from discreta.didicm.run.plan import make_plan
 from discreta.didicm.run.workflow import fit
+from discreta.training.logs import read_rows
 
 SEEDS = (0, 1, 2)
 NOISES = [(0, "uniform"), (0.15, "uniform"), (0.4, "uniform"), (0.25, "similar")]
 Scores = dict[str, Any]
 
 
-def recipe(images: PhotoSet, cache: str | None, **keys: Any) -> Config:
-    own = {"data.image_size": images.image_size, "data.cache_dir": cache, "device": "cpu"}
-    return Config.load("photos").updated({**own, **keys})
+def recipe(images: PhotoSet, arguments: Namespace, **keys: Any) -> Config:
+    own = {"data.image_size": images.image_size, "data.cache_dir": arguments.cache, "device": "cpu"}
+    return Config.load("photos", arguments.keys).updated({**own, **keys})
 
 
 def backbone(config: Config, data: Labelled) -> Classifier:
@@ -74,7 +78,7 @@ def baselines(x: np.ndarray, given: np.ndarray, test: np.ndarray, seed: int) -> 
     plain = searched().fit(x, given)
     chosen = LogisticRegression(C=float(np.ravel(plain.C_)[0]), **common)
     held = cross_val_predict(chosen, x, given, cv=folds, method="predict_proba")
-    calibration = Calibration.fit(held, given, True, class_weights(given))
+    calibration = Calibration(fit_temperature(held, given, class_weights(given)))
     cleaned = CleanLearning(searched(), seed=seed, find_label_issues_kwargs={"n_jobs": 1})
     cleaned.fit(x, given, pred_probs=held)
     return {
@@ -130,16 +134,16 @@ def unseen_class(x: torch.Tensor, labels: np.ndarray, test: torch.Tensor, truth:
     return np.mean([auroc(values[truth != k], values[truth == k]) for k, values in found.items()])
 
 
-def contest(cache: str | None) -> None:
+def contest(arguments: Namespace) -> None:
     sets, results = {name: make() for name, make in SETS.items()}, defaultdict(list)
-    for name, images in sets.items():
+    for name in arguments.sets:
+        images = sets[name]
         # Clip art and stamps show the same things, so neither is foreign to the other.
         other = sets["Stamps" if name == "Fashion-MNIST" else "Fashion-MNIST"].test
         strangers = {"other": other, "digits": digits()["test"]}
         parts = {key: data.subset(first_of_each(data, 10)) for key, data in strangers.items()}
         parts |= {"pool": images.pool, "test": images.test}
-        found = cached_features(backbone(recipe(images, cache), images.pool), parts)
-        features = {key: part.values for key, part in found.items()}
+        features = cached_features(backbone(recipe(images, arguments), images.pool), parts)
         features["foreign"] = torch.cat([features[key] for key in strangers])
         for (share, kind), seed in ((noise, seed) for noise in NOISES for seed in SEEDS):
             clean = images.pool.subset(places := images.draw(seed))
@@ -149,10 +153,12 @@ def contest(cache: str | None) -> None:
             if not share:
                 tested = features["test"], images.test.labels
                 scores["unseen"] = unseen_class(features["pool"][places], clean.labels, *tested)
-            for method, probs in baselines(x, train.labels, features["test"].numpy(), seed).items():
-                scores |= scored(method, probs, images.test.labels)
-            for objective in ("didicm", "cross_entropy"):
-                config = recipe(images, cache, seed=seed, **{"model.objective": objective})
+            if not arguments.alone:
+                opponents = baselines(x, train.labels, features["test"].numpy(), seed)
+                for method, probs in opponents.items():
+                    scores |= scored(method, probs, images.test.labels)
+            for objective in ["didicm"] if arguments.alone else ["didicm", "cross_entropy"]:
+                config = recipe(images, arguments, seed=seed, **{"model.objective": objective})
                 scores |= ours(config, train, clean.labels, images.test, features)
             results[name, f"{share:.0%}, {kind}" if share else "None"].append(scores)
     report(results)
@@ -164,6 +170,8 @@ def report(results: dict[tuple[str, str], list[Scores]]) -> None:
         return "" if np.isnan(value) else f"{value:.{digits}f}"
 
     def lead(runs: list[Scores], over: str) -> str:
+        if over not in runs[0]:
+            return ""
         gaps = [run["didicm"] - run[over] for run in runs]
         return f"{np.mean(gaps):+.1f} ± {np.std(gaps, ddof=1):.1f}"
 
@@ -208,7 +216,36 @@ def report(results: dict[tuple[str, str], list[Scores]]) -> None:
     )
 
 
-def time_command(_: str | None) -> None:
+def copies(arguments: Namespace) -> None:
+    """Store each stamp three times, and set what a run reports against photos that it lacks."""
+    images = replace(SETS["Stamps"](), image_size=112)
+    photos = [(d.load(i), d.labels[i]) for d in (images.pool, images.test) for i in range(len(d))]
+    folds = StratifiedKFold(3, shuffle=True, random_state=0).split(photos, [y for _, y in photos])
+    rows = []
+    for kept, new in folds:
+        with tempfile.TemporaryDirectory() as home:
+            for i in kept:
+                photo, label = photos[i]
+                (folder := Path(home, "data", str(label))).mkdir(parents=True, exist_ok=True)
+                photo.save(folder / f"{i}.png", compress_level=1)
+                ImageOps.mirror(photo).save(folder / f"{i}-mirrored.png", compress_level=1)
+                ImageOps.scale(photo, 0.6).save(folder / f"{i}-resized.jpg")
+            places = {"data.path": Path(home, "data"), "output_dir": Path(home, "run")}
+            run, splits = fit(recipe(images, arguments, **places))
+            classifier, reported = Classifier.load(run, "cpu"), read_rows(run)[-1]["val_top1"]
+        truth = np.array([photos[i][1] for i in new])
+        probs = infer(classifier, [photos[i][0] for i in new]).probs
+        members = classifier.calibration.members(probs, 0.9, per_class=True)
+        counts = [len(kept), len(np.unique(splits.train.groups)), len(new)]
+        covered = members[np.arange(len(new)), truth].mean()
+        rows.append([*counts, reported, (probs.argmax(1) == truth).mean(), covered])
+    print_table(
+        ["Photos", "Groups found", "New photos", "Reported top-1", "On new photos", "Coverage"],
+        ([f"{value:.3g}" for value in row] for row in [*rows, np.mean(rows, 0)]),
+    )
+
+
+def time_command(arguments: Namespace) -> None:
     """Time the whole command with an empty cache, against a warm pass over the same files.
 
     These images are the quickest to encode, and so they show the rest of the work the most.
@@ -226,7 +263,7 @@ def time_command(_: str | None) -> None:
             (home := Path(folder, "data", data.classes[label])).mkdir(parents=True, exist_ok=True)
             data.load(index).save(home / f"{index}.png")
         files = read_labelled(Path(folder, "data")).splits["train"]
-        model = backbone(recipe(images, None), files)
+        model = backbone(recipe(images, arguments), files)
         list(encoded(model, files.subset(np.arange(40))))
         once = timed(lambda: sum(len(values) for _, values in encoded(model, files)))
         command = [sys.executable, "-m", "discreta", "didicm", "train", "--config", "photos"]
@@ -249,10 +286,10 @@ def time_command(_: str | None) -> None:
     )
 
 
-def finetune(cache: str | None) -> None:
+def finetune(arguments: Namespace) -> None:
     """Compare the recipe `finetune` with plain fine-tuning, on 50 Fashion-MNIST images a class."""
     test = SETS["Fashion-MNIST"]().test
-    common = {"data.path": FASHION_MNIST, "data.ratio": 0.00834, "data.cache_dir": cache}
+    common = {"data.path": FASHION_MNIST, "data.ratio": 0.00834, "data.cache_dir": arguments.cache}
     plain = {"model.objective": "cross_entropy", "model.conditioning": "head"}
 
     def row(name: str, keys: dict[str, Any]) -> list[object]:
@@ -267,10 +304,13 @@ def finetune(cache: str | None) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"contest": contest, "time": time_command, "finetune": finetune}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parts = {"contest": contest, "copies": copies, "time": time_command, "finetune": finetune}
+    parser = ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--cache", help="the folder for the features")
-    arguments = parser.parse_args()
+    parser.add_argument("keys", nargs="*")
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--alone", action="store_true", help="leave the contest's opponents out")
+    arguments = parser.parse_intermixed_args()
     print(hardware(torch.device("cpu")))
-    parts[arguments.part](arguments.cache)
+    parts[arguments.part](arguments)

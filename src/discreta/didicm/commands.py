@@ -34,7 +34,7 @@ from discreta.training.evaluating import print_results, report_folder
 from discreta.training.run_folder import enclosing_run, read_record
 
 _SUSPECTS: tuple[str, ...] = ("path", "split", "label", "suggested", "score")
-_DUPLICATES = ("path", "split", "label", "twin_path", "twin_split", "twin_label", "similarity")
+_DUPLICATES = ("path", "split", "label", "twin_path", "twin_split", "twin_label", "left_out")
 
 
 def train(arguments: Namespace) -> None:
@@ -113,7 +113,10 @@ def audit(arguments: Namespace) -> None:
         print(format_csv([columns, *([e[key] for key in columns] for e in lists[columns])]), end="")
     else:
         for keys in [_DUPLICATES] if arguments.duplicates else lists:
-            rows = [[*(e[key] for key in keys[:-1]), f"{e[keys[-1]]:.3f}"] for e in lists[keys]]
+            rows = [
+                [format(e[key], ".3f" if key == "score" else "") for key in keys]
+                for e in lists[keys]
+            ]
             if rows:
                 _print_table([keys, *rows])
                 print()

@@ -2,7 +2,7 @@
 
 from discreta.data.config import BEFORE_VERSION_2
 from discreta.tensor_file import TensorFormat
-from discreta.versions import Format, added
+from discreta.versions import Format, Stored, added
 
 _CONFIG_1 = {
     **BEFORE_VERSION_2,
@@ -38,6 +38,14 @@ CLASSIFIER = TensorFormat(
     ],
 )
 FEATURES = TensorFormat("discreta.features")
-AUDIT = Format("discreta.audit")
+LABELS = TensorFormat("discreta.labels")
+
+
+def _none_left_out(audit: Stored) -> None:
+    for pair in audit.get("duplicates", []):
+        pair["left_out"] = False
+
+
+AUDIT = Format("discreta.audit", [[added({"estimate": None, "compared": False}), _none_left_out]])
 STUDY = Format("study")
 STUDY_RESULT = Format("discreta.result", [[added({"scored_on": None})]])

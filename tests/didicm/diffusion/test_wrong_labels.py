@@ -6,19 +6,28 @@ import torch.nn.functional as F
 
 from discreta.didicm import LogLinearSchedule, forward_marginal, sample_cp, score_entropy
 from discreta.didicm.diffusion.solvers import ExactStep
-from discreta.didicm.diffusion.wrong_labels import clean_given, transition_of
+from discreta.didicm.diffusion.wrong_labels import Mistakes
 from discreta.didicm.networks.conditioning import scores_of
 
 
 @pytest.mark.parametrize(("classes", "wrong"), [(2, 0.1), (5, 0.4), (30, 0.15)])
-def test_a_wrong_label_is_a_draw_from_q_t_and_mending_it_is_the_exact_step(classes, wrong):
+def test_a_wrong_label_is_a_draw_from_q_t_and_correcting_it_is_the_exact_step(classes, wrong):
     signal = 1 - wrong * classes / (classes - 1)
     noise, eye = torch.full((classes,), -math.log(signal)), torch.eye(classes)
-    transition = transition_of(wrong, torch.ones(classes))
-    torch.testing.assert_close(transition, forward_marginal(eye, noise))
-    p0 = torch.randn(classes, classes).softmax(1)
-    stepped = ExactStep(-math.log(signal), 0, signal, 1, 1e-9)(eye, forward_marginal(p0, noise))
-    torch.testing.assert_close(clean_given(p0, torch.arange(classes), transition), stepped)
+    logits = torch.randn(classes, classes)
+    step = ExactStep(-math.log(signal), 0, signal, 1, 1e-9)
+    clean = Mistakes.uniform(1 - signal, classes).clean_given(logits, torch.arange(classes))
+    torch.testing.assert_close(clean, step(eye, forward_marginal(logits.softmax(1), noise)))
+
+
+def test_mistakes_equal_a_dense_transition_for_each_image():
+    logits, given, eye = torch.randn(7, 4), torch.randint(4, (7,)), torch.eye(4)
+    attraction, partner, rate = torch.randn(4), torch.tensor([1, 0, 0, 2]), torch.rand(4) / 2
+    mistakes = Mistakes(torch.tensor(0.3), 0.4, attraction, partner, rate)
+    slips = 0.7 * eye + 0.3 * (0.4 * logits + attraction).softmax(1)[:, None]
+    dense = logits.softmax(1)[..., None] * torch.lerp(slips, eye[partner], rate[:, None])
+    torch.testing.assert_close(mistakes.joint(logits, given), dense[torch.arange(7), :, given])
+    torch.testing.assert_close(mistakes.arrivals(logits), (dense * (1 - eye)).sum((0, 1)))
 
 
 def test_the_bayes_head_s_score_entropy_over_all_times_and_labels_is_cross_entropy():

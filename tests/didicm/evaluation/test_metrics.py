@@ -4,7 +4,7 @@ from scipy.special import softmax
 from sklearn import metrics
 
 from discreta.didicm.evaluation.metrics import Outcomes
-from discreta.didicm.prediction.calibration import Calibration
+from discreta.didicm.prediction.calibration import Calibration, fit_temperature
 
 
 def overconfident(count, temperature=1.0, seed=0):
@@ -42,8 +42,8 @@ def test_a_class_at_zero_does_not_tie_its_way_into_the_top_five():
 
 
 def test_temperature_scaling_finds_the_true_temperature():
-    fitted = Calibration.fit(*overconfident(5000, 1.7), temperature=True)
-    assert fitted.temperature == pytest.approx(1.7, rel=0.05)
+    fitted = fit_temperature(*overconfident(5000, 1.7), weights=None)
+    assert fitted == pytest.approx(1.7, rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,8 @@ def test_sets_have_their_finite_sample_coverage(size, coverage, expected):
     hits = []
     for seed in range(600):
         probs, labels = overconfident(size + 10, 2, seed)
-        sets = Calibration.fit(probs[:size], labels[:size], False).sets(probs[size:], coverage)
+        true = probs[np.arange(size), labels[:size]]
+        sets = Calibration.of(1, true, labels[:size], probs.shape[1]).sets(probs[size:], coverage)
         hits += [label in members for label, members in zip(labels[size:], sets, strict=True)]
     assert np.mean(hits) == pytest.approx(expected, abs=0.02)
 

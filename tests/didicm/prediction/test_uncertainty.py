@@ -11,6 +11,10 @@ from discreta.didicm.prediction.calibration import Calibration
 from discreta.didicm.prediction.novelty import Familiar, references_among
 
 
+def for_sets(probs, labels):
+    return Calibration.of(1.0, probs[np.arange(len(labels)), labels], labels, probs.shape[1])
+
+
 def test_sets_by_class_cover_a_hard_rare_class_that_plain_sets_miss():
     generator = np.random.default_rng(0)
 
@@ -20,12 +24,26 @@ def test_sets_by_class_cover_a_hard_rare_class_that_plain_sets_miss():
         return softmax(logits, 1), labels
 
     def coverage(per_class):
-        calibration, (probs, labels) = Calibration.fit(*draw([200, 200, 19]), False), draw([30] * 3)
+        calibration = for_sets(*draw([200, 200, 19]))
+        probs, labels = draw([30] * 3)
         sets = calibration.sets(probs, 0.9, per_class)
         return np.reshape([y in s for y, s in zip(labels, sets, strict=True)], (3, -1)).mean(1)
 
     assert np.mean([coverage(True) for _ in range(200)], 0) == pytest.approx(0.9, abs=0.02)
     assert np.mean([coverage(False) for _ in range(20)], 0)[2] < 0.5
+
+
+def test_hundreds_of_rare_classes_share_a_threshold_and_are_not_in_every_set():
+    generator = np.random.default_rng(0)
+    labels = np.repeat(np.arange(302), [200] * 2 + [2] * 300)
+    signal = np.diag([6] * 2 + [4] * 300)[labels]
+    held, fresh = softmax(generator.normal(size=(2, 1000, 302)) + signal, 2)
+    members = for_sets(held, labels).members(fresh, 0.9, per_class=True)
+    covered = members[np.arange(1000), labels]
+    assert [covered[:400].mean(), covered[400:].mean()] == pytest.approx([0.9, 0.9], abs=0.05)
+    assert members.sum(1).mean() < 3
+    stored = Calibration(1.0, np.sort(held[np.arange(1000), labels]), labels)
+    assert stored.members(fresh, 0.9, per_class=True)[:, 2:].all()
 
 
 def test_a_model_without_calibration_labels_refuses_sets_by_class():

@@ -15,8 +15,10 @@ from PIL import Image, ImageOps
 from support import DEVICES, didicm_config, flip_bit, picture, write_classes
 
 from discreta import DiscretaError, didicm
+from discreta.didicm.evaluation.audit import Audit
 from discreta.didicm.prediction import inference
 from discreta.didicm.probe import fitting
+from discreta.didicm.run import probing
 from discreta.didicm.run.task import ClassifierTask
 from discreta.didicm.run.workflow import fit
 from discreta.training.logs import read_rows
@@ -38,7 +40,7 @@ def write_unequal(root):
 def _short_search():
     """Every lower penalty suits classes of one colour a little better, and takes time."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fitting, "_PENALTIES", [3e-3, 1e-3])
+        patch.setattr(fitting, "_PENALTIES", [1e-2, 3e-3])
         yield
 
 
@@ -76,6 +78,7 @@ def encoded(monkeypatch):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.filterwarnings("ignore:only one or two images")
 def test_a_second_fit_encodes_only_what_is_new(backbone, encoded, device):
     data = write_unequal(Path("data"))
 
@@ -92,13 +95,16 @@ def test_a_second_fit_encodes_only_what_is_new(backbone, encoded, device):
     assert count() == 2
     assert "grey" in didicm.Classifier.load("run").classes
     assert count("elsewhere") == 0
-    flip_bit(min(Path("cache").glob("*/*"), key=lambda path: path.stat().st_size))
+    flip_bit(
+        min(Path("cache").glob("features-*/*.safetensors"), key=lambda path: path.stat().st_size)
+    )
     assert count() == 2
     assert count("cropped", {"data.crop": 0.5}) == 71
     with pytest.raises(DiscretaError, match="another output_dir"):
         fit(photos(backbone, shutil.copytree(data, "other")))
 
 
+@pytest.mark.filterwarnings("ignore:.*cannot write there")
 def test_a_cache_that_cannot_be_written_costs_only_a_warning(backbone, classes):
     Path("cache").touch()
     with pytest.warns(UserWarning, match="without the cache"):
@@ -115,6 +121,28 @@ def test_no_image_is_carved_and_eval_repeats_the_cross_validation(backbone, clas
     assert "pass --data" in cli("didicm", "eval", shutil.copytree(run / "model", "alone"))[2]
 
 
+def test_copies_of_noise_are_listed_and_are_not_learned_from_their_twins(backbone):
+    generator = np.random.default_rng(0)
+    for i in range(40):
+        (folder := Path("data", "ab"[i % 2])).mkdir(parents=True, exist_ok=True)
+        noise = Image.fromarray(generator.integers(256, size=(4, 4, 3), dtype=np.uint8))
+        noise.resize((64, 64)).save(folder / f"{i}.png")
+        noise.resize((48, 48)).save(folder / f"{i}-small.png")
+    run, _ = fit(photos(backbone, "data"))
+    classifier, audit = didicm.Classifier.load(run), Audit.read(run)
+    assert read_rows(run)[-1]["val_top1"] < 0.7
+    assert len(classifier.calibration.labels) == len(classifier.familiar.references) == 40
+    assert (len(audit.duplicates), audit.suspects) == (40, [])
+    unsearched = Audit.read(fit(photos(backbone, "data", "off", {"data.find_copies": False}))[0])
+    assert "not searched" in str(unsearched)
+
+
+def test_one_image_a_class_is_enough_and_is_warned_of(backbone):
+    with pytest.warns(UserWarning, match="only one or two images show"):
+        run, _ = fit(photos(backbone, write_classes(Path("data"), NAMES, 1)))
+    assert didicm.Classifier.load(run).predict([picture(5, channel=2)]) == ["blue"]
+
+
 def test_audit_lists_the_wrong_labels_and_the_twin_in_every_form(messy, cli):
     found = json.loads(cli("didicm", "audit", messy, "--json")[1])
     assert {Path(e["path"]).name: e["suggested"] for e in found} == WRONG
@@ -123,13 +151,15 @@ def test_audit_lists_the_wrong_labels_and_the_twin_in_every_form(messy, cli):
     assert [row["label"] for row in rows] == ["'=red"] * 2
     pairs = json.loads(cli("didicm", "audit", messy, "--json", "--duplicates")[1])
     assert (Path(pairs[0]["path"]).name, Path(pairs[0]["twin_path"]).name) == ("twin.png", "3.png")
+    assert pairs[0]["left_out"]
     for text in (cli("didicm", "audit", messy)[1], (messy / "report/report.html").read_text()):
         assert all(name in text for name in (*WRONG, "twin.png"))
     assert "looks like: &lt;green&gt;" in text
 
 
-def test_a_model_without_its_run_is_audited_by_its_own_predictions(messy, cli):
-    _, out, error = cli("didicm", "audit", shutil.copytree(messy / "model", "alone"), "--json")
+def test_a_run_without_its_audit_is_audited_by_its_own_predictions(messy, cli):
+    (shutil.copytree(messy, Path("alone")) / "audit.json").unlink()
+    _, out, error = cli("didicm", "audit", "alone", "--json")
     assert {Path(entry["path"]).name for entry in json.loads(out)} == WRONG.keys()
     assert "has learned its training labels" in error
 
@@ -164,14 +194,18 @@ def test_onnxruntime_gives_the_classifier_s_probabilities(messy, cli):
     assert "random labels" in cli("didicm", "export", "model", "--out", "a.onnx")[2]
 
 
-def test_finetune_starts_from_the_fitted_head_and_learns_mended_labels(backbone, monkeypatch):
+def test_finetune_starts_from_the_fitted_head_and_learns_corrected_labels(backbone, monkeypatch):
     data, tasks, loss = write_unequal(Path("data")), [], ClassifierTask.loss
     monkeypatch.setattr(ClassifierTask, "loss", lambda *a: tasks.append(a[0]) or loss(*a))
     keys = {"train.steps": 2, "optimizer.lr": 1e-9, "data.label_noise": 0.2, "augment.shift": 0}
     run, splits = fit(photos(backbone, data, keys=keys, recipe="finetune"))
     assert read_rows(run)[-1]["val_balanced_top1"] == 1
     folders = [Path(splits.train.images.path(row)).parent.name for row in splits.train.rows]
-    assert [splits.train.classes[i] for i in tasks[0].mended.argmax(1)] == folders
+    assert [splits.train.classes[i] for i in tasks[0].corrected[:].argmax(1)] == folders
+    monkeypatch.setattr(probing, "fit_probe", None)  # a resume reads the labels that it had
+    fit(photos(backbone, data, keys=keys | {"train.steps": 3}, recipe="finetune"))
+    assert tasks[-1] is not tasks[0]
+    assert torch.equal(tasks[-1].corrected[:], tasks[0].corrected[:])
 
 
 @pytest.mark.parametrize(

@@ -1,54 +1,40 @@
-"""What looks wrong in the data: labels that the images contradict, and twins across splits."""
+"""What looks wrong in the data: labels that the images contradict, and copies."""
 
 import base64
 import io
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from itertools import combinations
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from discreta.data.images import FileImages
+from discreta.data.copies import Copies, Copy
+from discreta.data.images import FileImages, Images
 from discreta.data.labelled import Labelled
 from discreta.didicm.data.splits import Splits
-from discreta.didicm.diffusion.wrong_labels import transition_of, wrong_share
 from discreta.didicm.migrations import AUDIT
+from discreta.didicm.prediction.calibration import PROBABILITY_FLOOR
 from discreta.didicm.prediction.classifier import Classifier
-from discreta.didicm.prediction.features import SKETCH_SIDE, sketch
 from discreta.didicm.prediction.inference import infer
-from discreta.didicm.probe.agreement import estimate_noise, fit_agreement
+from discreta.didicm.probe.agreement import Sample
+from discreta.didicm.probe.fitting import first_copies
 from discreta.didicm.probe.linear import label_shares
+from discreta.didicm.probe.logits import Logits
+from discreta.didicm.probe.review import LEAST_IMAGES, Review
 from discreta.errors import DiscretaError
 
 FILE_NAME = "audit.json"
 SHOWN = 24
 """How many entries of each list have thumbnails."""
-_SUSPECT = 0.6
-# A few wrong labels are too few to estimate and still worth finding, so so many are assumed.
-_ASSUMED_COUNT, _ASSUMED_SHARES = 40, (0.03, 0.15)
-_SAME_PIXELS, _SAME_FEATURES = 0.995, 0.95
+_MOST_HELD = 2**26  # logits
 _THUMBNAIL = (112, 112)
 
 Entry = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """What is known of one split's images, apart from their labels."""
-
-    logits: Tensor
-    """For classes that are equally likely."""
-    sketches: Tensor
-    features: Tensor | None = None
-    """Those of a pretrained trunk. One that was trained here makes a whole class look alike."""
-    transition: Tensor | None = None
-    """How labels went wrong, if that has been estimated already."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +44,14 @@ class Audit:
     cross_validated: bool
     """If not, the model has learned the training labels, and so it finds fewer of them wrong."""
     fingerprint: str
+    estimate: float | None
+    """The expected number of wrong labels. An audit of an earlier release has none."""
     suspects: list[Entry]
+    """As many images as that. The `score` of each is the probability that its label is wrong."""
+    compared: bool
+    """Whether the images were searched for copies. Earlier releases compared only the splits."""
     duplicates: list[Entry]
+    """Pairs of an image that the run uses and a twin, which is a copy of it."""
     thumbnails: dict[str, str]
     """PNG files in base 64, by the images' paths."""
 
@@ -67,49 +59,62 @@ class Audit:
     def of(
         cls,
         splits: Splits,
-        evidence: Mapping[str, Evidence],
+        reviews: Mapping[str, Review],
         source: str | None,
         cross_validated: bool,
     ) -> Self:
-        """Audit the splits by the `evidence` of each. `source` is the data's path."""
-        parts, places = splits.parts, {}
+        """Audit the splits by the review of each. `source` is the data's path."""
+        places: dict[str, tuple[Images, int]] = {}
 
-        def entry(split: str, index: int, prefix: str = "") -> Entry:
-            data = parts[split]
-            folder = "train" if data.images is splits.train.images else split
-            path = _path(data, index, f"{source or 'data'}/{folder}")
-            places[path] = data, index
-            values = {"path": path, "label": data.classes[data.labels[index]], "split": split}
-            return {prefix + key: value for key, value in values.items()}
+        def entry(images: Images, row: int, label: str, split: str, prefix: str = "") -> Entry:
+            folder = "train" if images is splits.train.images else split
+            path = _path(images, row, f"{source or 'data'}/{folder}")
+            places[path] = images, row
+            return {f"{prefix}path": path, f"{prefix}label": label, f"{prefix}split": split}
 
         suspects = [
-            {**entry(split, index), "suggested": data.classes[suggested], "score": score}
-            for split, data in parts.items()
-            for index, suggested, score in _suspects(evidence[split], data.labels)
-        ]
-        duplicates = [
-            {**entry(later, index), **entry(first, twin, "twin_"), "similarity": similarity}
-            for first, later in combinations(parts, 2)
-            for index, twin, similarity in _twins(evidence[later], evidence[first])
+            {
+                **entry(data.images, int(data.rows[i]), data.classes[data.labels[i]], split),
+                "suggested": data.classes[int(reviews[split].alternatives.classes[i, 0])],
+                "score": float(reviews[split].wrong[i]),
+            }
+            for split, data in splits.parts.items()
+            for i in reviews[split].suspects.tolist()
         ]
         suspects.sort(key=lambda found: -found["score"])
-        duplicates.sort(key=lambda found: -found["similarity"])
+        images = splits.copies.images if splits.copies else {}
+        duplicates = [
+            {
+                **entry(images[copy.split], copy.row, copy.label, copy.split),
+                **entry(images[twin.split], twin.row, twin.label, twin.split, "twin_"),
+                "left_out": twin.left_out,
+            }
+            for copy, twin in _pairs(splits.copies)
+        ]
         shown = [found["path"] for found in suspects[:SHOWN]]
         shown += [found[key] for found in duplicates[:SHOWN] for key in ("path", "twin_path")]
+        thumbnails = {path: _thumbnail(places[path][0].load(places[path][1])) for path in shown}
         return cls(
-            sum(map(len, parts.values())),
+            sum(map(len, splits.parts.values())),
             cross_validated,
             splits.fingerprint(),
+            sum(review.estimate for review in reviews.values()),
             suspects,
+            splits.copies is not None,
             duplicates,
-            {path: base64.b64encode(thumbnail(*places[path])).decode() for path in shown},
+            {path: base64.b64encode(png).decode() for path, png in thumbnails.items()},
         )
 
     @classmethod
     def by_model(cls, classifier: Classifier, splits: Splits) -> Self:
         """Audit the splits by a trained model's own predictions."""
-        evidence = {name: _predicted(classifier, data) for name, data in splits.parts.items()}
-        return cls.of(splits, evidence, classifier.config.data.path, cross_validated=False)
+        sizes = torch.from_numpy(np.bincount(splits.train.labels, None, len(classifier.classes)))
+        reviews = {}
+        for name, data in splits.parts.items():
+            logits = _Predicted(classifier, data, label_shares(splits.train.labels, len(sizes)))
+            is_small = math.prod(logits.shape) <= _MOST_HELD
+            reviews[name] = reviewed(logits[:] if is_small else logits, data, sizes)
+        return cls.of(splits, reviews, classifier.config.data.path, cross_validated=False)
 
     @classmethod
     def read(cls, run: Path | None) -> Self | None:
@@ -124,15 +129,80 @@ class Audit:
     def write(self, run: Path) -> None:
         AUDIT.write_json(run / FILE_NAME, asdict(self))
 
-    def __str__(self) -> str:
+    @property
+    def on_labels(self) -> str:
+        found, count = len(self.suspects), f"{self.count:,} labels"
+        if self.estimate is None:
+            return f"Of the {count}, {found:,} look wrong."
+        if not found:
+            return f"Nothing shows that any of the {count} is wrong."
+        hits = sum(suspect["score"] for suspect in self.suspects)
         return (
-            f"labels that look wrong: {len(self.suspects):,} of {self.count:,}; "
-            f"near-duplicates across splits: {len(self.duplicates):,}"
+            f"About {found:,} of the {count} ({self.estimate / self.count:.1%}) are wrong, by "
+            f"estimate. So many are listed, and about {hits:,.0f} of those should prove wrong."
         )
+
+    @property
+    def on_copies(self) -> str:
+        if not (self.compared or self.duplicates):
+            return "The data was not searched for all its copies."
+        left_out = sum(pair["left_out"] for pair in self.duplicates)
+        leaks = f" Left out, because their twin is held out: {left_out:,}." if left_out else ""
+        return f"Copies found: {len(self.duplicates):,}.{leaks}"
+
+    def __str__(self) -> str:
+        return f"{self.on_labels} {self.on_copies}"
+
+
+def reviewed(logits: Logits, data: Labelled, sizes: Tensor) -> Review:
+    """Review a split by `logits` for equally likely classes, which had `sizes` in training.
+
+    Each split has its own estimate of the wrong labels, because test labels are often cleaner.
+    """
+    given = torch.from_numpy(data.labels).long()
+    doubted = sizes[given] >= LEAST_IMAGES
+    shares = label_shares(data.labels, len(sizes))
+    sample = Sample.of(logits, given, shares, doubted & first_copies(given, data.groups))
+    return Review.of(sample.estimate(), logits, given, doubted)
+
+
+@dataclass(frozen=True)
+class _Predicted:
+    """A model's logits for equally likely classes."""
+
+    classifier: Classifier
+    data: Labelled
+    shares: Tensor
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.data), len(self.shares)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, rows: slice | Tensor) -> Tensor:
+        part = self.data.subset(torch.arange(len(self))[rows].numpy())
+        logits = torch.from_numpy(infer(self.classifier, part).probs)
+        logits = logits.clamp_min_(PROBABILITY_FLOOR).log_()
+        return logits - self.shares.log() if self.classifier.shares is None else logits
+
+
+def _pairs(copies: Copies | None) -> list[tuple[Copy, Copy]]:
+    """Return one image of each group with each of the others. Those across splits come first."""
+    pairs = []
+    for group in copies.groups if copies else []:
+        used, *others = sorted(group, key=lambda copy: copy.left_out)
+        pairs += [(used, other) for other in others]
+    return sorted(pairs, key=lambda pair: not pair[1].left_out)
 
 
 def thumbnail(data: Labelled, index: int) -> bytes:
-    picture, page = data.load(index), Image.new("RGB", _THUMBNAIL, "white")
+    return _thumbnail(data.load(index))
+
+
+def _thumbnail(picture: Image.Image) -> bytes:
+    page = Image.new("RGB", _THUMBNAIL, "white")
     scale = _THUMBNAIL[0] / max(picture.size)
     width, height = (max(1, round(scale * side)) for side in picture.size)
     page.paste(
@@ -142,65 +212,5 @@ def thumbnail(data: Labelled, index: int) -> bytes:
     return out.getvalue()
 
 
-def _path(data: Labelled, index: int, folder: str) -> str:
-    row = int(data.rows[index])
-    return data.images.path(row) if isinstance(data.images, FileImages) else f"{folder}/{row}"
-
-
-def _predicted(classifier: Classifier, data: Labelled) -> Evidence:
-    sketches: list[Tensor] = []
-    probs = infer(classifier, data, observe=lambda pixels, _: sketches.append(sketch(pixels))).probs
-    logits = torch.from_numpy(probs).clamp_min(1e-6).log()
-    if classifier.shares is None:
-        logits -= label_shares(data.labels, len(data.classes)).log()
-    return Evidence(logits, torch.cat(sketches))
-
-
-def _suspects(evidence: Evidence, labels: np.ndarray) -> Iterator[tuple[int, int, float]]:
-    """Yield the place, a better label and P(wrong) of each label that is probably wrong.
-
-    Each split has its own estimate of the wrong labels, because test labels are often cleaner.
-    """
-    logits, given = evidence.logits, torch.from_numpy(labels).long()
-    shares, transition = label_shares(labels, logits.shape[1]), evidence.transition
-    if transition is None:
-        transition = estimate_noise(logits, given, shares).transition
-    assumed = float(np.clip(_ASSUMED_COUNT / len(labels), *_ASSUMED_SHARES))
-    if wrong_share(transition, shares) < assumed:
-        transition = transition_of(assumed, torch.ones_like(shares))
-    others = fit_agreement(logits, given, shares, transition).clean.double()
-    others = others.scatter(1, given[:, None], 0.0)
-    scores = others.sum(1).clamp_max(1)
-    for index in torch.nonzero(scores > _SUSPECT).flatten().tolist():
-        yield index, int(others[index].argmax()), float(scores[index])
-
-
-def _twins(these: Evidence, those: Evidence) -> Iterator[tuple[int, int, float]]:
-    """Yield the place of each of `these` that has a twin, the twin's place, and how alike they are.
-
-    Pixels find a copy that was resized, compressed, brightened or mirrored. Features find one
-    that was cropped a little, or the next frame of a film.
-    """
-    mine, theirs = (_pattern(side.sketches) for side in (these, those))
-    tests = [(view.flatten(1), theirs.flatten(1), _SAME_PIXELS) for view in (mine, mine.flip(3))]
-    if these.features is not None and those.features is not None:
-        mean = those.features.mean(0)
-        tests.append((these.features - mean, those.features - mean, _SAME_FEATURES))
-    found: dict[int, tuple[float, int]] = {}
-    for queries, known, least in tests:
-        for index, (similarity, twin) in enumerate(_nearest(queries, known)):
-            if similarity >= least:
-                found[index] = max(found.get(index, (0, 0)), (min(1.0, similarity), twin))
-    return ((index, twin, similarity) for index, (similarity, twin) in sorted(found.items()))
-
-
-def _pattern(sketches: Tensor) -> Tensor:
-    pixels = sketches.float().view(-1, 3, SKETCH_SIDE, SKETCH_SIDE)
-    return pixels - pixels.mean((2, 3), keepdim=True)
-
-
-def _nearest(queries: Tensor, known: Tensor) -> Sequence[tuple[float, int]]:
-    """Return each query's largest cosine with a known row, and that row's place."""
-    known, size = F.normalize(known).T, max(1, 2**26 // len(known))
-    best = [(F.normalize(part) @ known).max(1) for part in queries.split(size)]
-    return [pair for b in best for pair in zip(b.values.tolist(), b.indices.tolist(), strict=True)]
+def _path(images: Images, row: int, folder: str) -> str:
+    return images.path(row) if isinstance(images, FileImages) else f"{folder}/{row}"

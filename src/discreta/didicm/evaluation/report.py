@@ -198,7 +198,7 @@ def _audited(audit: Audit, data_path: str | None) -> list[Part]:
     return [
         Part(
             "Labels that look wrong",
-            told(f"{len(suspects):,} of the {audit.count:,} images in all splits.", suspects),
+            told(audit.on_labels, suspects),
             figures=[
                 figure(
                     s["path"],
@@ -209,7 +209,7 @@ def _audited(audit: Audit, data_path: str | None) -> list[Part]:
         ),
         Part(
             "Copies",
-            told(f"A held-out twin flatters the model. Pairs found: {len(pairs):,}.", pairs),
+            told(audit.on_copies, pairs),
             figures=[
                 figure(pair[f"{side}path"], f"pair {n}, {pair[f'{side}split']}")
                 for n, pair in enumerate(pairs[:SHOWN], 1)

@@ -28,7 +28,6 @@ from discreta.report import public_name
 from discreta.training.checkpoints import Checkpoints
 from discreta.training.evaluating import splits_as_trained
 
-OUT_OF_FOLD = "out_of_fold"
 _COVERAGES = (0.5, 0.8, 0.9, 0.95)
 
 
@@ -67,7 +66,7 @@ def evaluate_run(
         scored.add(data, sampled_each(classifier, batches(logits)))
         scored.out_of_fold = len(data)
     elif classifier.config.model.frozen and run:
-        values = cached_features(classifier, {name: data})[name].values
+        values = cached_features(classifier, {name: data})[name]
         rows = batch_rows(len(values), len(classifier.classes))
         scored.add(data, classify_each(classifier, (values[part] for part in rows)))
     else:

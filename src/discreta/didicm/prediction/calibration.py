@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from discreta.didicm.probe.logits import enough_rows
 from discreta.errors import DiscretaError
 
 PROBABILITY_FLOOR = 1e-6  # CL and Euler give exact zeros, whose logarithm must stay finite
@@ -24,18 +23,6 @@ class Calibration:
     temperature on the same images does not touch the sets' guarantee."""
     labels: np.ndarray | None = None
     """Of the same images, or `POOLED`. A model of the first release lacks them."""
-
-    @classmethod
-    def fit(
-        cls,
-        probs: np.ndarray,
-        labels: np.ndarray,
-        temperature: bool,
-        weights: np.ndarray | None = None,
-    ) -> "Calibration":
-        """Fit to held-out `probs` [N, K]. The temperature counts each image by its weight."""
-        fitted = fit_temperature(probs, labels, weights) if temperature else 1.0
-        return cls.of(fitted, probs[np.arange(len(labels)), labels], labels, probs.shape[1])
 
     @classmethod
     def of(
@@ -90,17 +77,17 @@ class Calibration:
 
 
 def fit_temperature(probs: np.ndarray, labels: np.ndarray, weights: np.ndarray | None) -> float:
+    """Fit to held-out `probs` [N, K], with each image counted by its weight."""
     if (probs.argmax(1) != labels).sum() < MIN_MISTAKES:
         return 1.0
     from scipy import optimize, special  # takes half a second, and predicting does without
 
-    rows = enough_rows(*probs.shape)
-    logits = _logits(probs[rows]).astype(np.float64)
-    true = logits[np.arange(len(rows)), labels[rows]]
+    logits = _logits(probs).astype(np.float64)
+    true = logits[np.arange(len(labels)), labels]
 
     def loss(temperature: float) -> float:
         each = special.logsumexp(logits / temperature, 1) - true / temperature
-        return np.average(each, 0, None if weights is None else weights[rows])
+        return np.average(each, 0, weights)
 
     return float(optimize.minimize_scalar(loss, bounds=_TEMPERATURES).x)
 

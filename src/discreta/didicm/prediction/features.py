@@ -4,16 +4,15 @@ The cache knows an image by its content, so a file may be renamed or moved to an
 """
 
 import hashlib
+import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from discreta.console import note, warn
@@ -26,30 +25,17 @@ from discreta.didicm.prediction.inference import Model, device_of, encoded, pred
 from discreta.errors import DiscretaError
 from discreta.tensor_file import checksum
 
-SKETCH_SIDE = 16
+# A folder's name depends on a later key only if that departs from what its absence meant.
+_FIRST_KEYS = ("image_size", "crop", "crop_rule", "interpolation", "mean", "std", "pixel_range")
+_UNNAMED = {"page": None, "legacy_pixels": True, "pooling": "all_tokens"}
 _SHARD_ROWS = 512
 _SHARD_NAME = re.compile(r"[0-9a-f]{24}\.safetensors")
-
-Row = tuple[Tensor, Tensor]
-
-
-@dataclass(frozen=True)
-class Features:
-    values: Tensor
-    """The trunk's pooled features, [N, D]."""
-    sketches: Tensor
-    """Each image at 16 x 16 pixels, as uint8 [N, 768]."""
-
-
-def sketch(pixels: Tensor) -> Tensor:
-    small = F.adaptive_avg_pool2d(pixels.permute(0, 3, 1, 2).float(), SKETCH_SIDE)
-    return small.round().byte().flatten(1)
 
 
 def cached_features(
     model: Model, parts: Mapping[str, Labelled], batch_size: int | None = None
-) -> dict[str, Features]:
-    """Return the features of each part, and encode only the images that the cache lacks."""
+) -> dict[str, Tensor]:
+    """Return each part's features [N, D], and encode only the images that the cache lacks."""
     folder, by_row = _folder(model), bool(model.config.degrade.noise)
     keys = {name: _keys(data, by_row) for name, data in parts.items()}
     every = [key for listed in keys.values() for key in listed]
@@ -63,19 +49,19 @@ def cached_features(
         for shard in _shards(model, lacking, list(new), batch_size):
             known |= shard
             can_write = can_write and _store(folder, shard)
-    return {name: _stacked([known[key] for key in listed]) for name, listed in keys.items()}
+    return {name: torch.stack([known[key] for key in listed]) for name, listed in keys.items()}
 
 
 def _shards(
     model: Model, data: Labelled, keys: list[str], batch_size: int | None
-) -> Iterator[dict[str, Row]]:
+) -> Iterator[dict[str, Tensor]]:
     """Yield the rows some hundreds at a time, so that an interruption loses few."""
-    shard: dict[str, Row] = {}
+    shard: dict[str, Tensor] = {}
     remaining = iter(keys)
-    for pixels, values in encoded(model, data, batch_size, description="encoding"):
+    for _, values in encoded(model, data, batch_size, description="encoding"):
         if not values.isfinite().all():
             raise DiscretaError("the backbone's features are not finite; try train.precision=fp32")
-        shard |= {next(remaining): row for row in zip(values.cpu(), sketch(pixels), strict=True)}
+        shard |= {next(remaining): row for row in values.cpu()}
         if len(shard) >= _SHARD_ROWS:
             yield shard
             shard = {}
@@ -83,20 +69,20 @@ def _shards(
         yield shard
 
 
-def _stacked(rows: Sequence[Row]) -> Features:
-    return Features(*map(torch.stack, zip(*rows, strict=True)))
-
-
 def _folder(model: Model) -> Path:
     """Return the folder for these weights and this preparation of the images."""
     config, home = model.config, os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     trunk = model.network.get_submodule("trunk")
+    keys = config.data.model_dump(mode="json", include=PREPARATION)
+    keys["pooling"] = config.model.pooling
+    first = {key: keys.pop(key) for key in _FIRST_KEYS}
     recipe = (
         FEATURES.version,
-        config.data.model_dump_json(include=PREPARATION),
+        json.dumps(first, separators=(",", ":")),
         config.degrade.model_dump_json(),
         config.seed if config.degrade.noise else None,
         prediction_dtype(device_of(model), config.train.precision),
+        *sorted(item for item in keys.items() if item not in _UNNAMED.items()),
     )
     root = Path(config.data.cache_dir or Path(home, "discreta")).expanduser()
     return root / f"features-{checksum(trunk.state_dict(), repr(recipe))[:24]}"
@@ -123,22 +109,22 @@ def _keys(data: Labelled, by_row: bool) -> list[str]:
     return [key(int(row)) for row in data.rows]  # a user's data set may not suit threads
 
 
-def _stored(folder: Path, wanted: set[str]) -> Iterator[tuple[str, Row]]:
+def _stored(folder: Path, wanted: set[str]) -> Iterator[tuple[str, Tensor]]:
     for path in sorted(folder.glob("*.safetensors")):
         with suppress(DiscretaError, KeyError):  # a damaged shard's images are encoded again
             if _SHARD_NAME.fullmatch(path.name) and wanted.intersection(
                 FEATURES.peek(path)["keys"]
             ):
                 tensors, config = FEATURES.read(path)
-                rows = zip(tensors["values"].clone(), tensors["sketches"].clone(), strict=True)
-                yield from zip(config["keys"], rows, strict=True)
+                yield from zip(config["keys"], tensors["values"].clone(), strict=True)
 
 
-def _store(folder: Path, shard: Mapping[str, Row]) -> bool:
-    keys, features = list(shard), _stacked(list(shard.values()))
+def _store(folder: Path, shard: Mapping[str, Tensor]) -> bool:
+    keys = list(shard)
+    tensors = {"values": torch.stack(list(shard.values()))}
     name = hashlib.sha256(" ".join(keys).encode()).hexdigest()[:24]
     try:
-        FEATURES.write(folder / f"{name}.safetensors", vars(features), {"keys": keys})
+        FEATURES.write(folder / f"{name}.safetensors", tensors, {"keys": keys})
     except DiscretaError as error:
         warn(f"{error}. The run goes on without the cache; data.cache_dir chooses another folder")
         return False

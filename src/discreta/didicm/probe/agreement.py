@@ -1,150 +1,208 @@
-"""How predictions that have not seen the labels agree with them, and so which are wrong."""
+"""How predictions that have not seen the labels agree with them, and so which are wrong.
+
+The steps and their symbols are those of "How people err" in docs/didicm-method.md.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from discreta.didicm.diffusion.wrong_labels import (
-    clean_given,
-    joint_with_given,
-    transition_of,
-    wrong_share,
-)
-from discreta.didicm.probe.lbfgs import minimize
+from discreta.didicm.diffusion.wrong_labels import Mistakes
+from discreta.didicm.probe.linear import minimize
+from discreta.didicm.probe.logits import Logits, enough_rows
 
 EVIDENCE = 2.0
-"""The log-likelihood that wrong labels must gain over none, before any are assumed."""
-_LEAST_NOISE = 0.03  # a smaller share does little harm, and the head's own errors can mimic it
-_MOST_NOISE = 0.8  # a model that knows nothing fits as well as one whose labels are all noise
-_MOST_CONFUSED = 0.45  # beyond a half, two classes would trade their names
-_CAUTION = 0.8
-_CHANCE, _SURE = 2.0, 6.0  # half a normal distribution has a (mean/deviation)² of 1.75
+"""The log-likelihood that a parameter must gain: a likelihood-ratio test at about 5%."""
+PLAUSIBILITY = 1 / 3
+"""β of people's slips. Fitted freely, it is 0.3 to 0.4 on each set of CIFAR-10N."""
+HIDDEN = 4.0
+"""People's mistakes are at most so many times those that stand out from the model's own."""
+LEAST_SKILL = {0.0: 0.55, PLAUSIBILITY: 0.6}
+"""By β: how far from guessing to perfect a model must be, to tell such slips from its errors."""
+SYSTEMATIC = 0.2
+"""The least rate of a confusion. The head learns rarer ones, which so count as slips already."""
+_USUAL_SCALE = 3.0  # of prototypes, for when no image can be held out
+_LEAST_FOR_SHIFT = 10  # images of a class
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """The clean labels follow softmax(scale · logits + bias), and `transition` changed them."""
+    """The clean label follows softmax(scale · logits + bias), and `mistakes` changed it."""
 
     scale: float
     bias: Tensor
-    transition: Tensor
+    mistakes: Mistakes
     loss: float
     """The given labels' negative log-likelihood, summed."""
-    clean: Tensor
-    """P(clean label | image, given label), [N, K]."""
-    cautious: Tensor
-    """The same from weaker logits, so that a hard image keeps its given label more often."""
+    share: float
+    """Of the labels that is wrong."""
+    skill: float
+    """The model's accuracy by its own account, where 0 is guessing and 1 is perfect."""
+
+    def calibrated(self, logits: Tensor) -> Tensor:
+        return self.scale * logits + self.bias
+
+    def clean(self, logits: Tensor, given: Tensor) -> Tensor:
+        """Return P(clean label | image, given label), [B, K]."""
+        return self.mistakes.clean_given(self.calibrated(logits), given)
 
 
-def fit_agreement(logits: Tensor, given: Tensor, shares: Tensor, transition: Tensor) -> Agreement:
-    """Fit the scale and the bias, which starts from the classes' `shares`."""
-    least = _least_scale(logits) if wrong_share(transition, shares) else 0
-    return _fit(logits, given, shares, least, lambda _: transition.double(), [])
+@dataclass(frozen=True)
+class Sample:
+    """Images to fit an `Agreement` to."""
 
+    logits: Tensor
+    """[N, K], for equally likely classes, from a model that has not seen these labels."""
+    given: Tensor
+    shares: Tensor
+    """Of the classes."""
 
-def estimate_noise(logits: Tensor, given: Tensor, shares: Tensor) -> Agreement:
-    """Fit the transition too: the simplest of three kinds that the labels give evidence for.
+    @classmethod
+    def of(cls, logits: Logits, given: Tensor, shares: Tensor, among: Tensor) -> Self:
+        """Take enough of the images in the mask `among`."""
+        rows = among.nonzero().flatten()
+        rows = rows[enough_rows(len(rows), len(shares))]
+        return cls(logits[rows], given[rows], shares)
 
-    An unsure model errs on the images that it is unsure of, whereas wrong labels fall on the
-    clear ones too. That tells the scale from the share of wrong labels.
-    """
-    classes, sizes = logits.shape[1], shares.double()
-    least = _least_scale(logits)
-    best = clean = _fit(logits, given, shares, least, lambda _: torch.eye(classes).to(sizes), [])
-    partners = _partners(logits * clean.scale + clean.bias, given)
+    def fit(self, mistakes: Mistakes | None = None) -> Agreement:
+        """Fit the scale and the bias alone, by default for labels that are all right."""
+        fixed = mistakes or Mistakes.uniform(0.0, len(self.shares))
+        return self._fit(lambda _: fixed, [], is_bounded=bool(fixed))
 
-    def scattered(point: Tensor) -> Tensor:
-        """Wrong labels fall on any class, evenly or in proportion to its size or in between."""
-        wrong = point[0].sigmoid() * _MOST_NOISE * (1 - 1 / classes)
-        return transition_of(wrong, sizes ** point[1].sigmoid())
+    def likeliest(self) -> Agreement:
+        """Fit the mistakes too: those that the labels give evidence for, if any."""
+        best = self._fit(lambda _: Mistakes.uniform(0.0, len(self.shares)), [])
+        if best.loss <= EVIDENCE:
+            return best
+        least = best.loss - EVIDENCE
+        for plausibility, skill in LEAST_SKILL.items():
+            tried = self._slips(plausibility)
+            if tried.loss < least and tried.skill >= skill:
+                best, least = tried, tried.loss
+        least = best.loss - EVIDENCE * (len(self.shares) + 5)  # the partners are chosen, too
+        if least > 0:
+            tried = self._confusions(best)
+            rates = tried.mistakes.confusion
+            is_systematic = rates.max() >= SYSTEMATIC or rates.mean() >= SYSTEMATIC / 2
+            if tried.loss < least and is_systematic and tried.skill >= LEAST_SKILL[0.0]:
+                best = tried
+        return best
 
-    def confused(point: Tensor) -> Tensor:
-        """Each class is also taken for one other, at a rate of its own."""
-        rates = point[2:, None].sigmoid() * _MOST_CONFUSED
-        return torch.lerp(torch.eye(classes).to(sizes), partners.double(), rates) @ scattered(point)
+    def estimate(self, share: float | None = None) -> Agreement:
+        """Return the best guess at all the mistakes, or those that come to a known `share`.
 
-    lowest = clean.loss
-    for cost, kind, start in (
-        (EVIDENCE, scattered, [-2, -1]),
-        (5 * EVIDENCE + 2 * classes, confused, [-2, -1] + [-1] * classes),
-    ):
-        if (
-            cost < lowest
-            and (tried := _fit(logits, given, shares, least, kind, start)).loss + cost < lowest
-        ):
-            best, lowest = tried, tried.loss + cost
-    return best if wrong_share(best.transition, shares) >= _LEAST_NOISE else clean
+        Where people err on hard images, most of their mistakes pass for the model's doubt, and
+        the likelihood hardly tells how many. Confident learning's count then decides.
+        """
+        found = self.likeliest()
+        if share is None and found.mistakes.plausibility:
+            share = min(max(self._confident_count(), found.share), HIDDEN * found.share)
+        if share is None:
+            return found
+        if not found.mistakes:
+            found = self.fit(Mistakes.uniform(share, len(self.shares)))
+        for _ in range(10):  # the share follows the rates only in part
+            if abs(found.share - share) < share / 50:
+                break
+            found = self.fit(found.mistakes.times(share / max(found.share, 1e-9)))
+        return found
 
+    def _confident_count(self) -> float:
+        """Return the share of the images that confidently belong to a class and lack its label.
 
-def within_quota(clean: Tensor, given: Tensor, transition: Tensor) -> Tensor:
-    """Return soft labels, with no more of a label's images mended than the transition sends it.
+        A class's threshold is its own images' mean probability (Northcutt et al., 2021).
+        """
+        probs = self.fit().calibrated(self.logits).softmax(1)
+        own = probs.gather(1, self.given[:, None]).flatten()
+        thresholds = torch.ones_like(self.shares).scatter_reduce(
+            0, self.given, own, "mean", include_self=False
+        )
+        best, classes = (probs * (probs >= thresholds)).max(1)
+        return float((classes != self.given)[best > 0].float().mean().nan_to_num())
 
-    Without this limit, a small class that looks like a large one is taken for wrong labels.
-    """
-    own = F.one_hot(given, clean.shape[1]).to(clean)
-    quota = clean.sum(0) @ transition.clone().fill_diagonal_(0)
-    others = clean * (1 - own)
-    odds = others.sum(1).clamp_min(1e-30).log() - (clean * own).sum(1).clamp_min(1e-30).log()
-    low, high = torch.zeros_like(quota), torch.full_like(quota, 64)
-    for _ in range(16):  # each label's log odds of being wrong are lowered by what it takes
-        middle = (low + high) / 2
-        is_over = (odds - middle[given]).sigmoid() @ own > quota
-        low, high = torch.where(is_over, middle, low), torch.where(is_over, high, middle)
-    wrong = (odds - low[given]).sigmoid()[:, None]
-    return torch.lerp(own, F.normalize(others, 1, eps=1e-30), wrong)
+    def _slips(self, plausibility: float) -> Agreement:
+        usual = replace(Mistakes.uniform(0.0, len(self.shares)), plausibility=plausibility)
 
+        def mistakes(point: Tensor) -> Mistakes:
+            """A slip takes no heed of the classes' sizes, or follows them, or lies between."""
+            attraction = (point[1].sigmoid() - plausibility) * self.shares.log()
+            return replace(usual, slip=0.8 * point[0].sigmoid(), attraction=attraction)
 
-def _least_scale(logits: Tensor) -> float:
-    """Return how sure the model has to be, by how far the images keep from its boundaries.
+        return self._fit(mistakes, [-2, 0])
 
-    Where the classes lie far apart, there are no unsure images to compare with, and a timid model
-    would explain any wrong labels. Between two Gaussian classes, a calibrated margin has the mean
-    2·(mean/deviation)². This is half of that, less what images without any classes would give.
-    """
-    first, second = logits.topk(2).values.unbind(1)
-    margins = (first - second).double()
-    mean, variance = float(margins.mean()), float(margins.var(correction=0))
-    return min(_SURE, max(0, mean**2 / variance - _CHANCE)) / mean if variance else 0
+    def _confusions(self, slips: Agreement) -> Agreement:
+        """Let each class also be taken for the other label that its images have most often."""
+        classes = len(self.shares)
+        predicted = slips.calibrated(self.logits).argmax(1)
+        pairs, counts = (predicted * classes + self.given)[predicted != self.given].unique(
+            return_counts=True
+        )
+        ranks = (
+            torch.zeros(classes)
+            .long()
+            .scatter_reduce(0, pairs // classes, counts * classes + pairs % classes, "amax")
+        )
+        usual = replace(slips.mistakes, partner=ranks % classes)
 
+        def mistakes(point: Tensor) -> Mistakes:
+            """Beyond a half, two classes would trade their names."""
+            confusion = 0.45 * point[1:].sigmoid() * (ranks > 0)
+            return replace(usual, slip=0.8 * point[0].sigmoid(), confusion=confusion)
 
-def _partners(logits: Tensor, given: Tensor) -> Tensor:
-    """Return for each class, one-hot, the other label that its clear images have most often."""
-    classes = logits.shape[1]
-    counts = (4 * logits).softmax(1).T @ F.one_hot(given, classes).to(logits)
-    return F.one_hot(counts.fill_diagonal_(-1).argmax(1), classes)
+        return self._fit(mistakes, [-2] + [-1] * classes)
 
+    def _least_scale(self) -> float:
+        """Return how sure the model has to be, by how far the images keep from its boundaries.
 
-def _fit(
-    logits: Tensor,
-    given: Tensor,
-    shares: Tensor,
-    least_scale: float,
-    transition: Callable[[Tensor], Tensor],
-    start: list[int],
-) -> Agreement:
-    count, classes = logits.shape
-    spread = float(logits.std(1).mean()) / 2 or 1.0
-    logits, prior = logits.double() / spread, shares.double().log()
+        Where the classes lie far apart, no images are unsure, and a timid model would explain any
+        wrong labels. Between two Gaussian classes, a calibrated margin has the mean
+        2·(mean/deviation)². This is half of that, less the 2 that one shapeless cloud would give.
+        """
+        first, second = self.logits.topk(2).values.unbind(1)
+        variance, mean = map(float, torch.var_mean(first - second, correction=0))
+        return min(6, max(0, mean**2 / variance - 2)) / mean if variance else 0
 
-    def unpack(point: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        scale, shift, noise = point.split([1, classes, len(start)])
-        return least_scale * spread + scale.clamp(-8, 4).exp(), shift, transition(noise)
+    def _fit(
+        self, mistakes: Callable[[Tensor], Mistakes], start: list[int], is_bounded: bool = True
+    ) -> Agreement:
+        """Fit the scale, the bias, and the numbers that `mistakes` takes, from their `start`."""
+        count, classes = self.logits.shape
+        prior = self.shares.log()
+        if not count:
+            return Agreement(_USUAL_SCALE, prior, mistakes(torch.tensor(start)), 0.0, 0.0, 0.0)
+        unit = 2 / (float(self.logits.std(1).mean()) or 2)
+        least = self._least_scale() if is_bounded else 0
+        is_shifted = self.given.bincount(minlength=classes) >= _LEAST_FOR_SHIFT
 
-    def loss(point: Tensor) -> Tensor:
-        scale, shift, moves = unpack(point)
-        log_p = (logits * scale + prior + shift).log_softmax(1)
-        fit = -joint_with_given(log_p.exp(), given, moves).sum(1).log().sum()
-        # One imagined image of a random class keeps the scale finite where nothing is mistaken.
-        return (fit - log_p.mean() + shift.square().sum() / 2) / count
+        def unpack(point: Tensor) -> tuple[Tensor, Tensor, Mistakes]:
+            scale, shift, rest = point.split([1, classes, len(start)])
+            shift = shift * is_shifted
+            shift = shift - is_shifted * shift.sum() / is_shifted.sum().clamp_min(1)
+            return least + unit * scale.clamp(-8, 4).exp(), prior + shift, mistakes(rest)
 
-    point = minimize(loss, logits.new_tensor([0] * (1 + classes) + start), 40, 1e-6)
-    scale, shift, moves = unpack(point)
-    clean, cautious = (
-        clean_given((logits * scale * trust + prior + shift).softmax(1), given, moves).float()
-        for trust in (1, _CAUTION)
-    )
-    bias, total = (prior + shift).float(), float(loss(point)) * count
-    return Agreement(float(scale) / spread, bias, moves.float(), total, clean, cautious)
+        def loss(point: Tensor) -> Tensor:
+            scale, bias, made = unpack(point)
+            logits = scale * self.logits + bias
+            misfit = -made.joint(logits, self.given).sum(1).double().log().sum()
+            # One imagined image of a random class keeps the scale finite where nothing is mistaken.
+            misfit = misfit - logits.log_softmax(1).mean() + (bias - prior).square().sum() / 2
+            if point.requires_grad:
+                (point.grad,) = torch.autograd.grad(misfit / count, point)
+            return misfit.detach() / count
+
+        point = minimize(loss, torch.tensor([0.0] * (1 + classes) + start), 40, 1e-6)
+        scale, bias, made = unpack(point)
+        logits = scale * self.logits + bias
+        own = made.clean_given(logits, self.given).gather(1, self.given[:, None])
+        accuracy, guessing = logits.softmax(1).amax(1).mean(), 1 / classes
+        return Agreement(
+            float(scale),
+            bias,
+            made,
+            float(loss(point)) * count,
+            float(1 - own.mean()),
+            float((accuracy - guessing) / (1 - guessing)),
+        )

@@ -1,5 +1,6 @@
 """The Bayes head as a scikit-learn classifier."""
 
+from dataclasses import replace
 from numbers import Real
 from typing import Any, Self
 
@@ -21,8 +22,9 @@ class DiDiCMClassifier(ClassifierMixin, BaseEstimator):
     `wrong_labels` is the share of the labels that is wrong, and is estimated if it is None.
     With `balance`, the probabilities are those for equally likely classes.
 
-    After `fit`, `wrong_labels_` is the share that was used, and `label_proba_` [N, K] holds the
-    probability of each training sample's true class, given its features and its label.
+    After `fit`, `wrong_labels_` is the estimated share, and `suspects_` has the indices of that
+    many samples, the most suspect first. `label_proba_` [N, K] holds the probability of each
+    training sample's true class, given its features and its label.
     """
 
     def __init__(
@@ -43,7 +45,7 @@ class DiDiCMClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError(f"wrong_labels is {wrong!r}; give None, or a share below {most:.3g}")
         if not isinstance(self.balance, bool | np.bool_):
             raise ValueError(f"balance is {self.balance!r}; give True or False")
-        scaler = StandardScaler().fit(X)
+        scaler = StandardScaler().set_output(transform="default").fit(X)
         probe = fit_probe(
             torch.from_numpy(scaler.transform(X)).float(),
             torch.from_numpy(labels).long(),
@@ -55,7 +57,12 @@ class DiDiCMClassifier(ClassifierMixin, BaseEstimator):
         self.classes_ = classes
         self.coef_ = probe.weight.numpy() / scaler.scale_
         self.intercept_ = bias.numpy() - self.coef_ @ scaler.mean_
-        self.wrong_labels_, self.label_proba_ = probe.wrong, probe.agreement.clean.numpy()
+        review = probe.review
+        if wrong == 0:
+            review = replace(review, wrong=torch.zeros_like(review.wrong))
+        self.wrong_labels_ = review.estimate / len(y) if wrong is None else float(wrong)
+        self.suspects_ = review.suspects.numpy()
+        self.label_proba_ = review.labels[:].numpy()
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:

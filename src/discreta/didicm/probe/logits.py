@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Protocol, Self
 
 import numpy as np
 import torch
@@ -9,6 +10,15 @@ from torch import Tensor
 
 _BATCH = 2**22  # logits
 _LEAST_ROWS = 500
+
+
+class Logits(Protocol):
+    """A tensor [N, K], or what computes its rows on demand."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    def __len__(self) -> int: ...
+    def __getitem__(self, rows: slice | Tensor, /) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,11 @@ class FoldLogits:
     bias: Tensor
     """[F, K]"""
 
+    @classmethod
+    def of(cls, features: Tensor, weight: Tensor, bias: Tensor) -> Self:
+        """Return the logits of one head for all the images."""
+        return cls(features, torch.zeros(len(features)).long(), weight[None], bias[None])
+
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.features), self.bias.shape[1]
@@ -37,9 +52,6 @@ class FoldLogits:
         for fold, (weight, bias) in enumerate(zip(self.weight, self.bias, strict=True)):
             logits[folds == fold] = torch.addmm(bias, features[folds == fold], weight.T)
         return logits
-
-
-Logits = Tensor | FoldLogits
 
 
 def batch_rows(count: int, num_classes: int) -> list[slice]:

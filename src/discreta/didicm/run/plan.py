@@ -129,7 +129,7 @@ def _refuse_unused_keys(config: Config) -> None:
         (
             not is_bayes or model.objective != "didicm",
             ("diffusion.wrong_labels",),
-            "only DiDiCM with model.conditioning=bayes mends labels",
+            "only DiDiCM with model.conditioning=bayes corrects labels",
         ),
     ]
     for applies, keys, reason in cases:

@@ -21,9 +21,10 @@ from discreta.didicm.config import Config
 from discreta.didicm.evaluation.scoring import evaluate_run
 from discreta.didicm.migrations import STUDY, STUDY_RESULT
 from discreta.didicm.prediction.classifier import Classifier
+from discreta.didicm.run.calibrating import calibrated
 from discreta.didicm.run.plan import make_plan
 from discreta.didicm.run.study_tables import Result, check_tables, write_tables
-from discreta.didicm.run.task import best_by, calibrated
+from discreta.didicm.run.task import best_by
 from discreta.didicm.run.workflow import fit
 from discreta.errors import DiscretaError
 from discreta.streams import lasting_streams

@@ -15,16 +15,15 @@ from discreta.didicm.config import Config
 from discreta.didicm.data.batches import LabelledBatches
 from discreta.didicm.data.preprocessing import Preprocessing
 from discreta.didicm.data.splits import Splits
-from discreta.didicm.diffusion.forward import draw_labels
 from discreta.didicm.diffusion.loss import estimate_loss
 from discreta.didicm.evaluation.metrics import Outcomes, paired
 from discreta.didicm.networks.conditioning import PooledHead
-from discreta.didicm.prediction.calibration import PROBABILITY_FLOOR, Calibration, class_weights
+from discreta.didicm.prediction.calibration import class_weights
 from discreta.didicm.prediction.classifier import Classifier
-from discreta.didicm.prediction.inference import encoded, infer, infer_each
+from discreta.didicm.prediction.inference import encoded, infer_each
 from discreta.didicm.prediction.novelty import Familiar, references_among
-from discreta.didicm.probe.agreement import Agreement, estimate_noise
-from discreta.didicm.probe.linear import label_shares
+from discreta.didicm.probe.labels import SoftLabels
+from discreta.didicm.run.calibrating import calibrated
 from discreta.randomness import Stream
 from discreta.training.task import Batch, Row, Task
 from discreta.training.world import World
@@ -32,10 +31,14 @@ from discreta.training.world import World
 
 class ClassifierTask(Task):
     def __init__(
-        self, untrained: Classifier, splits: Splits, world: World, mended: Tensor | None = None
+        self,
+        untrained: Classifier,
+        splits: Splits,
+        world: World,
+        corrected: SoftLabels | None = None,
     ) -> None:
-        """`mended` [N, K] holds soft labels to learn from, in place of the given ones."""
-        self.mended = None if mended is None else mended.to(world.device)
+        """`corrected` labels are learned in place of the given ones."""
+        self.corrected = corrected
         self.best_by = best_by(untrained.config)
         self.classifier, self.config = untrained, untrained.config
         self.splits, self.world = splits, world
@@ -65,8 +68,8 @@ class ClassifierTask(Task):
         config, labels, count = self.config, batch["labels"], len(self.classifier.classes)
         images = self.preprocessing.normalize(batch["pixels"])
         p0 = (labels[:, None] == torch.arange(count, device=labels.device)).float()
-        if self.mended is not None:
-            p0 = self.mended[batch["indices"]]
+        if self.corrected is not None:
+            p0 = self.corrected[batch["indices"].cpu()].to(labels.device)
         p0 = torch.lerp(p0.flip(0), p0, batch["own_share"])
         if smoothing := config.model.label_smoothing:
             p0 = (1 - smoothing) * p0 + smoothing / count
@@ -97,45 +100,6 @@ class ClassifierTask(Task):
 
 def best_by(config: Config) -> str:
     return "val_balanced_top1" if config.train.balance else "val_top1"
-
-
-def calibrated(classifier: Classifier, data: Labelled) -> Classifier:
-    config, probs, labels = classifier.config, infer(classifier, data).probs, data.labels
-    found = None
-    if data and mends_labels(config):  # these labels may be as wrong as the training labels
-        logits = torch.from_numpy(probs).clamp_min(PROBABILITY_FLOOR).log()
-        shares = label_shares(labels, len(data.classes))
-        logits -= 0 if config.train.balance else shares.log()
-        found = estimate_noise(logits, torch.from_numpy(labels).long(), shares)
-    return replace(classifier, calibration=calibration_of(config, probs, labels, found))
-
-
-def calibration_of(
-    config: Config, probs: np.ndarray, labels: np.ndarray, mended: Agreement | None
-) -> Calibration:
-    """Fit the temperature and the sets to held-out `probs`.
-
-    Labels that the model itself has `mended` flatter it, so the sets take the cautious ones.
-    """
-    for_sets = labels
-    if mended:
-        labels, for_sets = (likely_labels(p, config.seed) for p in (mended.clean, mended.cautious))
-    weights = class_weights(labels) if config.train.balance else None
-    tempered = Calibration.fit(probs, labels, config.calibration.temperature, weights)
-    return replace(Calibration.fit(probs, for_sets, False), temperature=tempered.temperature)
-
-
-def mends_labels(config: Config) -> bool:
-    is_didicm = config.model.conditioning == "bayes" and config.model.objective == "didicm"
-    return is_didicm and config.diffusion.wrong_labels != 0
-
-
-def likely_labels(clean: Tensor, seed: int) -> np.ndarray:
-    """Draw each image's true class. The likeliest would make the model look too good."""
-    uniform = np.random.default_rng([seed, Stream.LIKELY_LABELS]).random(
-        (len(clean), 1), np.float32
-    )
-    return draw_labels(clean, torch.from_numpy(uniform)).flatten().numpy()
 
 
 def with_familiar(classifier: Classifier, splits: Splits) -> Classifier:

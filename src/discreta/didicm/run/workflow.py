@@ -25,7 +25,7 @@ from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.probe.linear import label_shares
 from discreta.didicm.run.earlier import take_over
 from discreta.didicm.run.plan import Plan, make_plan
-from discreta.didicm.run.probing import fit_frozen, probed, with_head
+from discreta.didicm.run.probing import Start, fit_frozen
 from discreta.didicm.run.task import ClassifierTask
 from discreta.files import PathLike
 from discreta.randomness import Stream, borrowed_generators, seed_globals
@@ -139,20 +139,21 @@ def _network(plan: Plan) -> nn.Module:
 
 
 def _train_whole(untrained: Classifier, splits: Splits, world: World, run: Path) -> None:
-    config, mended = untrained.config, None
+    config = untrained.config
+    corrected = None
     if config.model.conditioning == "bayes":
-        probe = world.on_first(lambda: probed(untrained, splits, run)[0])
-        untrained = with_head(untrained, probe)
-        mended = probe.agreement.clean if probe.wrong else None
+        start = world.on_first(lambda: Start.of(untrained, splits, run))
+        untrained = start.applied_to(untrained)
+        corrected = start.corrected
     elif config.train.balance:
         shares = label_shares(splits.train.labels, len(untrained.classes))
         untrained = replace(untrained, shares=shares.numpy())
     if config.train.minutes:
-        task = ClassifierTask(untrained, splits, world, mended)
+        task = ClassifierTask(untrained, splits, world, corrected)
         config = fitted_to_budget(task, config, world, run)
         untrained = replace(untrained, config=config)
     if config.optimizer.scale_by_ratio:
         config = config.updated(
             {"optimizer.lr": config.optimizer.lr / math.sqrt(config.data.ratio)}
         )
-    Trainer(ClassifierTask(untrained, splits, world, mended), config, world, run).fit()
+    Trainer(ClassifierTask(untrained, splits, world, corrected), config, world, run).fit()
