@@ -98,7 +98,7 @@ class Sample:
         the likelihood hardly tells how many. Confident learning's count then decides.
         """
         found = self.likeliest()
-        if share is None and found.mistakes.plausibility:
+        if share is None and found.mistakes.plausibility and not found.mistakes.confusion.any():
             share = min(max(self._confident_count(), found.share), HIDDEN * found.share)
         if share is None:
             return found

@@ -76,6 +76,8 @@ def fit_probe(
     logits = folds.logits(last.heads)
     calibrated = replace(logits, weight=logits.weight * found.scale, bias=logits.bias + found.bias)
     estimate = folds.sample(last.heads, last.shares, folds.doubted).estimate(wrong or None)
+    if not estimate.mistakes:  # in few images, evidence that the first round found can be lost
+        estimate = found
     return Probe(
         weight,
         bias + found.bias,
