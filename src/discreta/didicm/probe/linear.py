@@ -15,7 +15,7 @@ from discreta.didicm.probe.logits import batch_rows
 _WHITENING = 10  # directions with more than this many times the mean variance are evened out
 _LEAST_VARIANCE = 0.01  # of the mean variance, for a feature that is nearly constant
 _RIDGE = 0.2  # for each image of a class: where the regression can learn, prototypes whiten less
-_LEAST_RIDGE = 5
+_LEAST_RIDGE = 10
 _LEAST_WIDTH = 384
 _CURVATURE = 0.05  # of the loss in a logit, roughly; it sets only how fast a fit converges
 
