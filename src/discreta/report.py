@@ -33,7 +33,7 @@ figure { display: inline-block; vertical-align: top; margin: 0 1rem .75rem 0; fo
          max-width: calc(100% - 1rem) }
 figcaption { width: 0; min-width: 100%; white-space: pre-line }
 dt { display: flex; justify-content: space-between; gap: 1rem; font-weight: 600 }
-dt b { text-align: right }
+dt b { text-align: right; overflow-wrap: normal }
 dd { color: #57606a; margin: 0 0 .6rem }
 dl { max-width: 42rem }
 .table { overflow-x: auto; overflow-wrap: normal }

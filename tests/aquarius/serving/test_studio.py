@@ -14,8 +14,9 @@ from support import aquarius_config
 
 from discreta.aquarius import AquariusPipeline
 from discreta.aquarius.config import TextSection
+from discreta.aquarius.encoders.seeded import write_seeded_encoder
 from discreta.aquarius.encoders.sources import Source
-from discreta.aquarius.encoders.text import TextEncoder, write_seeded_encoder
+from discreta.aquarius.encoders.text import TextEncoder
 from discreta.aquarius.evaluation.finished import own_prompts
 from discreta.aquarius.run.workflow import fit
 from discreta.aquarius.serving.gallery import StopDrawing, galleries

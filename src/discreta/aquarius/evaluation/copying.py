@@ -75,7 +75,7 @@ def find_neighbours(
     alike = [likeness(*pair) for pair in zip(queries, nearest, strict=True)]
     count = len(samples)
     # In some data, such as trousers on black, different images are much alike. The bar lies
-    # halfway from the likest twentieth of the held-out images to a perfect copy.
+    # halfway from the 95th percentile of the held-out images to a perfect copy.
     bar = float(np.clip((1 + np.quantile(alike[count:], 0.95)) / 2, _LEAST_BAR, _MOST_BAR))
     images = [as_trained(train.images.load(int(row)), size, crop) for row in rows[places[:count]]]
     return Neighbours(images, alike[:count], bar, len(rows), len(train))

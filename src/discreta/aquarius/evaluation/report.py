@@ -118,7 +118,7 @@ def _nearest_images(
 ) -> Part:
     text = (
         f"{copying_verdict(found.metrics)} Each sample is on the left, and its nearest training "
-        "image on the right, the likest pair first. Their likeness is the share of fine detail "
+        "image on the right, the closest pair first. Their likeness is the share of fine detail "
         f"that they have in common, and above {found.bar:.2f} counts as a copy."
     )
     if found.searched < found.total:
