@@ -21,7 +21,13 @@ from discreta.versions import Format
 class TensorFormat(Format):
     """A kind of file. Its `config` is a JSON object, kept in the safetensors metadata."""
 
-    def write(self, path: Path, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> None:
+    def write(
+        self,
+        path: Path,
+        tensors: Mapping[str, Tensor],
+        config: Mapping[str, Any],
+        reserved: bool = False,
+    ) -> None:
         stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
         text = json.dumps(config)
         metadata = {
@@ -30,7 +36,7 @@ class TensorFormat(Format):
             "config": text,
             "checksum": checksum(stored, text),
         }
-        with replacing(path) as scratch:
+        with replacing(path, reserved) as scratch:
             try:
                 save_file(stored, scratch, metadata)
             except SafetensorError as error:

@@ -7,7 +7,12 @@ from discreta.errors import DiscretaError, first_few
 from discreta.files import check_replaceable, may_replace, write_text
 from discreta.training.config import RunConfig
 
-_RESULTS = ["audit.json", "model/classifier.safetensors", "model/unet.safetensors"]
+_RESULTS = [
+    "audit.json",
+    "labels.safetensors",
+    "model/classifier.safetensors",
+    "model/unet.safetensors",
+]
 _REPORT = ["report.html", "metrics.json", "samples.png", "trajectories.png"]
 _PROGRESS = ["config.yaml", "metrics.jsonl", "checkpoints/step-*", "model/*.safetensors"]
 

@@ -124,7 +124,7 @@ def _store(folder: Path, shard: Mapping[str, Tensor]) -> bool:
     tensors = {"values": torch.stack(list(shard.values()))}
     name = hashlib.sha256(" ".join(keys).encode()).hexdigest()[:24]
     try:
-        FEATURES.write(folder / f"{name}.safetensors", tensors, {"keys": keys})
+        FEATURES.write(folder / f"{name}.safetensors", tensors, {"keys": keys}, reserved=True)
     except DiscretaError as error:
         warn(f"{error}. The run goes on without the cache; data.cache_dir chooses another folder")
         return False
