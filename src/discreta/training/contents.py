@@ -115,7 +115,7 @@ class _Description:
 
 
 def _of_array(array: Tensor | np.ndarray) -> tuple[object, ...]:
-    if nn.parameter.is_lazy(array):
+    if isinstance(array, Tensor) and nn.parameter.is_lazy(array):
         return ()
     shape = tuple(array.shape)
     if isinstance(array, nn.Parameter):
@@ -227,5 +227,5 @@ def _is_library_module(module: ModuleType) -> bool:
 
 @cache
 def _is_library_file(file: str) -> bool:
-    is_inside = any(Path(file).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
+    is_inside = any(Path(file).is_relative_to(str(folder)) for folder in _LIBRARY_FOLDERS)
     return is_inside or file.startswith("<frozen ")

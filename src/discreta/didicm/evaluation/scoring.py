@@ -125,7 +125,7 @@ def evaluate(
             if calibration.has_sets:
                 members = calibration.members(result.probs, wanted.coverage, wanted.per_class)
                 covered.append(members[np.arange(len(own)), own])
-                members_in_all += np.count_nonzero(members)
+                members_in_all += int(np.count_nonzero(members))
             bar.update(len(own))
     outcomes = Outcomes.join(tempered)
     _, accuracy = outcomes.accuracy_by_coverage()

@@ -56,7 +56,7 @@ def export_onnx(classifier: Classifier, out: Path) -> None:
         raise DiscretaError(f"torch cannot export {config.model.backbone}: {cause}") from error
     assert program is not None
     model = program.model
-    for graph in (model.graph, *model.functions.values()):
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
         graph.metadata_props.clear()
         for node in graph.all_nodes():
             node.metadata_props.clear()  # stack traces, with the paths of this machine
