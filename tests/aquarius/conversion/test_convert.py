@@ -124,6 +124,10 @@ def test_each_stage_comes_nearer_the_teacher_and_the_result_is_a_run_like_any_ot
 )
 def test_stable_diffusion_s_copy_draws_what_its_own_pipeline_does(prediction, unet, cli):
     stock = stable_diffusion("source", prediction, **unet)
+    if unet:  # as the hub has many, in 16 bits alone
+        shutil.rmtree("source")
+        stock.to(torch.float16).save_pretrained("source", variant="fp16")
+        stock.to(torch.float32)
     Path("prompts.txt").write_text("a cat\r\n\r\n  a  café\r\n", encoding="utf-8-sig")
     words = ["aquarius", "convert", "source", "--out", "run", *DRAWN, "train.steps=2"]
     assert "give --prompts" in cli(*words)[2]
@@ -152,7 +156,11 @@ def test_a_grey_model_on_a_folder_of_bare_pictures_keeps_layers_within_its_size(
         picture(number).save(f"photos/{number}.png")
     words = ["aquarius", "convert", "source", "--out", "run", *QUICK, "data.path=photos"]
     assert "this model needs" in cli(*words, "conversion.max_mb=0.1")[2]
-    assert cli(*words, "conversion.max_mb=0.6", "train.steps=1")[0] == 0
+    assert cli(*words, "conversion.max_mb=0.6", "train.steps=0")[0] == 0
+    picture(9).save("photos/0.png")
+    assert "has changed since it began" in cli(*words, "train.steps=0")[2]
+    picture(0).save("photos/0.png")
+    assert cli(*words, "train.steps=1")[0] == 0
     assert 0.55e6 < Path("run/model/unet.safetensors").stat().st_size <= 0.6e6
 
     stock = diffusers.DDIMPipeline.from_pretrained("source")

@@ -59,6 +59,9 @@ def convert(request: Request, run: Path) -> None:
             state = _prepare(request, run, state, world)
             state["seconds"] = max(world.gather(time.perf_counter() - start))
             world.on_first(lambda: CONVERSION.write_json(run / _STATE, state))
+        elif asked.data.path and "data" in state and not (run / RECORD).exists():
+            resumed = request.with_defaults(state["settings"])
+            world.on_first(lambda: _check_data(resumed, run, state["data"], world.device))
         is_done = state.get("is_exact") and not (request.asks_for_steps or (run / RECORD).exists())
         if is_done:
             note("the source is low-bit already and is kept exactly, so nothing trains")
@@ -116,8 +119,7 @@ def _prepare(request: Request, run: Path, state: dict[str, Any], world: World) -
                 world.on_first(lambda: CONVERSION.write_json(run / _STATE, state))
             drawing.fill(state["pictures"], world)
             del teacher, drawing
-        world.on_first(lambda: _round(request, run, world.device))
-    return state
+        return state | {"data": world.on_first(lambda: _round(request, run, world.device))}
 
 
 def _copy_teacher(request: Request, run: Path, state: dict[str, Any]) -> dict[str, Any]:
@@ -152,7 +154,8 @@ def _copy_teacher(request: Request, run: Path, state: dict[str, Any]) -> dict[st
     return state
 
 
-def _round(request: Request, run: Path, device: torch.device) -> None:
+def _round(request: Request, run: Path, device: torch.device) -> str:
+    """Write the rounded model, and return the fingerprint of the data that it was fitted to."""
     config = _student_config(request, run, run / _TEACHER)
     plan = make_plan(config, None, device, run)
     assert plan.earlier is not None
@@ -164,6 +167,17 @@ def _round(request: Request, run: Path, device: torch.device) -> None:
     file = round_teacher(unet.to(device).eval(), plan.blueprint, batches, plan.config)
     pipeline = plan.parts.described(plan.parts.local)
     replace(file, pipeline=pipeline, training=plan.training | {"step": 0}).write(run / _ROUNDED)
+    return plan.fingerprint
+
+
+def _check_data(request: Request, run: Path, before: str, device: torch.device) -> None:
+    """Refuse other images than the rounding saw. Once the student trains, its run does this."""
+    config = _student_config(request, run, run / _TEACHER)
+    if make_plan(config, None, device, run).fingerprint != before:
+        raise DiscretaError(
+            f"{run}: it holds another conversion: the data at {config.data.path} has changed since "
+            "it began. Nothing was changed; choose another --out"
+        )
 
 
 def _student_config(request: Request, run: Path, start: Path) -> Config:

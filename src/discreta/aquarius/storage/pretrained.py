@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import diffusers
-import torch
 
 from discreta.aquarius.config import Settings
 from discreta.aquarius.diffusion.guidance import EVERY_TIMESTEP
@@ -114,13 +113,17 @@ class Pretrained:
             Components(settings, sources).write_folder(file, folder)
 
     def _load(self) -> Any:
-        """Return the pipeline in float32, from its plain weights or else from a 16-bit variant."""
+        """Return the pipeline, from its plain weights or else from a 16-bit variant of them."""
         unused = {"safety_checker": None, "feature_extractor": None} if self.takes_text else {}
         load = partial(getattr(diffusers, self.kind).from_pretrained, low_cpu_mem_usage=False)
+        # diffusers logs each failure, so a variant that a part has in place of plain weights leads.
+        files = [file for end in ("safetensors", "bin") for file in self.folder.glob(f"*/*.{end}")]
+        plain = {file.parent for file in files if len(file.suffixes) == 1}
+        needed = " ".join(file.name for file in files if file.parent not in plain)
         errors = []
-        for variant in _VARIANTS:
+        for variant in sorted(_VARIANTS, key=lambda name: f".{name}" not in needed):
             try:
-                return load(self.name, variant=variant, **unused).to(torch.float32)
+                return load(self.name, variant=variant, **unused)
             except Exception as error:  # these libraries raise errors of many families
                 errors.append(error)
         raise DiscretaError(f"cannot load {self.name}: {first_line(errors[0])}") from errors[0]
