@@ -47,7 +47,7 @@ def test_each_kernel_compiles_in_one_graph_for_any_size(backend):
     model = load("small", backend, small())
     torch.compiler.reset()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-    for shape in [(2, 32, 16, 16), (3, 32, 16, 16)]:
+    for shape in [(2, 32, 16, 16), (3, 32, 10, 12)]:
         x = torch.randn(shape)
         assert torch.equal(compiled(x), model(x))
 

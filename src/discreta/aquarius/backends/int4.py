@@ -12,6 +12,7 @@ from torch import Tensor
 
 from discreta.aquarius.backends import unpack
 from discreta.aquarius.backends.base import PackedLayer
+from discreta.aquarius.backends.operators import operator
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized
 
@@ -57,12 +58,23 @@ class Int4Layer(PackedLayer):
         return x.permute(0, 2, 3, 1, 4, 5).flatten(3)
 
     def _linear(self, x: Tensor) -> Tensor:
-        kernel = torch._weight_int4pack_mm if x.is_cuda else torch._weight_int4pack_mm_for_cpu
-        rows, scales = x.reshape(-1, x.shape[-1]).contiguous(), self.scales_and_zeros.to(x.dtype)
-        parts = [kernel(part, self.codes, self.group, scales) for part in rows.split(_MAX_ROWS)]
-        out = (parts[0] if len(parts) == 1 else torch.cat(parts))[:, : self.shape[0]]
+        rows = x.reshape(-1, x.shape[-1])
+        out = _int4_product(rows, self.codes, self.group, self.scales_and_zeros)[:, : self.shape[0]]
         out = out.contiguous() if self.bias is None else out + self.bias
         return out.unflatten(0, x.shape[:-1])
+
+
+def _empty_rows(rows: Tensor, codes: Tensor, group: int, scales_and_zeros: Tensor) -> Tensor:
+    return rows.new_empty(rows.shape[0], scales_and_zeros.shape[1])
+
+
+@operator(_empty_rows)
+def _int4_product(rows: Tensor, codes: Tensor, group: int, scales_and_zeros: Tensor) -> Tensor:
+    """An operator of our own, because the compiler fails on torch's when it casts the scales."""
+    kernel = torch._weight_int4pack_mm if rows.is_cuda else torch._weight_int4pack_mm_for_cpu
+    scales = scales_and_zeros.to(rows.dtype)
+    parts = [kernel(part, codes, group, scales) for part in rows.contiguous().split(_MAX_ROWS)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch.compiler import is_compiling
 
 Kernel = Callable[..., Tensor]
 
@@ -19,13 +21,12 @@ def operator(empty_output: Kernel) -> Callable[[Kernel], Kernel]:
         name = f"discreta::{kernel.__name__.lstrip('_')}"
         registered = torch.library.custom_op(name, kernel, mutates_args=())
         registered.register_fake(empty_output)
-        # Eager calls go round the dispatcher, which costs as much as a small layer.
-        direct = torch.compiler.disable(kernel)
 
         def call(*arguments: Any) -> Tensor:
-            if torch.compiler.is_compiling():
+            # The compiler may have left this frame alone, and still be about to trace the next.
+            if is_compiling() or get_eval_frame_callback() is not None:
                 return registered(*arguments)
-            return direct(*arguments)
+            return kernel(*arguments)  # the dispatcher would cost as much as a small layer
 
         return call
 

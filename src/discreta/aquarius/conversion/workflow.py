@@ -22,6 +22,7 @@ from discreta.aquarius.run.plan import make_plan
 from discreta.aquarius.run.workflow import cached_batches, fit
 from discreta.aquarius.storage.components import read_settings
 from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile
+from discreta.aquarius.storage.provenance import shareable
 from discreta.aquarius.storage.stored import StoredModel
 from discreta.config import chosen_keys, flatten
 from discreta.console import duration, note, warn
@@ -166,7 +167,8 @@ def _round(request: Request, run: Path, device: torch.device) -> str:
     seed_globals(config.seed, Stream.WEIGHTS)
     file = round_teacher(unet.to(device).eval(), plan.blueprint, batches, plan.config)
     pipeline = plan.parts.described(plan.parts.local)
-    replace(file, pipeline=pipeline, training=plan.training | {"step": 0}).write(run / _ROUNDED)
+    training = shareable(plan.training | {"step": 0})
+    replace(file, pipeline=pipeline, training=training).write(run / _ROUNDED)
     return plan.fingerprint
 
 

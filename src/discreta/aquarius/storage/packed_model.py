@@ -1,6 +1,7 @@
 """Models that run from their packed file, and never exist dense unless their backend is."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -17,6 +18,7 @@ from discreta.aquarius.storage.hub import model_here_or_on_hub
 from discreta.aquarius.storage.lora import TakesLora
 from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile
 from discreta.aquarius.storage.packed_state import PackedState
+from discreta.aquarius.storage.provenance import shareable
 from discreta.console import warn
 from discreta.devices import resolve_device
 from discreta.errors import DiscretaError
@@ -155,8 +157,17 @@ def as_model_file(model: nn.Module) -> ModelFile:
             raise DiscretaError(
                 "a packed file holds no LoRA; keep the LoRA's own file, and unload it before saving"
             )
-        return state.current_file(model)
+        return _without_paths(state.current_file(model))
     return ModelFile.from_unet(model)
+
+
+def _without_paths(file: ModelFile) -> ModelFile:
+    """A file that names an encoder by its place on this machine is saved as a UNet alone."""
+    sections = file.pipeline or {}
+    names = [sections.get("text", {}).get("encoder"), sections.get("latents", {}).get("vae")]
+    is_placed = any(name and Path(name).is_absolute() for name in names)
+    pipeline = None if is_placed else file.pipeline
+    return replace(file, pipeline=pipeline, training=shareable(file.training))
 
 
 def save_packed(module: nn.Module, path: PathLike, *, compact: bool = False) -> None:

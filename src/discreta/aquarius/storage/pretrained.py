@@ -17,9 +17,9 @@ from discreta.aquarius.encoders.sources import Source
 from discreta.aquarius.storage.components import Components
 from discreta.aquarius.storage.model_file import ModelFile
 from discreta.aquarius.storage.schedulers import read_process
-from discreta.errors import DiscretaError, first_line
+from discreta.errors import DiscretaError
 from discreta.files import read_json
-from discreta.hub import is_hub_id
+from discreta.hub import explanation, is_hub_id
 
 INDEX = "model_index.json"
 _UNCONDITIONAL = ("DDPMPipeline", "DDIMPipeline", "PNDMPipeline")
@@ -126,7 +126,7 @@ class Pretrained:
                 return load(self.name, variant=variant, **unused)
             except Exception as error:  # these libraries raise errors of many families
                 errors.append(error)
-        raise DiscretaError(f"cannot load {self.name}: {first_line(errors[0])}") from errors[0]
+        raise DiscretaError(f"cannot load {self.name}: {explanation(errors[0])}") from errors[0]
 
 
 def _config(folder: Path, part: str, name: str) -> dict[str, Any]:

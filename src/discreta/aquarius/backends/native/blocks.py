@@ -63,13 +63,14 @@ def _empty_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 @operator(_empty_rows)
 def _native_half_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape
-    out = _empty_rows(x, weight, bias)
+    rows = x.shape[0]
+    out = x.new_empty(rows, outputs)
     job = structs.HalfProduct(
-        pointer(x, len(x), inputs),
+        pointer(x, rows, inputs),
         pointer(weight, outputs, inputs, dtype=torch.float16),
         pointer(bias, outputs),
         out.data_ptr(),
-        len(x),
+        rows,
         inputs,
         outputs,
     )

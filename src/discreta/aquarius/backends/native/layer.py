@@ -27,7 +27,8 @@ class NativeLayer(PackedLayer):
 
     def __init__(self, layer: Layer, weight: Quantized, library: Library) -> None:
         super().__init__(layer)
-        self.library, self.group_size = library, weight.group_size
+        self.library = library
+        self.group_size = weight.group_size
         kernel = tuple(self.shape[2:]) or (1, 1)
         if not self.is_conv:
             self.stride, self.padding, self.dilation = [1, 1], [0, 0], [1, 1]
@@ -93,7 +94,7 @@ class NativeLayer(PackedLayer):
                 f"a layer of {self.extra_repr()} cannot take the input {list(x.shape)}"
             )
         held = self._buffers  # a step is short enough for getattr to show
-        bias: Tensor | None = self.bias
+        bias: Tensor | None = self._parameters.get("bias")
         if shift is not None:
             bias = shift if bias is None else shift + bias
             bias = bias.expand(x.shape[0], self.shape[0]).contiguous()

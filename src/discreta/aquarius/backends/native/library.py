@@ -30,11 +30,16 @@ class Library:
 
     def call(self, name: str, job: ctypes.Structure) -> None:
         """Run a kernel, without the GIL. The caller has checked every pointer and size in `job`."""
-        function = getattr(self._functions, name)
-        function.restype = ctypes.c_bool
-        pool = _Pool(self._parallel_for, torch.get_num_threads())
-        if not function(ctypes.byref(pool), ctypes.byref(job)):
+        function, pool = _prepared(self, name, torch.get_num_threads())
+        if not function(pool, ctypes.byref(job)):
             raise MemoryError(f"the native kernel '{name}' ran out of memory")
+
+
+@cache
+def _prepared(library: Library, name: str, threads: int) -> tuple[Any, Any]:
+    function = getattr(library._functions, name)
+    function.restype = ctypes.c_bool
+    return function, ctypes.byref(_Pool(library._parallel_for, threads))
 
 
 def available_paths() -> list[str]:
@@ -65,6 +70,7 @@ def load() -> Library:
     return _opened(path, files[path])
 
 
+@cache
 def of_path(path: str) -> Library:
     """Return the library of a path that is available. An operator can only be given its name."""
     return _opened(path, _files(os.environ.get(FOLDER_VARIABLE))[path])

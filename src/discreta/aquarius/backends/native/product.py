@@ -9,7 +9,7 @@ from torch import Tensor
 
 from discreta.aquarius.backends.base import output_side
 from discreta.aquarius.backends.native import library, structs
-from discreta.aquarius.backends.native.rounding import levels_in
+from discreta.aquarius.backends.native.rounding import Layout
 from discreta.aquarius.backends.native.structs import CPU, pointer
 from discreta.aquarius.backends.operators import operator
 
@@ -49,23 +49,21 @@ def _native_product(
     `geometry` has the kernel's size, the stride, the padding and the dilation, each down and
     across. `bias` is [N] or [B, N].
     """
-    images, channels, height, width = shape
     rows = row_sums.shape[0]
-    down = _axis(height, *geometry[::2])
-    across = _axis(width, *geometry[1::2])
-    out_shape = (images, rows // 2 if gated else rows, down.output, across.output)
+    layout, down, across = _plan(*shape, *geometry)
+    out_shape = (shape[0], rows // 2 if gated else rows, down.output, across.output)
     if min(out_shape) < 1 or (gated and rows % 2):
         raise ValueError(f"a layer of {rows} outputs cannot take the input {list(shape)}")
-    count = rows * channels * geometry[0] * geometry[1]
+    count = rows * shape[1] * geometry[0] * geometry[1]
     groups = -(-count // group_size)
     is_by_image = bias is not None and bias.ndim == 2
     out = torch.empty(out_shape, dtype=torch.float32, device=CPU)
     job = structs.Product(
-        levels_in(memory, shape, geometry[4:6]),
+        layout.at(pointer(memory, layout.end, dtype=torch.uint8)),
         pointer(codes, -(-count // 128), 32, dtype=torch.uint8),
         pointer(scales, groups, dtype=torch.float16),
         pointer(row_sums, rows),
-        pointer(bias, images, rows) if is_by_image else pointer(bias, rows),
+        pointer(bias, shape[0], rows) if is_by_image else pointer(bias, rows),
         pointer(residual, *out_shape),
         out.data_ptr(),
         down,
@@ -84,6 +82,12 @@ product = operator(_empty_output)(_native_product)
 
 
 @lru_cache(1024)
+def _plan(images: int, channels: int, height: int, width: int, *geometry: int) -> tuple[Any, ...]:
+    """Return the layout of the activations, and the structs of the two axes."""
+    layout = Layout.of(images, channels, height, width, *geometry[4:6])
+    return layout, _axis(height, *geometry[::2]), _axis(width, *geometry[1::2])
+
+
 def _axis(side: int, kernel: int, stride: int, padding: int, dilation: int) -> Any:
     output = output_side(side, kernel, stride, padding, dilation)
     return structs.Axis(side, output, kernel, stride, padding, dilation)

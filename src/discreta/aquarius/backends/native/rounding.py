@@ -1,7 +1,7 @@
 """Activations rounded to bytes, which is the form in which the products take them."""
 
-from collections.abc import Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -58,32 +58,43 @@ class Rounded:
         return self._exact
 
 
-def levels_in(memory: Tensor, shape: Sequence[int], overhang: Sequence[int]) -> Any:
-    """Return the struct that points to the levels, the scales and the zeros in `memory`."""
-    images, channels, height, width = shape
-    margin, stride, size = _layout(shape, overhang)
-    start = pointer(memory, size, dtype=torch.uint8)
-    assert start is not None
-    scales = start + channels * stride + 2 * margin
-    zeros = scales + 4 * images * height * width
-    return structs.Levels(start + margin, scales, zeros, images, channels, height * width, stride)
+class Layout(NamedTuple):
+    """Where things lie in the memory of rounded activations, in bytes from its start."""
+
+    levels: int
+    scales: int
+    zeros: int
+    moments: int
+    end: int
+    sizes: tuple[int, int, int, int]
+    """The images, the channels, the pixels, and the bytes from one channel to the next."""
+
+    @classmethod
+    def of(
+        cls, images: int, channels: int, height: int, width: int, down: int, across: int
+    ) -> Self:
+        """`down` and `across` are the overhang."""
+        columns = images * height * width
+        margin = (down * width + across) // 64 * 64 + 2 * _READ_AHEAD
+        stride = (columns + 63) // 128 * 128 + 64  # whole cache lines, and off a power of two
+        scales = channels * stride + 2 * margin
+        moments = scales + 8 * columns
+        end = moments + 4 * images * channels * _MOMENTS
+        sizes = (images, channels, height * width, stride)
+        return cls(margin, scales, scales + 4 * columns, moments, end, sizes)
+
+    def at(self, start: int) -> Any:
+        """Return the kernel's struct for memory that has this address."""
+        return structs.Levels(
+            start + self.levels, start + self.scales, start + self.zeros, *self.sizes
+        )
 
 
-def _layout(shape: Sequence[int], overhang: Sequence[int]) -> tuple[int, int, int]:
-    """Return the bytes at each end of the levels, those of a channel, and those in all.
-
-    After the levels come floats: a scale and a zero for each column, and room for the moments.
-    """
-    images, channels, height, width = shape
-    columns = images * height * width
-    margin = (overhang[0] * width + overhang[1]) // 64 * 64 + 2 * _READ_AHEAD
-    stride = (columns + 63) // 128 * 128 + 64  # whole cache lines, and off a power of two
-    floats = 2 * columns + images * channels * _MOMENTS
-    return margin, stride, channels * stride + 2 * margin + 4 * floats
+_layout = lru_cache(1024)(Layout.of)
 
 
 def _empty_memory(path: str, x: Tensor, overhang: list[int], *_: object) -> Tensor:
-    return torch.empty(_layout(x.shape, overhang)[2], dtype=torch.uint8, device=CPU)
+    return torch.empty(Layout.of(*x.shape, *overhang).end, dtype=torch.uint8, device=CPU)
 
 
 @operator(_empty_memory)
@@ -101,14 +112,15 @@ def _native_round(
     shape = x.shape
     if not x.numel() or shape[1] % groups or min(overhang) < 0:
         raise ValueError(f"the native kernel cannot round {list(shape)} in {groups} groups")
-    memory = _empty_memory(path, x, overhang)
-    levels = levels_in(memory, shape, overhang)
+    layout = _layout(*shape, *overhang)
+    memory = torch.empty(layout.end, dtype=torch.uint8, device=CPU)
+    start = memory.data_ptr()
     job = structs.Rounding(
         pointer(x, *shape),
         pointer(gain, shape[1]),
         pointer(shift, shape[1]),
-        2 * levels.zeros - levels.scales,  # the moments follow the zeros
-        levels,
+        start + layout.moments,
+        layout.at(start),
         groups,
         silu,
         epsilon,
