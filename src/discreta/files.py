@@ -173,11 +173,17 @@ def write_new(names: Iterable[Path], content: bytes) -> Path:
 @contextmanager
 def filling(folder: Path) -> Iterator[Path]:
     """Yield a scratch folder, whose contents move into the unused `folder` once all are there."""
-    with _scratch_for(unused_folder(folder) / "contents") as scratch:
-        yield scratch
-        unused_folder(folder)
-        for item in scratch.iterdir():
-            _move(item, folder / item.name)
+    is_new = not unused_folder(folder).exists()
+    try:
+        with _scratch_for(folder / "contents") as scratch:
+            yield scratch
+            unused_folder(folder)
+            for item in scratch.iterdir():
+                _move(item, folder / item.name)
+    finally:
+        if is_new:
+            with suppress(OSError):  # unless it has been filled
+                folder.rmdir()
     for leftover in folder.glob(".contents.*.partial"):
         shutil.rmtree(leftover, ignore_errors=True)
 
