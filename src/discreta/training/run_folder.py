@@ -15,9 +15,10 @@ from discreta.console import note
 from discreta.data.content import same_data
 from discreta.data.dataset import data_root
 from discreta.errors import DiscretaError, first_few
-from discreta.files import PathLike, existing, writable_folder, write_text
+from discreta.files import PathLike, existing, writable_folder
 from discreta.training.checkpoints import Checkpoints
 from discreta.training.config import RunConfig
+from discreta.training.run_files import check_run_files, write_config
 from discreta.training.world import World
 from discreta.versions import Format, added
 
@@ -105,7 +106,7 @@ def amend_record(run: Path, config: RunConfig, **details: Any) -> None:
 
 def _write_record(run: Path, config: RunConfig, record: Mapping[str, Any]) -> None:
     RUN.write_json(run / RECORD, {**record, "config": config.model_dump(mode="json")})
-    write_text(run / "config.yaml", config.to_yaml())
+    write_config(run, config)
 
 
 def recorded_budget(run: Path) -> dict[str, float] | None:
@@ -160,10 +161,8 @@ def _check_resume(
     run: Path, config: RunConfig, identity: Mapping[str, Any], counts: Mapping[str, int]
 ) -> None:
     advice = "Nothing was changed; choose another output_dir"
+    check_run_files(run, is_new=not (run / RECORD).exists())
     if not (run / RECORD).exists():
-        for name in ("config.yaml", "metrics.jsonl", "checkpoints", "model", "report"):
-            if (run / name).exists():
-                raise DiscretaError(f"{run}: not a run's folder, and it holds {name}. {advice}")
         return
     record, steps = read_record(run), Checkpoints(run).steps()
     if not steps:
