@@ -2,8 +2,10 @@
 
 import json
 
+import numpy as np
 import pytest
 from laying_out import TEST, TRAIN, VAL, inspect, lay_out, refusal
+from scipy.io import savemat
 
 from discreta.data.config import DataSection
 from discreta.data.dataset import read_labelled
@@ -193,3 +195,12 @@ def test_a_list_carves_validation_from_a_training_folder(cli):
 def test_numbers_without_their_list_of_images_are_refused(cli):
     lay_out(TWO, cub() | {"images.txt": ""})
     assert "train_test_split.txt: no line gives an image" in refusal(cli, "didicm")
+
+
+def test_the_matlab_lists_of_stanford_dogs_are_kept(cli):
+    expected = images("Images/{c}/{n}.jpg", without_validation=True)
+    lay_out(expected)
+    for name, text in two("data/{}_list.mat", "{c}/{n}.jpg").items():
+        cells = np.array(text.splitlines(), object)[:, None]
+        savemat(name, {"file_list": cells, "labels": np.ones((len(cells), 1))})
+    assert inspect(cli, "didicm")[0] == expected

@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from discreta.data.folders import IMAGE_SUFFIXES, Folder, stem
 from discreta.data.layouts.listings import candidates
 from discreta.data.layouts.reader import Survey, Unused
@@ -69,7 +71,7 @@ def list_files(folder: Folder, survey: Survey) -> list[str]:
     found = []
     for sub in folder.tree():
         if sub.path.count("/", len(folder.path)) <= _DEEPEST:
-            files = sub.files((*LIST_SUFFIXES, ".csv", ".tsv", ".json"))
+            files = sub.files((*LIST_SUFFIXES, ".csv", ".tsv", ".json", ".mat"))
             named = [file for file in files if _is_named_as_list(stem(file))]
             pictures = {n for image in sub.images() for n in _names(image)} if named else set()
             named = [file for file in named if stem(file) not in pictures]
@@ -179,6 +181,8 @@ def _of_any_kind(file: str, survey: Survey) -> Iterator[_Line]:
     split = split_of(file)
     if file.lower().endswith(".json"):
         return _of_json(file, split)
+    if file.lower().endswith(".mat"):
+        return _of_matlab(file, split)
     if file.lower().endswith(TABLE_SUFFIXES):
         with suppress(DiscretaError):  # then it may be a list without a header
             table = survey.table(file)
@@ -248,6 +252,16 @@ def _of_all_splits(rows: list[tuple[str, str]], file: str) -> Iterator[_Line]:
     for name, rest in rows:
         if split := meanings.get(rest) or split_in(rest):
             yield _Line(name, Entry(split, ""))
+
+
+def _of_matlab(file: str, split: str | None) -> Iterator[_Line]:
+    """Read the variable `file_list`, as Stanford Dogs has it."""
+    from scipy.io.matlab import MatReadError, loadmat  # `predict` does without scipy
+
+    with suppress(MatReadError, NotImplementedError, ValueError):  # then it is no such list
+        names = loadmat(file, variable_names=["file_list"], squeeze_me=True).get("file_list", ())
+        if split:
+            yield from (_Line(str(name).strip(), Entry(split, "")) for name in np.ravel(names))
 
 
 def _of_json(file: str, split: str | None) -> Iterator[_Line]:
