@@ -24,8 +24,13 @@ _CONFIG_1 = {
 
 REVISED_RECIPES = {
     "finetune": ["augment.flip", "model.conditioning"],
-    "imagenet_strong": ["data.crop_rule", "diffusion.min_time", "model.label_smoothing"],
-    "imagenet_weak": ["data.crop_rule", "diffusion.min_time"],
+    "imagenet_strong": [
+        "data.crop_rule",
+        "data.find_copies",
+        "diffusion.min_time",
+        "model.label_smoothing",
+    ],
+    "imagenet_weak": ["data.crop_rule", "data.find_copies", "diffusion.min_time"],
 }
 """The keys that each recipe has changed since its release. A resume keeps its own values."""
 
