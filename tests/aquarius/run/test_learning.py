@@ -15,6 +15,7 @@ def test_a_short_run_draws_the_colour_that_the_caption_names():
     pairs = [(Image.new("RGB", (4, 4), rgb), name) for name, rgb in COLOURS.items()] * 8
     keys = {
         "data.image_size": 4,
+        "data.find_copies": False,  # it repeats three images, and all must train
         "latents.patch": 1,
         "optimizer.lr": 2e-2,
         "train": {"steps": 150, "batch_size": 12, "ema_decay": 0},

@@ -12,7 +12,6 @@ import transformers
 from torch import Tensor
 
 from discreta.aquarius.config import MAX_TOKENS, TextSection
-from discreta.aquarius.encoders.seeded import write_seeded_encoder  # noqa: F401
 from discreta.aquarius.encoders.sources import Source
 from discreta.console import warn
 from discreta.devices import frozen_dtype
