@@ -11,7 +11,10 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 
 @dataclass
@@ -29,15 +32,19 @@ def command(*words, cwd=Path(), stop_after=None):
     outcome = Outcome()
     out, error = io.StringIO(), io.StringIO()
 
+    stepping = []  # an optimizer may step another, as Muon does AdamW
+
     def count(optimizer, *_):
-        if not isinstance(optimizer, torch.optim.LBFGS):  # which fits heads and temperatures
+        stepping.pop()
+        if not stepping and not isinstance(optimizer, torch.optim.LBFGS):  # which fits heads
             outcome.steps += 1
             if outcome.steps == stop_after:
                 signal.raise_signal(signal.SIGTERM)
 
     cwd.mkdir(parents=True, exist_ok=True)
-    hook = register_optimizer_step_post_hook(count)
-    with hook, chdir(cwd), redirect_stdout(out), redirect_stderr(error):
+    before = register_optimizer_step_pre_hook(lambda optimizer, *_: stepping.append(optimizer))
+    after = register_optimizer_step_post_hook(count)
+    with before, after, chdir(cwd), redirect_stdout(out), redirect_stderr(error):
         status = _status([str(word) for word in words])
     outcome.out = out.getvalue()
     outcome.error = error.getvalue()
