@@ -48,4 +48,4 @@ def test_the_bayes_head_s_score_entropy_over_all_times_and_labels_is_cross_entro
 def test_sampling_from_the_bayes_head_ends_at_its_own_distribution(steps):
     logits = 4 * torch.randn(50, 10)
     found = sample_cp(lambda rows, *noisy: scores_of(logits[rows], *noisy), 50, 10, steps).probs
-    assert (found - logits.softmax(1)).abs().max() < 1e-4
+    assert (found - logits.softmax(1)).abs().max() < 3e-4  # a step divides rounding by 1e-3
