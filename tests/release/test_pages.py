@@ -162,6 +162,10 @@ class Names(dict):
         script = runpy.run_path(f"{data}/script.py")
         rows = np.random.default_rng(0).normal(size=(30, 4))
 
+        class OtherStripes(script["Stripes"]):
+            def __getitem__(self, index):
+                return super().__getitem__(index + len(self))
+
         def pipe():
             made("runs/aquarius-pictures")
             return aquarius.AquariusPipeline.from_pretrained("runs/aquarius-pictures")
@@ -184,7 +188,7 @@ class Names(dict):
             new_features=rows[:2],
             labels=rows.argmax(1),
             dataset=script["Stripes"](),
-            other=script["Stripes"](),
+            other=OtherStripes(),
         )
 
     def __missing__(self, name):

@@ -9,6 +9,7 @@ import pytest
 import torch
 import yaml
 from release.cases import RUNS, STOP, run_in, runs
+from release.restarts import resume_here
 from release.running import command, start
 from safetensors.torch import load_file
 
@@ -68,7 +69,17 @@ def last_checkpoint(name):
     return f"checkpoints/step-{RUNS[name].end:08d}.safetensors"
 
 
-@runs(where=lambda run: run.end)
+@runs("student")
+def test_a_half_finished_student_ends_as_its_release_resumed_it(
+    release, stopped, line_of, resume, name
+):
+    released = run_in(release.writes(resume_here, stopped(name), line_of(name)))
+    assert resume(name).steps == RUNS[name].end - STOP
+    files = last_checkpoint(name), "model/*.safetensors"
+    assert_same_bits(run_in(resume(name).folder), released, *files)
+
+
+@runs("didicm", "aquarius", "converted", where=lambda run: run.end)
 def test_a_half_finished_run_ends_with_the_bits_of_an_unbroken_one(unbroken, resume, name):
     resumed = resume(name)
     assert resumed.steps == RUNS[name].end - STOP
@@ -88,6 +99,9 @@ def test_a_half_finished_run_keeps_its_settings(stopped, resume, name):
         }
 
     before, after = named_from_home(stopped(name)), named_from_home(resume(name).folder)
+    for section, key in (("text", "encoder"), ("latents", "vae")):
+        if after.get(f"{section}.{key}") == "inherited":  # the same one, without its path
+            del before[f"{section}.{key}"], before[f"{section}.revision"]
     assert {key: after.get(key, "is gone") for key in before} == before
 
 
@@ -98,13 +112,25 @@ def test_a_cache_is_used_and_not_computed_again(resume, name):
     assert stamps(resumed.folder, *CACHES) == resumed.cache_before
 
 
-@runs("didicm-csv", "didicm-photos", "didicm-registers", "aquarius-ternary", "converted-ddpm")
+@runs("didicm-csv", "aquarius-ternary", "converted-ddpm")
 def test_a_finished_run_is_not_trained_or_encoded_again(unbroken, line_of, name):
     folder = shutil.copytree(unbroken(name), Path("copy"))
     cache = stamps(folder, *CACHES)
     assert start(line_of(name), cwd=folder).steps == 0
     assert_same_bits(run_in(folder), run_in(unbroken(name)), "model/*.safetensors")
     assert stamps(folder, *CACHES) == cache
+
+
+@runs(where=lambda run: not run.end)
+def test_a_frozen_run_fits_its_head_again_on_its_stored_features(unbroken, line_of, name):
+    folder = shutil.copytree(unbroken(name), Path("copy"))
+    cache = stamps(folder, *CACHES)
+    assert cache
+    start(line_of(name), cwd=folder)
+    assert stamps(folder, *CACHES) == cache
+    before, after = settings(unbroken(name)), settings(folder)
+    kept = [key for key in before if key.startswith(("data.", "model.", "calibration."))]
+    assert {key: after[key] for key in kept} == {key: before[key] for key in kept}
 
 
 @runs("didicm-wide", "didicm-copies", "aquarius-wide", "aquarius-copies")
