@@ -108,6 +108,8 @@ def own_features(model: Any, images: Tensor) -> Tensor:
     if model.config.model_type == "vit_mae":
         model.config.mask_ratio = 0.0
         return model(images).last_hidden_state[:, 0]
+    if model.config.model_type == "levit":  # its last layer begins with a batch norm
+        return model.base_model(images).pooler_output
     seen = []
     for layer in model.modules():
         if isinstance(layer, nn.Linear) and layer.out_features == 7:
