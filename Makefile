@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-KERNEL := $(wildcard src/discreta/aquarius/backends/native/csrc/*)
+KERNEL := $(wildcard src/discreta/aquarius/lowbit/backends/native/csrc/*)
 
 .PHONY: demo test test-release test-browser lint examples test-cuda test-sanitizers test-other-cpus test-install test-oldest
 

@@ -8,7 +8,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from packaging.tags import platform_tags
 
-PACKAGE = "discreta/aquarius/backends/native"
+PACKAGE = "discreta/aquarius/lowbit/backends/native"
 
 
 class NativeKernel(BuildHookInterface):

@@ -7,11 +7,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from discreta.aquarius.backends.native import compiler
-from discreta.aquarius.backends.native.library import FOLDER_VARIABLE, available_paths
+from discreta.aquarius.lowbit.backends.native import compiler
+from discreta.aquarius.lowbit.backends.native.library import FOLDER_VARIABLE, available_paths
 
 ROOT = Path(__file__).resolve().parents[1]
-TESTS = ROOT / "tests/aquarius/backends/native"
+TESTS = ROOT / "tests/aquarius/lowbit/backends/native"
 STRICT = ["-Wall", "-Wextra", "-Werror"]
 
 

@@ -19,10 +19,10 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from discreta.aquarius import AquariusPipeline
-from discreta.aquarius.config import Settings
+from discreta.aquarius.config import PipelineConfig
 from discreta.aquarius.encoders.codec import to_images, to_tensor
 from discreta.aquarius.encoders.sources import Source
-from discreta.aquarius.storage.components import Components
+from discreta.aquarius.storage.frozen_encoders import FrozenEncoders
 from discreta.aquarius.storage.model_file import ModelFile
 from discreta.aquarius.storage.original import SETTINGS
 from discreta.devices import resolve_device
@@ -76,11 +76,11 @@ def main() -> None:
     dtype = peers.fastest_plain_type(device)
     with tempfile.TemporaryDirectory() as scratch:
         text = Source.find("text encoder", str(write_qwen(Path(scratch, "qwen"))))
-        parts = Components(
-            Settings.model_validate(SETTINGS),
+        encoders = FrozenEncoders(
+            PipelineConfig.model_validate(SETTINGS),
             {"text_encoder": text, "vae": Source.find("VAE", VAE)},
         )
-        parts.write_folder(ModelFile.read(random_model_file()), folder := Path(scratch, "model"))
+        encoders.write_folder(ModelFile.read(random_model_file()), folder := Path(scratch, "model"))
         ours = AquariusPipeline.from_pretrained(folder, options.backend, device=device)
         vae = AutoencoderKL.from_pretrained(VAE, low_cpu_mem_usage=False)
         print(f"our decoder's lowest PSNR against fp32: {lowest_psnr(ours.vae, vae):.1f} dB")

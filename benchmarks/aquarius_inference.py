@@ -18,9 +18,9 @@ from harness import added_peak_mb, hardware, in_new_process, interleaved, print_
 from torch import Tensor
 
 from discreta import aquarius
-from discreta.aquarius.backends import BACKENDS
+from discreta.aquarius.diffusion.cuda_graphs import GraphKeeper
 from discreta.aquarius.diffusion.denoiser import Denoiser
-from discreta.aquarius.diffusion.graphs import GraphKeeper
+from discreta.aquarius.lowbit.backends import BACKENDS
 from discreta.aquarius.storage.model_file import ModelFile
 from discreta.devices import fastest_dtype, resolve_device
 

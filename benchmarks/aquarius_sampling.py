@@ -41,7 +41,7 @@ def solvers(options: argparse.Namespace) -> Iterator[list[str]]:
 def backends(options: argparse.Namespace) -> Iterator[list[str]]:
     stored = StoredModel.open(options.run / "model")
     with tempfile.TemporaryDirectory() as scratch:
-        stored.parts.write_file(stored.file.compacted(), compact := Path(scratch, "compact"))
+        stored.encoders.write_file(stored.file.compacted(), compact := Path(scratch, "compact"))
         load = AquariusPipeline.from_pretrained
         models = {name: load(options.run, name) for name in ("native", "int8")}
         models = {"dense": load(options.run, "dense", dtype=torch.float32), **models}

@@ -19,7 +19,7 @@ from diffusers import UNet2DConditionModel, UNet2DModel
 from harness import hardware, interleaved, print_table
 
 from discreta import aquarius
-from discreta.aquarius.backends.base import PackedLayer
+from discreta.aquarius.lowbit.backends.base import PackedLayer
 from discreta.aquarius.storage.model_file import ModelFile
 
 CPU = torch.device("cpu")

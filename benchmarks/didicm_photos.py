@@ -37,7 +37,7 @@ from discreta.didicm.networks.backbones import build_network
 from discreta.didicm.prediction.calibration import Calibration, class_weights, fit_temperature
 from discreta.didicm.prediction.features import cached_features
 from discreta.didicm.prediction.inference import classify, encoded, infer
-from discreta.didicm.prediction.novelty import Familiar
+from discreta.didicm.prediction.novelty import NoveltyDetector
 from discreta.didicm.run.plan import make_plan
 from discreta.didicm.run.workflow import fit
 from discreta.training.logs import read_rows
@@ -101,7 +101,7 @@ def ours(
     rows, wrong = train.rows.tolist(), train.labels != truth
     paths = getattr(train.images, "path", lambda row: f"data/train/{row}")
     listed = np.isin([paths(row) for row in rows], [entry["path"] for entry in audit.suspects])
-    known, foreign = (classifier.familiar.novelty(features[k]) for k in ("test", "foreign"))
+    known, foreign = (classifier.novelty_detector.novelty(features[k]) for k in ("test", "foreign"))
 
     def coverage(per_class: bool) -> tuple[np.ndarray, float]:
         """Return each class's coverage, and the sets' mean size."""
@@ -120,7 +120,9 @@ def ours(
         "pooled": coverage(per_class=False)[0],
         "error": error,
         "auroc": auroc(known, foreign),
-        "flagged": np.average(known > classifier.familiar.threshold, 0, class_weights(test.labels)),
+        "flagged": np.average(
+            known > classifier.novelty_detector.threshold, 0, class_weights(test.labels)
+        ),
     }
 
 
@@ -130,7 +132,10 @@ def auroc(known: np.ndarray, foreign: np.ndarray) -> float:
 
 def unseen_class(x: torch.Tensor, labels: np.ndarray, test: torch.Tensor, truth: Any) -> float:
     """Return novelty's AUROC on a class that is left out of training, averaged over the classes."""
-    found = {k: Familiar.fit(rest := x[labels != k], rest).novelty(test) for k in np.unique(labels)}
+    found = {
+        k: NoveltyDetector.fit(rest := x[labels != k], rest).novelty(test)
+        for k in np.unique(labels)
+    }
     return np.mean([auroc(values[truth != k], values[truth == k]) for k, values in found.items()])
 
 

@@ -13,7 +13,7 @@ from full_size import random_model_file, step_inputs
 from harness import hardware, print_table, seconds
 
 from discreta import aquarius
-from discreta.aquarius.backends.native import compiler, library
+from discreta.aquarius.lowbit.backends.native import compiler, library
 
 KINDS = {"product": "products", "attention": "attention"}
 

@@ -13,7 +13,7 @@ from harness import interleaved
 from torch import Tensor
 
 from discreta.aquarius import build_unet
-from discreta.aquarius.diffusion.unet import UNET
+from discreta.aquarius.networks.unet import UNET
 from discreta.aquarius.storage.model_file import ModelFile
 from discreta.devices import PRECISIONS
 

@@ -7,16 +7,16 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from discreta.aquarius import backends
 from discreta.aquarius.config import Config
 from discreta.aquarius.conversion import workflow as conversion
 from discreta.aquarius.conversion.request import Request
 from discreta.aquarius.evaluation.duration import seconds_a_step
-from discreta.aquarius.evaluation.finished import evaluate, own_prompts
+from discreta.aquarius.evaluation.evaluate import evaluate, own_prompts
 from discreta.aquarius.evaluation.report import write_results
 from discreta.aquarius.evaluation.results import summary
 from discreta.aquarius.evaluation.scoring import generate_each
 from discreta.aquarius.evaluation.subject import Subject
+from discreta.aquarius.lowbit import backends
 from discreta.aquarius.pipeline.prompts import EncodedPrompts
 from discreta.aquarius.pipeline.requests import seed_range, warn_of_new_size
 from discreta.aquarius.pipeline.text_to_image import AquariusPipeline, picture_size
@@ -127,7 +127,7 @@ def eval_(arguments: Namespace) -> None:
         **_sampling_options(arguments),
     )
     history = read_rows(run) if run else []
-    subject = Subject.of(run or arguments.run, pipeline.parts.training, arguments.data)
+    subject = Subject.of(run or arguments.run, pipeline.encoders.training, arguments.data)
     metrics = found.metrics
     write_results(
         report, found.images, found.prompts, history, metrics, found.neighbours, subject=subject
@@ -145,7 +145,7 @@ def pack(arguments: Namespace) -> None:
             raise DiscretaError(f"{out} exists and is no packed model; choose another") from None
     stored = StoredModel.open(arguments.run)
     file = stored.packed(arguments.mode)
-    stored.parts.write_file(
+    stored.encoders.write_file(
         file.compacted() if arguments.compact else file, out, arguments.embed_encoders
     )
     step, size = file.training.get("step", 0), out.stat().st_size

@@ -264,7 +264,7 @@ class Config(common.RunConfig):
     evaluation: EvaluationSection = EvaluationSection()
 
 
-class Settings(Section):
+class PipelineConfig(Section):
     """What a pipeline needs besides its UNet. It is stored in the model file."""
 
     text: TextSection

@@ -18,12 +18,12 @@ from discreta.data.folders import Folder, expand
 from discreta.data.images import FileImages
 from discreta.data.labelled import Labelled
 from discreta.data.layouts import CAPTION_READERS, LABEL_READERS
+from discreta.data.layouts.archives import FORMATS, from_shards
 from discreta.data.layouts.coco import from_coco
 from discreta.data.layouts.directories import bare_pictures
 from discreta.data.layouts.emoji import from_font, refuse_absent_font
 from discreta.data.layouts.list_files import LIST_SUFFIXES
 from discreta.data.layouts.listings import from_table
-from discreta.data.layouts.packed import FORMATS, from_shards
 from discreta.data.layouts.reader import Reading, Survey, Unused
 from discreta.data.layouts.refusals import no_captions, no_labels, refuse_unread_captions
 from discreta.data.layouts.rows import row_values

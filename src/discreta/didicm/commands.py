@@ -82,11 +82,11 @@ def predict(arguments: Namespace) -> None:
             files += expand([path])
         except DiscretaError as error:
             problems.append(error)
-    familiar, flags = classifier.familiar, []
+    detector, flags = classifier.novelty_detector, []
 
     def observe(_: Tensor, features: Tensor) -> None:
-        if familiar:
-            flags.extend((familiar.novelty(features) > familiar.threshold).tolist())
+        if detector:
+            flags.extend((detector.novelty(features) > detector.threshold).tolist())
 
     result = infer(classifier, files, arguments.batch_size, skip_unreadable=True, observe=observe)
     read = [file for index, file in enumerate(files) if index not in result.skipped]

@@ -5,8 +5,8 @@ import torch
 from support import DEVICES, TINY_UNET, relative_error
 
 from discreta import aquarius
+from discreta.aquarius.diffusion.cuda_graphs import GraphKeeper
 from discreta.aquarius.diffusion.denoiser import Denoiser
-from discreta.aquarius.diffusion.graphs import GraphKeeper
 from discreta.aquarius.diffusion.process import Process
 
 

@@ -16,9 +16,9 @@ def exact_denoiser(_, timesteps, context, mask):
     """That of a Gaussian whose mean is the prompt."""
 
     def denoise(x, step):
-        signal, spread = PROCESS.level(timesteps[step])
-        gain = signal * DEVIATION**2 / ((signal * DEVIATION) ** 2 + spread**2)
-        return context + gain * (x - signal * context)
+        alpha, sigma = PROCESS.level(timesteps[step])
+        gain = alpha * DEVIATION**2 / ((alpha * DEVIATION) ** 2 + sigma**2)
+        return context + gain * (x - alpha * context)
 
     return denoise
 

@@ -4,7 +4,7 @@ import torch
 from support import TINY_UNET
 
 from discreta import aquarius
-from discreta.aquarius.diffusion.graphs import GraphKeeper
+from discreta.aquarius.diffusion.cuda_graphs import GraphKeeper
 from discreta.aquarius.diffusion.guidance import Guidance, guided_network
 
 

@@ -58,9 +58,9 @@ def from_a_gaussian(name, noise, levels):
     """Sample with the exact denoiser of a Gaussian."""
 
     def denoise(x, step):
-        signal, spread = levels[step]
-        gain = signal * DEVIATION**2 / ((signal * DEVIATION) ** 2 + spread**2)
-        return MEAN + gain * (x - signal * MEAN)
+        alpha, sigma = levels[step]
+        gain = alpha * DEVIATION**2 / ((alpha * DEVIATION) ** 2 + sigma**2)
+        return MEAN + gain * (x - alpha * MEAN)
 
     return SAMPLERS[name].run(
         denoise, noise, levels, lambda x, _: x, lambda: torch.randn_like(noise)
@@ -80,8 +80,8 @@ def test_halving_the_stride_cuts_the_error_by_the_solver_s_order(name, order):
     process, noise = Process(), torch.randn(100, dtype=torch.float64)
 
     def exact(timestep):
-        signal, spread = process.level(timestep)
-        return signal * MEAN + ((signal * DEVIATION) ** 2 + spread**2) ** 0.5 * noise
+        alpha, sigma = process.level(timestep)
+        return alpha * MEAN + ((alpha * DEVIATION) ** 2 + sigma**2) ** 0.5 * noise
 
     def error(stride):
         levels = [*map(process.level, range(800, 199, -stride))]

@@ -36,10 +36,10 @@ def drawn_gaussian(process, steps):
     mean, deviation = GAUSSIAN
 
     def network(x, step):
-        signal, spread = process.level(round(steps.timesteps[step]))
-        gain = signal * deviation**2 / ((signal * deviation) ** 2 + spread**2)
-        clean = mean + gain * (x - signal * mean)
-        return clean if process.prediction == "x0" else (signal * x - clean) / spread
+        alpha, sigma = process.level(round(steps.timesteps[step]))
+        gain = alpha * deviation**2 / ((alpha * deviation) ** 2 + sigma**2)
+        clean = mean + gain * (x - alpha * mean)
+        return clean if process.prediction == "x0" else (alpha * x - clean) / sigma
 
     x = steps.run(network, steps.start(torch.randn(1, 1, 64, 64), None), lambda x, _: x, seeded())
     return float(x.mean()), float(x.std())
@@ -190,10 +190,10 @@ def test_an_image_is_noised_to_its_strength_and_takes_only_the_last_steps(pipeli
     hook.remove()
     assert ([i.size for i in drawn], len(seen)) == ([image.size] * 2, 3)
     (x, timestep), pixels = seen[0], torch.tensor(np.array(image)).permute(2, 0, 1) / 127.5 - 1
-    signal, spread = Process().level(int(timestep))
+    alpha, sigma = Process().level(int(timestep))
     noise = torch.randn(x.shape, generator=seeded())
     assert 200 < timestep < 300
-    torch.testing.assert_close(x, signal * pipeline.codec.encode(pixels[None]) + spread * noise)
+    torch.testing.assert_close(x, alpha * pipeline.codec.encode(pixels[None]) + sigma * noise)
 
 
 @pytest.mark.parametrize(

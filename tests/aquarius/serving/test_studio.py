@@ -17,7 +17,7 @@ from discreta.aquarius.config import TextSection
 from discreta.aquarius.encoders.seeded import write_seeded_encoder
 from discreta.aquarius.encoders.sources import Source
 from discreta.aquarius.encoders.text import TextEncoder
-from discreta.aquarius.evaluation.finished import own_prompts
+from discreta.aquarius.evaluation.evaluate import own_prompts
 from discreta.aquarius.run.workflow import fit
 from discreta.aquarius.serving.gallery import StopDrawing, galleries
 from discreta.aquarius.serving.presses import Press, Presses

@@ -11,9 +11,9 @@ from support import TINY_DDPM, TINY_UNET, relative_error, seeded
 from torch import nn
 
 from discreta import DiscretaError, aquarius
-from discreta.aquarius.backends import BACKENDS
-from discreta.aquarius.backends.base import PackedLayer
-from discreta.aquarius.backends.native.blocks import FusedAttention
+from discreta.aquarius.lowbit.backends import BACKENDS
+from discreta.aquarius.lowbit.backends.base import PackedLayer
+from discreta.aquarius.lowbit.backends.native.blocks import FusedAttention
 from discreta.aquarius.lowbit.layers import low_bit_layers
 from discreta.aquarius.storage.model_file import PACKED, ModelFile
 

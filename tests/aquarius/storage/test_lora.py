@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from support import TINY_DDPM, TINY_UNET, relative_error, seeded
 
 from discreta import DiscretaError, aquarius
-from discreta.aquarius.backends import BACKENDS
+from discreta.aquarius.lowbit.backends import BACKENDS
 from discreta.aquarius.lowbit.layers import weight_layers
 from discreta.aquarius.storage.model_file import ModelFile
 

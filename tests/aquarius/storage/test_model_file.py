@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from support import DEVICES, TINY_UNET, relative_error, seeded
 
 from discreta import DiscretaError, aquarius
-from discreta.aquarius.backends import BACKENDS
 from discreta.aquarius.encoders.seeded import write_seeded_encoder
+from discreta.aquarius.lowbit.backends import BACKENDS
 from discreta.aquarius.lowbit.layers import low_bit_layers
 from discreta.aquarius.storage.model_file import ModelFile
 

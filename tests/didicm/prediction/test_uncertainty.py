@@ -8,7 +8,7 @@ from sklearn.preprocessing import normalize
 from discreta import DiscretaError
 from discreta.didicm.prediction import novelty
 from discreta.didicm.prediction.calibration import Calibration
-from discreta.didicm.prediction.novelty import Familiar, references_among
+from discreta.didicm.prediction.novelty import NoveltyDetector, references_among
 
 
 def for_sets(probs, labels):
@@ -53,7 +53,7 @@ def test_a_model_without_calibration_labels_refuses_sets_by_class():
 
 def test_novelty_is_the_cosine_distance_to_neighbours_and_flags_one_in_twenty():
     trained, fresh = (torch.randn(2, 2000, 8) * torch.arange(1, 9) + 2).unbind()
-    familiar, unit = Familiar.fit(trained, trained), normalize(trained)
+    familiar, unit = NoveltyDetector.fit(trained, trained), normalize(trained)
     spread = np.sqrt(unit.var(0) + unit.var(0).mean() / 10)
     known, asked = ((normalize(rows) - unit.mean(0) / 2) / spread for rows in (trained, fresh))
     distances, _ = NearestNeighbors(metric="cosine").fit(known).kneighbors(asked, 3)

@@ -131,7 +131,7 @@ def test_copies_of_noise_are_listed_and_are_not_learned_from_their_twins(backbon
     run, _ = fit(photos(backbone, "data"))
     classifier, audit = didicm.Classifier.load(run), Audit.read(run)
     assert read_rows(run)[-1]["val_top1"] < 0.7
-    assert len(classifier.calibration.labels) == len(classifier.familiar.references) == 40
+    assert len(classifier.calibration.labels) == len(classifier.novelty_detector.references) == 40
     assert (len(audit.duplicates), audit.suspects) == (40, [])
     unsearched = Audit.read(fit(photos(backbone, "data", "off", {"data.find_copies": False}))[0])
     assert "not searched" in str(unsearched)
@@ -171,7 +171,7 @@ def test_predict_flags_a_foreign_image_and_gives_sets_by_class(messy, cli):
     entries = json.loads(cli(*arguments)[1])
     assert [entry["unfamiliar"] for entry in entries] == [True, False]
     classifier = didicm.Classifier.load(messy)
-    assert classifier.novelty(paths)[0] > classifier.familiar.threshold
+    assert classifier.novelty(paths)[0] > classifier.novelty_detector.threshold
     assert "blue" in classifier.predict_sets([picture(0)], 0.95, per_class=True)[0]  # too few
     assert "blue" not in classifier.predict_sets([picture(0)], 0.95, per_class=False)[0]
     assert [entry["set"] for entry in entries] == classifier.predict_sets(paths, 0.95)

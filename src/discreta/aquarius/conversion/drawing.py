@@ -20,7 +20,7 @@ _SHARE_OF_BUDGET = 0.08
 _FIRST_SEEDS = 2**31, 2**31 + 2**30
 
 
-class Drawing:
+class TeacherSampler:
     def __init__(
         self, teacher: AquariusPipeline, prompts: Sequence[str], config: Config, folder: Path
     ) -> None:

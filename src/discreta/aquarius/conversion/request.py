@@ -73,7 +73,7 @@ class Request:
     def takes_text(self) -> bool:
         if isinstance(self.source, Pretrained):
             return self.source.takes_text
-        return bool(self.source.parts.settings.text.encoder)
+        return bool(self.source.encoders.settings.text.encoder)
 
     def inputs(self) -> dict[str, Any]:
         """Return what a resume may not change. This reads the whole source."""
@@ -89,7 +89,7 @@ class Request:
     def _source_digest(self) -> str:
         if isinstance(self.source, Pretrained):
             return self.source.digest()
-        encoders = [source.revision for source in self.source.parts.sources.values()]
+        encoders = [source.revision for source in self.source.encoders.sources.values()]
         return checksum(self.source.packed().tensors, str(encoders))[:16]
 
     @property
@@ -100,7 +100,7 @@ class Request:
         if isinstance(self.source, Pretrained):
             self.source.write(folder)
         else:
-            self.source.parts.write_folder(self.source.packed(), folder)
+            self.source.encoders.write_folder(self.source.packed(), folder)
 
     def with_defaults(self, values: dict[str, Any]) -> Self:
         return replace(self, config=self.config.with_defaults(values))

@@ -11,12 +11,12 @@ from torch import Tensor
 from discreta.aquarius.config import Config
 from discreta.aquarius.data.batches import CachedBatches
 from discreta.aquarius.diffusion.matching import picture_errors
-from discreta.aquarius.diffusion.unet import predict
 from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.lowbit.calibration import round_in_order
 from discreta.aquarius.lowbit.fitting import rounded
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.selection import swappable
+from discreta.aquarius.networks.unet import predict
 from discreta.aquarius.storage.model_file import CODES_PER_BYTE, ModelFile
 from discreta.console import note, progress
 from discreta.errors import DiscretaError, first_few

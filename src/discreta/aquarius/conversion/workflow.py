@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
-from discreta.aquarius import backends
 from discreta.aquarius.config import Config
 from discreta.aquarius.conversion.comparison import REPORT_FILES, write_comparison
-from discreta.aquarius.conversion.drawing import Drawing
+from discreta.aquarius.conversion.drawing import TeacherSampler
 from discreta.aquarius.conversion.request import SOURCE_DIGEST, Request
 from discreta.aquarius.conversion.rounding import round_teacher, spare_bytes
 from discreta.aquarius.data.splits import make_splits
 from discreta.aquarius.evaluation.scoring import grid_prompts
+from discreta.aquarius.lowbit import backends
 from discreta.aquarius.migrations import CONVERSION
 from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 from discreta.aquarius.run.plan import make_plan
 from discreta.aquarius.run.workflow import cached_batches, fit
-from discreta.aquarius.storage.components import read_settings
+from discreta.aquarius.storage.frozen_encoders import read_settings
 from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile
 from discreta.aquarius.storage.provenance import shareable
 from discreta.aquarius.storage.stored import StoredModel
@@ -114,7 +114,7 @@ def _prepare(request: Request, run: Path, state: dict[str, Any], world: World) -
                 folder, "dense", device=world.device, dtype=fastest_dtype(world.device)
             )
             teacher.text_encoder.warn_of_losses(request.prompts)
-            drawing = Drawing(teacher, request.prompts, config, folder / "pictures")
+            drawing = TeacherSampler(teacher, request.prompts, config, folder / "pictures")
             if "pictures" not in state:
                 state = state | {"pictures": world.on_first(lambda: drawing.count(world.size))}
                 world.on_first(lambda: CONVERSION.write_json(run / _STATE, state))
@@ -166,7 +166,7 @@ def _round(request: Request, run: Path, device: torch.device) -> str:
     plan.text.release()
     seed_globals(config.seed, Stream.WEIGHTS)
     file = round_teacher(unet.to(device).eval(), plan.blueprint, batches, plan.config)
-    pipeline = plan.parts.described(plan.parts.local)
+    pipeline = plan.encoders.described(plan.encoders.local)
     training = shareable(plan.training | {"step": 0})
     replace(file, pipeline=pipeline, training=training).write(run / _ROUNDED)
     return plan.fingerprint
@@ -216,7 +216,7 @@ def _keep_untrained(run: Path) -> None:
             f"{run}: its student has trained; the rounded model is {run / _ROUNDED}"
         )
     rounded = StoredModel.open(run / _ROUNDED)
-    rounded.parts.write_folder(rounded.file, run / "model")
+    rounded.encoders.write_folder(rounded.file, run / "model")
 
 
 def _clear_untrained(run: Path) -> None:

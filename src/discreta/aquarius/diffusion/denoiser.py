@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from discreta.aquarius.diffusion.unet import predict, text_outputs, time_outputs
+from discreta.aquarius.networks.unet import predict, text_outputs, time_outputs
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,13 @@ class Denoiser:
 
     def run(self, inputs: StepInputs) -> Tensor:
         pieces = inputs.time_row.split(list(self._widths.values()), 1)
-        unet = _answering(self.unet, inputs.text | dict(zip(self._widths, pieces, strict=True)))
+        unet = with_cached_outputs(
+            self.unet, inputs.text | dict(zip(self._widths, pieces, strict=True))
+        )
         return predict(unet, inputs.sample, inputs.timestep, inputs.context, inputs.mask)
 
 
-class _Answer(nn.Module):
+class _Cached(nn.Module):
     def __init__(self, value: Tensor) -> None:
         super().__init__()
         self.value = value
@@ -64,7 +66,7 @@ class _Answer(nn.Module):
         return self.value
 
 
-def _answering(model: nn.Module, outputs: Mapping[str, Tensor]) -> nn.Module:
+def with_cached_outputs(model: nn.Module, outputs: Mapping[str, Tensor]) -> nn.Module:
     """Return a view of `model`, in which the named layers give the outputs computed ahead.
 
     diffusers has no argument for them. Only the containers above those layers are copied.
@@ -75,7 +77,9 @@ def _answering(model: nn.Module, outputs: Mapping[str, Tensor]) -> nn.Module:
         below.setdefault(child, {})[rest] = output
     view = copy.copy(model)
     view._modules = model._modules | {
-        child: _Answer(named[""]) if "" in named else _answering(getattr(model, child), named)
+        child: _Cached(named[""])
+        if "" in named
+        else with_cached_outputs(getattr(model, child), named)
         for child, named in below.items()
     }
     return view

@@ -56,8 +56,8 @@ def student_points(denoise: Denoise, noise: Tensor, levels: list[Level]) -> list
 
 
 def _clean_between(x: Tensor, end: Tensor, before: Level, after: Level) -> Tensor:
-    kept = after.spread / before.spread
-    return (end - kept * x) / (after.signal - kept * before.signal)
+    kept = after.sigma / before.sigma
+    return (end - kept * x) / (after.alpha - kept * before.alpha)
 
 
 def _unchanged(x: Tensor, step: int) -> Tensor:

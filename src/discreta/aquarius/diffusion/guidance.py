@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from discreta.aquarius.diffusion.cuda_graphs import GraphKeeper
 from discreta.aquarius.diffusion.denoiser import Denoiser
-from discreta.aquarius.diffusion.graphs import GraphKeeper
 from discreta.aquarius.diffusion.process import TRAIN_STEPS
 from discreta.aquarius.diffusion.samplers import Denoise
 from discreta.errors import DiscretaError

@@ -20,8 +20,8 @@ def picture_errors(process: Process, errors: Tensor, timesteps: Tensor, steps: i
     noise = ((1 - alpha_bars) / alpha_bars).sqrt()  # relative to the signal
     following = timesteps - TRAIN_STEPS // steps
     now, then = noise[timesteps], noise[following.clamp_min(0)] * (following >= 0)
-    spread = (1 - alpha_bars[timesteps]).sqrt()
-    gain = {"x0": torch.ones_like(now), "v": spread, "epsilon": now}[process.prediction]
+    sigma = (1 - alpha_bars[timesteps]).sqrt()
+    gain = {"x0": torch.ones_like(now), "v": sigma, "epsilon": now}[process.prediction]
     moved = (gain.clamp_max(_LARGEST_GAIN) * (1 - then / now)).view(-1, 1, 1, 1)
     height, width = errors.shape[2:]
     rows, columns = (torch.fft.fftfreq(n, device=errors.device) for n in (height, width))

@@ -19,15 +19,15 @@ SCHEDULES = {"cosine": "squaredcos_cap_v2", "linear": "linear", "scaled_linear":
 
 
 class Level(NamedTuple):
-    """A level of noise, at which x = signal · x0 + spread · ε."""
+    """A level of noise, at which x = alpha · x0 + sigma · ε."""
 
-    signal: float
-    spread: float
+    alpha: float
+    sigma: float
 
     @property
     def log_ratio(self) -> float:
-        """λ = log(signal / spread), which the multistep solvers take as their time."""
-        return math.log(self.signal / self.spread) if self.spread else math.inf
+        """λ = log(alpha / sigma), which the multistep solvers take as their time."""
+        return math.log(self.alpha / self.sigma) if self.sigma else math.inf
 
 
 CLEAN = Level(1.0, 0.0)
@@ -80,18 +80,18 @@ class Process:
     def to_clean(self, x: Tensor, output: Tensor, level: Level) -> Tensor:
         """Return the x0 that the network's `output` for `x` stands for."""
         if self.prediction == "v":
-            output = level.signal * x - level.spread * output
+            output = level.alpha * x - level.sigma * output
         elif self.prediction == "epsilon":
-            output = (x - level.spread * output) / level.signal
+            output = (x - level.sigma * output) / level.alpha
         return output.clamp(-1, 1) if self.clip else output
 
     def noised(self, clean: Tensor, noise: Tensor, timesteps: Tensor) -> tuple[Tensor, Tensor]:
         """Return the network's input at these timesteps, and the output that would be right."""
         alpha_bar = self.alpha_bars(clean.device)[timesteps].view(-1, 1, 1, 1)
-        signal, spread = alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
-        noisy = signal * clean + spread * noise
+        alpha, sigma = alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
+        noisy = alpha * clean + sigma * noise
         if self.prediction == "v":
-            return noisy, signal * noise - spread * clean
+            return noisy, alpha * noise - sigma * clean
         return noisy, clean if self.prediction == "x0" else noise
 
     def loss(

@@ -31,8 +31,8 @@ def ddim(
     """
     for step, (now, following) in enumerate(pairwise(levels)):
         clean = denoise(x, step)
-        noise = (x - now.signal * clean) / now.spread
-        x = after_step(following.signal * clean + following.spread * noise, step)
+        noise = (x - now.alpha * clean) / now.sigma
+        x = after_step(following.alpha * clean + following.sigma * noise, step)
     return x
 
 
@@ -51,8 +51,8 @@ def dpmpp_2m_sde(
     for step, (now, following) in enumerate(pairwise(levels)):
         clean = denoise(x, step)
         kept = math.exp(now.log_ratio - following.log_ratio)
-        noise = kept * (x - now.signal * clean) / now.spread + math.sqrt(1 - kept**2) * draw()
-        x = after_step(following.signal * clean + following.spread * noise, step)
+        noise = kept * (x - now.alpha * clean) / now.sigma + math.sqrt(1 - kept**2) * draw()
+        x = after_step(following.alpha * clean + following.sigma * noise, step)
     return x
 
 

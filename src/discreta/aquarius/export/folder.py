@@ -14,7 +14,7 @@ from diffusers import UNet2DConditionModel, UNet2DModel
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from discreta.aquarius.config import MAX_SIDE, SamplingSection, Settings
+from discreta.aquarius.config import MAX_SIDE, PipelineConfig, SamplingSection
 from discreta.aquarius.diffusion.guidance import Guidance
 from discreta.aquarius.diffusion.samplers import find_sampler
 from discreta.aquarius.encoders.codec import Codec, load_codec
@@ -22,7 +22,7 @@ from discreta.aquarius.encoders.text import TextEncoder
 from discreta.aquarius.export.graphs import write_graph
 from discreta.aquarius.export.steps import step_table
 from discreta.aquarius.pipeline.stepping import SolverSteps
-from discreta.aquarius.storage.components import Components
+from discreta.aquarius.storage.frozen_encoders import FrozenEncoders
 from discreta.aquarius.storage.model_file import ModelFile, stored_tensors
 from discreta.console import note
 from discreta.errors import DiscretaError
@@ -43,7 +43,7 @@ def export(location: Path, out: Path, sides: list[int | None], sampling: Mapping
     file = ModelFile.read(location)
     with filling(out) as scratch:
         if file.pipeline is not None and file.pipeline["text"]["encoder"]:
-            _write_pipeline(file, Components.find(file, location), scratch, sides, sampling)
+            _write_pipeline(file, FrozenEncoders.find(file, location), scratch, sides, sampling)
         elif sampling:
             raise DiscretaError(
                 f"{location} takes no prompt, so its UNet is exported without a sampler"
@@ -88,18 +88,18 @@ def write_unet(
 
 def _write_pipeline(
     file: ModelFile,
-    parts: Components,
+    encoders: FrozenEncoders,
     folder: Path,
     sides: list[int | None],
     sampling: Mapping[str, Any],
 ) -> None:
-    settings = parts.settings
+    settings = encoders.settings
     own = {"guidance_scale": max(1, settings.sampling.guidance_scale)}  # less acts as 1
     steps = _steps(settings, settings.sampling.model_copy(update={**own, **sampling}))
-    codec = load_codec(parts.sources.get("vae"), settings.latents, CPU)
+    codec = load_codec(encoders.sources.get("vae"), settings.latents, CPU)
     pixels = _sides(sides, [settings.height, settings.width], codec.factor)
     latents = [codec.channels, *(side // codec.factor for side in pixels)]
-    encoder = TextEncoder(parts.sources["text_encoder"], settings.text, CPU)
+    encoder = TextEncoder(encoders.sources["text_encoder"], settings.text, CPU)
     _write_text_encoder(encoder, folder)
     write_unet(file, folder / "unet.onnx", latents[1:], encoder.length, settings.text.mask)
     _write_decoder(codec, latents, folder / "decoder.onnx")
@@ -113,7 +113,7 @@ def _write_pipeline(
     shutil.copyfile(Path(__file__).with_name("draw.py"), folder / "draw.py")
 
 
-def _steps(settings: Settings, sampling: SamplingSection) -> list[dict[str, Any]]:
+def _steps(settings: PipelineConfig, sampling: SamplingSection) -> list[dict[str, Any]]:
     if not 1 <= sampling.guidance_scale < np.inf:
         raise DiscretaError(f"the guidance scale must be 1 or more, not {sampling.guidance_scale}")
     steps = SolverSteps(settings.diffusion.process, find_sampler(sampling.solver), sampling.steps)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from discreta.aquarius.lowbit.exact import exactly, own_group_size
-from discreta.aquarius.lowbit.layers import Layer, make_low_bit, weight_layers
+from discreta.aquarius.lowbit.layers import Layer, swap_layers, weight_layers
 from discreta.aquarius.lowbit.quantizer import MODES, Quantized
 from discreta.aquarius.lowbit.selection import MAX_GROUP_SIZE, swappable
 from discreta.errors import DiscretaError, first_few
@@ -53,17 +53,17 @@ class Blueprint:
     def build(self) -> Any:
         """Return the model to train, with fresh latent weights."""
         model = self._model_class()(**self.config)
-        make_low_bit(model, self.low_bit(model), self.mode, self.group_size)
+        swap_layers(model, self.low_bit(model), self.mode, self.group_size)
         return model
 
     def skeleton(self) -> Any:
         """Return the model with plain layers, on the meta device, where it takes no memory."""
-        with torch.device("meta"), _Hollow():
+        with torch.device("meta"), _MetaWeights():
             return self._model_class()(**self.config)
 
     def shell(self, subclass: Callable[..., Any] | None = None) -> Any:
         """Return a skeleton whose tables are real: position embeddings, say, which no file has."""
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"), _Hollow():
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"), _MetaWeights():
             return (subclass or self._model_class())(**self.config)
 
     def low_bit(self, model: nn.Module) -> dict[str, Layer]:
@@ -111,7 +111,7 @@ class Blueprint:
         return self.family.model_class
 
 
-class _Hollow(TorchFunctionMode):
+class _MetaWeights(TorchFunctionMode):
     """Puts on the meta device what `torch.empty` makes, which is how layers make their weights."""
 
     count = 0

@@ -8,7 +8,7 @@ from discreta.aquarius.lowbit.quantizer import Quantized, as_groups, from_groups
 from discreta.aquarius.lowbit.scales import nearest_codes
 
 _ALTERNATIONS, _TINY = 4, 1e-12
-_PULLS, _STEPS_A_PULL, _OVERSHOOT = np.geomspace(0.06, 0.9, 5).tolist(), 10, 1.3
+_RHOS, _STEPS_A_RHO, _RELAXATION = np.geomspace(0.06, 0.9, 5).tolist(), 10, 1.3
 
 
 def rounded(weight: Tensor, mode: str, group_size: int) -> Quantized:
@@ -30,17 +30,17 @@ def rounded_for(weight: Tensor, gram: Tensor, mode: str, group_size: int) -> Qua
     matrix, power = weight.flatten(1), gram.diagonal()
     importance = as_groups((power / power.mean()).expand_as(matrix), group_size)
     scales = rounded(weight, mode, group_size).scales.float()[:, None]
-    low_bit, owed = matrix, torch.zeros_like(matrix)
-    for pull in _PULLS:
-        factor = torch.linalg.cholesky(gram.diagonal_scatter((1 + pull) * power))
-        for _ in range(_STEPS_A_PULL):
-            force = (low_bit - owed - matrix).mul_(pull * power)
+    low_bit, dual = matrix, torch.zeros_like(matrix)
+    for rho in _RHOS:
+        factor = torch.linalg.cholesky(gram.diagonal_scatter((1 + rho) * power))
+        for _ in range(_STEPS_A_RHO):
+            force = (low_bit - dual - matrix).mul_(rho * power)
             free = matrix + torch.cholesky_solve(force.T, factor).T
-            aim = torch.lerp(low_bit, free, _OVERSHOOT).add_(owed)
+            aim = torch.lerp(low_bit, free, _RELAXATION).add_(dual)
             codes, scales = _nearer(as_groups(aim, group_size), scales, importance, mode)
             low_bit = from_groups(codes * scales, matrix.shape)
-            owed = aim.sub_(low_bit)
-        owed *= _PULLS[0] / _PULLS[1]
+            dual = aim.sub_(low_bit)
+        dual *= _RHOS[0] / _RHOS[1]
     return _quantized(codes, scales, weight.shape)
 
 

@@ -112,7 +112,7 @@ def _runs(layers: list[LowBit]) -> Iterator[list[LowBit]]:
             yield run
 
 
-def make_low_bit(model: nn.Module, layers: Mapping[str, Layer], mode: str, group_size: int) -> None:
+def swap_layers(model: nn.Module, layers: Mapping[str, Layer], mode: str, group_size: int) -> None:
     """Swap `layers` of the model for low-bit ones, with the same names and parameters."""
     for name, layer in layers.items():
         swapped = _empty_like(layer).train(layer.training)

@@ -18,7 +18,7 @@ from discreta.aquarius.lowbit.layers import (
     LowBit,
     LowBitConv2d,
     LowBitLinear,
-    make_low_bit,
+    swap_layers,
     weight_layers,
 )
 from discreta.aquarius.lowbit.quantizer import USUAL_GROUP_SIZE
@@ -69,7 +69,7 @@ def make_lowbit(
             f"group_size out, or give {size}"
         )
     _make_latent(chosen, mode, size)
-    make_low_bit(module, chosen, mode, size)
+    swap_layers(module, chosen, mode, size)
     if left:
         warnings.warn(f"these layers cannot be low-bit, and are left: {left}", stacklevel=2)
     return module

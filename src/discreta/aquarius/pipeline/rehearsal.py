@@ -64,11 +64,11 @@ def _draw(process: Process, scheduler: Any, steps: int, skipped: int) -> Tensor:
     trial = SchedulerSteps(process, copy.deepcopy(scheduler), steps, skipped, torch.device("cpu"))
 
     def network(x: Tensor, step: int) -> Tensor:
-        signal, spread = process.level(round(trial.timesteps[step]))
-        gain = signal * _DEVIATION**2 / ((signal * _DEVIATION) ** 2 + spread**2)
-        clean = _MEAN + gain * (x - signal * _MEAN)
-        noise = (x - signal * clean) / spread
-        velocity = signal * noise - spread * clean
+        alpha, sigma = process.level(round(trial.timesteps[step]))
+        gain = alpha * _DEVIATION**2 / ((alpha * _DEVIATION) ** 2 + sigma**2)
+        clean = _MEAN + gain * (x - alpha * _MEAN)
+        noise = (x - alpha * clean) / sigma
+        velocity = alpha * noise - sigma * clean
         return {"x0": clean, "epsilon": noise, "v": velocity}[process.prediction]
 
     generator = torch.Generator().manual_seed(0)

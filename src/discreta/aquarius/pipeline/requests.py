@@ -25,7 +25,7 @@ def seed_range(first: int, count: int) -> range:
 
 def warn_of_new_size(pipeline: AquariusPipeline, height: int, width: int) -> None:
     settings = pipeline.settings
-    data = pipeline.parts.training.get("config", {}).get("data", {})
+    data = pipeline.encoders.training.get("config", {}).get("data", {})
     if not settings.sizes and data.get("min_side"):
         return  # it trained in buckets, whose sizes it does not record
     learned = settings.sizes or [(settings.width, settings.height)]

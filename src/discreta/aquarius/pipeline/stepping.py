@@ -53,8 +53,8 @@ class SolverSteps:
         self.levels = [*map(process.level, self.timesteps), CLEAN]
 
     def start(self, noise: Tensor, clean: Tensor | None) -> Tensor:
-        signal, spread = self.levels[0]
-        return noise if clean is None else signal * clean + spread * noise
+        alpha, sigma = self.levels[0]
+        return noise if clean is None else alpha * clean + sigma * noise
 
     def run(self, network: Denoise, x: Tensor, after_step: AfterStep, generator: Any) -> Tensor:
         def denoise(x: Tensor, step: int) -> Tensor:
@@ -109,8 +109,8 @@ class SchedulerSteps:
         if wanted == PREDICTIONS[self.process.prediction]:
             return output
         clean = self.process.to_clean(x, output, level)
-        noise = (x - level.signal * clean) / level.spread
-        velocity = level.signal * noise - level.spread * clean
+        noise = (x - level.alpha * clean) / level.sigma
+        velocity = level.alpha * noise - level.sigma * clean
         return {"epsilon": noise, "v_prediction": velocity}.get(wanted, clean)
 
 
@@ -163,6 +163,6 @@ def _step_options(scheduler: Any, generator: Any) -> dict[str, Any]:
 
 
 def _log_noise(alpha_bars: np.ndarray) -> np.ndarray:
-    """Return log(spread / signal), in which diffusers interpolates between timesteps."""
+    """Return log(sigma / alpha), in which diffusers interpolates between timesteps."""
     bounded = alpha_bars.clip(1e-12, 1 - 1e-12)
     return np.log((1 - bounded) / bounded) / 2

@@ -11,8 +11,8 @@ from diffusers import DiffusionPipeline, ImagePipelineOutput
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
-from discreta.aquarius.config import MAX_SIDE, Settings
-from discreta.aquarius.diffusion.graphs import GraphKeeper
+from discreta.aquarius.config import MAX_SIDE, PipelineConfig
+from discreta.aquarius.diffusion.cuda_graphs import GraphKeeper
 from discreta.aquarius.diffusion.guidance import (
     EVERY_TIMESTEP,
     Guidance,
@@ -22,7 +22,7 @@ from discreta.aquarius.diffusion.guidance import (
 from discreta.aquarius.diffusion.samplers import DISTILLED, find_sampler
 from discreta.aquarius.encoders.codec import Codec, VaeCodec, load_codec, to_images
 from discreta.aquarius.encoders.text import TextEncoder, load_text
-from discreta.aquarius.pipeline.first_images import as_pictures, resized, steps_to_skip
+from discreta.aquarius.pipeline.img2img import as_pictures, resized, steps_to_skip
 from discreta.aquarius.pipeline.prompts import EncodedPrompts, Text, encode_prompts, gather_prompts
 from discreta.aquarius.pipeline.rehearsal import rehearse
 from discreta.aquarius.pipeline.stepping import (
@@ -32,7 +32,7 @@ from discreta.aquarius.pipeline.stepping import (
     check_scheduler,
     describing_scheduler,
 )
-from discreta.aquarius.storage.components import Components
+from discreta.aquarius.storage.frozen_encoders import FrozenEncoders
 from discreta.aquarius.storage.hub import model_here_or_on_hub
 from discreta.aquarius.storage.lora import Lora
 from discreta.aquarius.storage.model_file import ModelFile
@@ -52,22 +52,27 @@ class AquariusPipeline(DiffusionPipeline):
     """
 
     def __init__(
-        self, unet: Any, text_encoder: TextEncoder, codec: Codec, parts: Components
+        self, unet: Any, text_encoder: TextEncoder, codec: Codec, encoders: FrozenEncoders
     ) -> None:
         super().__init__()
-        self.register_to_config(**parts.settings.model_dump(mode="json"))
+        self.register_to_config(**encoders.settings.model_dump(mode="json"))
         found = (unet.config.get("cross_attention_dim", 0), unet.config.in_channels)
         if found != (text_encoder.width, codec.channels):
             raise DiscretaError(
                 f"the UNet takes text {found[0]} wide and {found[1]} latent channels, but the "
                 f"encoders give {text_encoder.width} and {codec.channels}"
             )
-        self.unet, self.text_encoder, self.codec, self.parts = unet, text_encoder, codec, parts
+        self.unet, self.text_encoder, self.codec, self.encoders = (
+            unet,
+            text_encoder,
+            codec,
+            encoders,
+        )
         self.cuda_graphs = isinstance(unet, PackedModel)
         self._accelerate_decoder()
         self._graphs = {1: GraphKeeper(), 2: GraphKeeper()}
         self._graphs_key: object = None
-        self._own_scheduler = describing_scheduler(parts.settings.diffusion.process)
+        self._own_scheduler = describing_scheduler(encoders.settings.diffusion.process)
         self._assigned_scheduler: Any = None
         self._progress_bar_config: dict[str, Any] = {}
 
@@ -92,11 +97,11 @@ class AquariusPipeline(DiffusionPipeline):
         target = resolve_device(device)
         location = model_here_or_on_hub(path, with_encoders=True, revision=revision)
         file = ModelFile.read(location)
-        parts = Components.find(file, location, text_encoder=text_encoder, vae=vae)
+        encoders = FrozenEncoders.find(file, location, text_encoder=text_encoder, vae=vae)
         unet = PackedModel.build(file, backend, target, dtype or torch_dtype)
-        text = load_text(parts.sources.get("text_encoder"), parts.settings.text, target)
-        codec = load_codec(parts.sources.get("vae"), parts.settings.latents, target)
-        pipeline = cls(unet, text, codec, parts)
+        text = load_text(encoders.sources.get("text_encoder"), encoders.settings.text, target)
+        codec = load_codec(encoders.sources.get("vae"), encoders.settings.latents, target)
+        pipeline = cls(unet, text, codec, encoders)
         pipeline.scheduler = scheduler
         return pipeline
 
@@ -105,11 +110,11 @@ class AquariusPipeline(DiffusionPipeline):
             self.codec.check_unchanged()
         if self._assigned_scheduler is not None:
             warn("a model stores no scheduler of diffusers; assign it again after loading")
-        self.parts.write_folder(as_model_file(self.unet), Path(save_directory).expanduser())
+        self.encoders.write_folder(as_model_file(self.unet), Path(save_directory).expanduser())
 
     @property
-    def settings(self) -> Settings:
-        return self.parts.settings
+    def settings(self) -> PipelineConfig:
+        return self.encoders.settings
 
     @property
     def scheduler(self) -> Any:

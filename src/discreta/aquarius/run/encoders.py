@@ -6,7 +6,7 @@ from discreta.aquarius.config import INHERITED, SEEDED, Config
 from discreta.aquarius.data.splits import Splits
 from discreta.aquarius.encoders.seeded import extend_seeded_encoder, write_seeded_encoder
 from discreta.aquarius.encoders.sources import Source
-from discreta.aquarius.storage.components import PARTS, naming
+from discreta.aquarius.storage.frozen_encoders import PARTS, naming
 from discreta.aquarius.storage.stored import StoredModel
 from discreta.console import note
 from discreta.data.captioned import caption_for
@@ -23,7 +23,7 @@ def find_encoders(config: Config, earlier: StoredModel | None) -> tuple[Config, 
 
     A local one that came with `earlier` is called `inherited`: its folder may be a temporary one.
     """
-    theirs = earlier.parts.sources if earlier else {}
+    theirs = earlier.encoders.sources if earlier else {}
     if config.text.encoder is None and (not earlier or _TEXT in theirs):
         raise DiscretaError("text.encoder is null, which only an unconditional source's model is")
     sources = {}

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from discreta.aquarius.diffusion.process import TRAIN_STEPS
-from discreta.aquarius.diffusion.unet import predict, residual_blocks
 from discreta.aquarius.lowbit.layers import low_bit_layers
 from discreta.aquarius.lowbit.packing import pack_base3, unpack_base3
+from discreta.aquarius.networks.unet import predict, residual_blocks
 from discreta.errors import DiscretaError
 
 MAX_ACTIVATION, MIN_DEPENDENCE, STRIKES = 1e4, 1e-4, 3

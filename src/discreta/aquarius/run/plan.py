@@ -13,18 +13,18 @@ from discreta.aquarius.config import (
     DEMO_WITH_MUON,
     Config,
     ModelSection,
-    Settings,
+    PipelineConfig,
 )
 from discreta.aquarius.data.buckets import Bucket, Size, assign_buckets
 from discreta.aquarius.data.encoded import DECODING_KEYS
 from discreta.aquarius.data.splits import Splits, make_splits
-from discreta.aquarius.diffusion.unet import architecture, family_of
 from discreta.aquarius.encoders.codec import Codec, load_codec
 from discreta.aquarius.encoders.text import TextEncoder, load_text
 from discreta.aquarius.lowbit.blueprint import Blueprint
+from discreta.aquarius.networks.unet import architecture, family_of
 from discreta.aquarius.run.encoders import find_encoders, recorded_revisions, with_words
-from discreta.aquarius.storage.components import Components
 from discreta.aquarius.storage.families import blueprint_header
+from discreta.aquarius.storage.frozen_encoders import FrozenEncoders
 from discreta.aquarius.storage.stored import StoredModel
 from discreta.data.captioned import Captioned
 from discreta.data.images import typical_side
@@ -50,7 +50,7 @@ class Plan:
     """Of the training images."""
     text: TextEncoder
     codec: Codec
-    parts: Components
+    encoders: FrozenEncoders
     blueprint: Blueprint
     earlier: StoredModel | None
     fingerprint: str
@@ -67,7 +67,7 @@ class Plan:
                 "fingerprint": self.fingerprint,
                 **config.data.model_dump(include={"image_size", "crop", *DECODING_KEYS}),
             },
-            "encoders": recorded_revisions(config, self.parts.sources),
+            "encoders": recorded_revisions(config, self.encoders.sources),
             "text": config.text.model_dump(exclude={"encoder", "revision", "tokens"}),
             "latents": {"factor": self.codec.factor},
             "diffusion": config.diffusion.model_dump(include={"schedule", "betas", "prediction"}),
@@ -94,7 +94,7 @@ class Plan:
     @property
     def header(self) -> dict[str, Any]:
         """A model file's header. With it and the encoders, any checkpoint can be packed."""
-        pipeline = self.parts.described(self.parts.local)
+        pipeline = self.encoders.described(self.encoders.local)
         return blueprint_header(self.blueprint) | {"pipeline": pipeline, "training": self.training}
 
 
@@ -128,11 +128,13 @@ def make_plan(
     width, height = _sample_size(config, buckets, earlier)
     sections = config.model_dump(include={"text", "latents", "diffusion", "sampling"})
     sizes = [bucket.size for bucket in buckets]
-    parts = Components(Settings(**sections, height=height, width=width, sizes=sizes), sources)
+    encoders = FrozenEncoders(
+        PipelineConfig(**sections, height=height, width=width, sizes=sizes), sources
+    )
     blueprint = _blueprint(config, text.width, codec.channels, earlier)
     fingerprint = splits.fingerprint()
     return Plan(
-        config, splits, buckets, text, codec, parts, blueprint, earlier, fingerprint, bool(given)
+        config, splits, buckets, text, codec, encoders, blueprint, earlier, fingerprint, bool(given)
     )
 
 
@@ -148,7 +150,7 @@ def _found_anew(config: Config) -> list[str]:
 
 def _inherited(earlier: StoredModel, has_teacher: bool) -> dict[str, Any]:
     """Return the defaults that fine-tuning takes from the earlier model."""
-    blueprint, settings = earlier.file.blueprint, earlier.parts.settings
+    blueprint, settings = earlier.file.blueprint, earlier.encoders.settings
     kind = {"mode": blueprint.mode, "group_size": blueprint.group_size}
     head = {"head_channels": blueprint.config.get("head_channels", 0)}
     text = settings.text.model_dump(exclude={"encoder", "revision"})
@@ -223,7 +225,7 @@ def _sample_size(config: Config, buckets: list[Bucket], earlier: StoredModel | N
         typical = data.bucket_step * round(0.8 * data.image_size / data.bucket_step)
         return max(data.min_side, typical), max(data.min_side, typical)
     if earlier and config.teacher.path:
-        taught = earlier.parts.settings.width, earlier.parts.settings.height
+        taught = earlier.encoders.settings.width, earlier.encoders.settings.height
         if max(taught) == data.image_size:
             return taught
     return max(buckets, key=lambda bucket: len(bucket.members)).size

@@ -13,11 +13,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from discreta.aquarius.config import TrainSection
 from discreta.aquarius.data.batches import CachedBatches
-from discreta.aquarius.diffusion.unet import predict
 from discreta.aquarius.lowbit.layers import quantized_ahead
+from discreta.aquarius.networks.unet import predict
 from discreta.aquarius.run.monitors import CodeWatch, enforce_guards, probe
 from discreta.aquarius.run.previews import Previews
-from discreta.aquarius.storage.components import Components
+from discreta.aquarius.storage.frozen_encoders import FrozenEncoders
 from discreta.aquarius.storage.model_file import ModelFile
 from discreta.devices import autocast, autocast_dtype
 from discreta.training.task import Batch, Row, Task
@@ -29,7 +29,7 @@ _MOST_UNFUSED_POSITIONS = 1024
 @dataclass(eq=False)
 class DiffusionTask(Task):
     model: nn.Module
-    parts: Components
+    encoders: FrozenEncoders
     batches: CachedBatches
     validation: CachedBatches
     train: TrainSection
@@ -48,7 +48,7 @@ class DiffusionTask(Task):
         return self._losses(model, batch).mean()
 
     def _losses(self, model: nn.Module, batch: Batch) -> Tensor:
-        settings = self.parts.settings
+        settings = self.encoders.settings
         context, mask = batch["context"].float(), batch["mask"] if settings.text.mask else None
         return settings.diffusion.process.loss(
             lambda noisy, t: predict(model, noisy, t, context, mask),
@@ -98,7 +98,7 @@ class DiffusionTask(Task):
 
     def export(self, model: nn.Module, folder: Path, step: int) -> None:
         file = replace(self._packed(model), training={**self.training, "step": step})
-        self.parts.write_folder(file, folder)
+        self.encoders.write_folder(file, folder)
 
     def _packed(self, model: nn.Module) -> ModelFile:
         return ModelFile.from_unet(model)

@@ -15,9 +15,9 @@ from discreta.aquarius.diffusion.distillation import Teacher, student_points
 from discreta.aquarius.diffusion.guidance import Guidance
 from discreta.aquarius.diffusion.matching import picture_errors
 from discreta.aquarius.diffusion.samplers import DISTILLED
-from discreta.aquarius.diffusion.unet import predict
 from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.lowbit.layers import learn_scales
+from discreta.aquarius.networks.unet import predict
 from discreta.aquarius.run.plan import Plan
 from discreta.aquarius.run.task import DiffusionTask
 from discreta.aquarius.storage.model_file import ModelFile
@@ -49,7 +49,7 @@ def task_maker(plan: Plan, device: torch.device) -> Callable[..., DiffusionTask]
 def _load_teacher(plan: Plan, stored: StoredModel, device: torch.device) -> Teacher:
     """It must see the student's text and latents."""
     config = plan.config
-    settings, sampling, own = config.teacher, config.sampling, stored.parts.settings
+    settings, sampling, own = config.teacher, config.sampling, stored.encoders.settings
     if settings.goal == "steps":
         if config.model.init_from != settings.path:
             raise DiscretaError(
@@ -61,7 +61,7 @@ def _load_teacher(plan: Plan, stored: StoredModel, device: torch.device) -> Teac
             raise DiscretaError(f"{settings.path} is a student itself; distil its teacher")
     elif config.diffusion.process != own.diffusion.process:
         raise DiscretaError(f"the diffusion must be the teacher's: {own.diffusion.process}")
-    ours, theirs = plan.parts.described(), stored.parts.described()
+    ours, theirs = plan.encoders.described(), stored.encoders.described()
     for section in ("text", "latents"):
         for key, value in theirs[section].items():
             if key not in ("encoder", "vae", "tokens") and ours[section][key] != value:
@@ -93,7 +93,7 @@ class MatchingTask(DiffusionTask):
     def _losses(self, model: nn.Module, batch: Batch) -> Tensor:
         process, timesteps = self.teacher.process, batch["timesteps"]
         noisy, _ = process.noised(batch["latents"].float(), batch["noise"], timesteps)
-        mask = batch["mask"] if self.parts.settings.text.mask else None
+        mask = batch["mask"] if self.encoders.settings.text.mask else None
         noisy = noisy.contiguous(memory_format=torch.channels_last)
         inputs = noisy, timesteps, batch["context"].float(), mask
         found = predict(model, *inputs).float()
@@ -118,7 +118,7 @@ class DistillationTask(DiffusionTask):
         }
 
     def _losses(self, model: nn.Module, batch: Batch) -> Tensor:
-        settings = self.parts.settings
+        settings = self.encoders.settings
         process, steps = settings.diffusion.process, settings.sampling.steps
         timesteps = process.timesteps(steps, trailing=True)
         levels = [*map(process.level, timesteps)]

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from discreta.aquarius import backends
 from discreta.aquarius.config import Config
 from discreta.aquarius.data.batches import CachedBatches
 from discreta.aquarius.data.encoded import encode
@@ -18,6 +17,7 @@ from discreta.aquarius.evaluation.judges import LabelJudge
 from discreta.aquarius.evaluation.report import write_results
 from discreta.aquarius.evaluation.scoring import generate, grid_prompts, prompt_agreement
 from discreta.aquarius.evaluation.seen import record_training_images
+from discreta.aquarius.lowbit import backends
 from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 from discreta.aquarius.run.plan import Plan, make_plan
 from discreta.aquarius.run.previews import Previews
@@ -71,7 +71,7 @@ def fit(
         make_task = task_maker(plan, world.device)
         note(f"{plan.splits}; {config.data.image_size} px; text encoder {config.text.encoder}")
         with open_run(config, world, plan.identity, plan.counts, aquarius=plan.header) as run:
-            world.on_first(lambda: plan.parts.copy_encoders(run / "model"))
+            world.on_first(lambda: plan.encoders.copy_encoders(run / "model"))
             world.on_first(lambda: record_training_images(run, plan.splits.train))
             unet = _initial_unet(plan).to(world.device)
             previews = world.keep_on_first(lambda: _previews(plan, unet, run))
@@ -79,7 +79,7 @@ def fit(
             plan.text.release()
             task = make_task(
                 unet,
-                plan.parts,
+                plan.encoders,
                 batches,
                 validation,
                 config.train,
@@ -98,7 +98,7 @@ def fit(
 
 
 def _previews(plan: Plan, unet: Any, run: Path) -> Previews:
-    config, pipeline = plan.config, AquariusPipeline(unet, plan.text, plan.codec, plan.parts)
+    config, pipeline = plan.config, AquariusPipeline(unet, plan.text, plan.codec, plan.encoders)
     prompts = grid_prompts(config.evaluation, config.data, plan.splits)
     return Previews(pipeline, prompts, plan.splits.validation, config.evaluation, run / "report")
 

@@ -9,9 +9,9 @@ from typing import Any
 import diffusers
 from torch import nn
 
-from discreta.aquarius.diffusion.unet import PIXEL_UNET, UNET, describe, family_of
 from discreta.aquarius.lowbit.blueprint import Blueprint, Family
 from discreta.aquarius.lowbit.layers import Layer, low_bit_layers
+from discreta.aquarius.networks.unet import PIXEL_UNET, UNET, describe, family_of
 from discreta.console import warn
 from discreta.errors import DiscretaError, first_line
 

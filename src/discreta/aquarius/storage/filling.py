@@ -7,8 +7,8 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from discreta.aquarius.backends import BACKENDS
-from discreta.aquarius.backends.base import HalfLayer, PackedLayer, WeightOutline
+from discreta.aquarius.lowbit.backends import BACKENDS
+from discreta.aquarius.lowbit.backends.base import HalfLayer, PackedLayer, WeightOutline
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.selection import swappable
 from discreta.aquarius.storage.model_file import ModelFile, stored_tensors

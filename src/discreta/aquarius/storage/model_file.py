@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from discreta.aquarius.backends.base import PackedLayer
+from discreta.aquarius.lowbit.backends.base import PackedLayer
 from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.lowbit.packing import pack_base3, pack_signs, unpack_base3, unpack_signs
 from discreta.aquarius.lowbit.quantizer import Quantized, quantize

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from discreta.aquarius.config import Settings
+from discreta.aquarius.config import PipelineConfig
 from discreta.aquarius.diffusion.guidance import EVERY_TIMESTEP
-from discreta.aquarius.diffusion.unet import UNET, architecture
 from discreta.aquarius.encoders.codec import VaeCodec
 from discreta.aquarius.encoders.sources import Source
 from discreta.aquarius.encoders.text import TextEncoder
 from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.lowbit.packing import unpack_base3, unpack_base4, unpack_signs
 from discreta.aquarius.lowbit.quantizer import Quantized
-from discreta.aquarius.storage.components import Components
+from discreta.aquarius.networks.unet import UNET, architecture
+from discreta.aquarius.storage.frozen_encoders import FrozenEncoders
 from discreta.aquarius.storage.model_file import ModelFile, refuse_diffusers_folder
 from discreta.errors import DiscretaError, first_line
 from discreta.tensor_file import open_tensors
@@ -51,20 +51,20 @@ def import_original(path: Path, out: Path, text_encoder: str | None, vae: str | 
     sources = {part: Source.find(role, name) for part, (role, name) in names.items() if name}
     refuse_diffusers_folder(path, path)
     file = read_original(path)
-    parts = Components(Settings.model_validate(SETTINGS), sources)
-    _try_encoders(parts, file.blueprint.config)
-    parts.write_folder(file, out)
+    encoders = FrozenEncoders(PipelineConfig.model_validate(SETTINGS), sources)
+    _try_encoders(encoders, file.blueprint.config)
+    encoders.write_folder(file, out)
     return file
 
 
-def _try_encoders(parts: Components, unet: Mapping[str, Any]) -> None:
+def _try_encoders(encoders: FrozenEncoders, unet: Mapping[str, Any]) -> None:
     """Raise unless the encoders that were named load, and fit the UNet."""
     cpu, widths = torch.device("cpu"), {}
     try:
-        if source := parts.sources.get("text_encoder"):
-            embeddings, _ = TextEncoder(source, parts.settings.text, cpu)(["a picture"])
+        if source := encoders.sources.get("text_encoder"):
+            embeddings, _ = TextEncoder(source, encoders.settings.text, cpu)(["a picture"])
             widths[source] = embeddings.shape[-1], unet["cross_attention_dim"]
-        if source := parts.sources.get("vae"):
+        if source := encoders.sources.get("vae"):
             widths[source] = VaeCodec(source).channels, unet["in_channels"]
     except DiscretaError as error:
         raise DiscretaError(

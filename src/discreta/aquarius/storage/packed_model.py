@@ -10,7 +10,7 @@ import torch
 from diffusers import ModelMixin  # noqa: F401  a stock pipeline looks here for a part's base class
 from torch import Tensor, nn
 
-from discreta.aquarius.backends.low_rank import CALL
+from discreta.aquarius.lowbit.backends.low_rank import CALL
 from discreta.aquarius.lowbit.layers import low_bit_layers
 from discreta.aquarius.storage.casting import callers_type, cast
 from discreta.aquarius.storage.families import OWN, foreign_family

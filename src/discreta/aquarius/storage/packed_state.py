@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from discreta.aquarius import backends
-from discreta.aquarius.backends import low_rank
+from discreta.aquarius.lowbit import backends
+from discreta.aquarius.lowbit.backends import low_rank
 from discreta.aquarius.lowbit.selection import swappable
 from discreta.aquarius.storage.casting import cast
 from discreta.aquarius.storage.changes import with_changes

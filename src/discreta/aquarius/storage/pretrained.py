@@ -11,10 +11,10 @@ from typing import Any, Self
 
 import diffusers
 
-from discreta.aquarius.config import Settings
+from discreta.aquarius.config import PipelineConfig
 from discreta.aquarius.diffusion.guidance import EVERY_TIMESTEP
 from discreta.aquarius.encoders.sources import Source
-from discreta.aquarius.storage.components import Components
+from discreta.aquarius.storage.frozen_encoders import FrozenEncoders
 from discreta.aquarius.storage.model_file import ModelFile
 from discreta.aquarius.storage.schedulers import read_process
 from discreta.errors import DiscretaError
@@ -107,10 +107,10 @@ class Pretrained:
                     "guidance_interval": EVERY_TIMESTEP,
                 },
             }
-            settings = Settings.model_validate({**sections, "height": side, "width": side})
+            settings = PipelineConfig.model_validate({**sections, "height": side, "width": side})
             source = self.name if is_hub_id(self.name) else Path(self.name).name
             file = replace(ModelFile.from_unet(pipeline.unet), training={"source": source})
-            Components(settings, sources).write_folder(file, folder)
+            FrozenEncoders(settings, sources).write_folder(file, folder)
 
     def _load(self) -> Any:
         """Return the pipeline, from its plain weights or else from a 16-bit variant of them."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.lowbit.scales import LOG_SCALES
-from discreta.aquarius.storage.components import Components
+from discreta.aquarius.storage.frozen_encoders import FrozenEncoders
 from discreta.aquarius.storage.model_file import ATTACHED, FILE_NAME, ModelFile, find_model_file
 from discreta.errors import DiscretaError
 from discreta.files import PathLike, existing
@@ -20,7 +20,7 @@ from discreta.training.run_folder import enclosing_run, read_record
 @dataclass(frozen=True)
 class StoredModel:
     file: ModelFile
-    parts: Components
+    encoders: FrozenEncoders
     latent: dict[str, Tensor] | None = None
     """A checkpoint's averaged, full-precision weights. `file` then has no tensors yet."""
 
@@ -34,7 +34,7 @@ class StoredModel:
             return cls._from_checkpoint(path, newest)
         location = find_model_file(path)
         file = ModelFile.read(location)
-        return cls(file, Components.find(file, location))
+        return cls(file, FrozenEncoders.find(file, location))
 
     @classmethod
     def _from_checkpoint(cls, run: Path, checkpoint: Checkpoint) -> "StoredModel":
@@ -43,7 +43,7 @@ class StoredModel:
             raise DiscretaError(f"{run}: not an Aquarius run")
         file = ModelFile.from_header(record["aquarius"], {})
         file = replace(file, training={**file.training, "step": checkpoint.step})
-        return cls(file, Components.find(file, run / "model" / FILE_NAME), checkpoint.weights)
+        return cls(file, FrozenEncoders.find(file, run / "model" / FILE_NAME), checkpoint.weights)
 
     def digest(self) -> str:
         """Return a hash of the UNet's weights."""

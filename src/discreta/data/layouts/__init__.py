@@ -3,12 +3,12 @@
 To add a layout, write a function and name it below. The first that recognises a folder reads it.
 """
 
-from discreta.data.layouts import coco, directories, listings, packed, sidecars
+from discreta.data.layouts import archives, coco, directories, listings, sidecars
 from discreta.data.layouts.reader import Reader
 
 LABEL_READERS: tuple[Reader, ...] = (
-    packed.idx_files,
-    packed.shards,
+    archives.idx_files,
+    archives.shards,
     listings.split_tables,
     listings.label_table,
     directories.split_folders,
@@ -17,7 +17,7 @@ LABEL_READERS: tuple[Reader, ...] = (
     directories.class_folders,
 )
 CAPTION_READERS: tuple[Reader, ...] = (
-    packed.shards,
+    archives.shards,
     coco.splits,
     listings.metadata_at_top,
     coco.single_file,

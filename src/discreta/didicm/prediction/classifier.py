@@ -19,7 +19,7 @@ from discreta.didicm.networks.backbones import architecture_of, build_network
 from discreta.didicm.networks.conditioning import PooledHead
 from discreta.didicm.prediction.calibration import Calibration
 from discreta.didicm.prediction.inference import infer
-from discreta.didicm.prediction.novelty import Familiar
+from discreta.didicm.prediction.novelty import NoveltyDetector
 from discreta.errors import DiscretaError, first_line
 from discreta.files import PathLike, existing
 from discreta.training.run_folder import enclosing_run, read_record
@@ -45,7 +45,7 @@ class Classifier:
     """Of the run's splits, if the config alone can make them again."""
     shares: np.ndarray | None = None
     """Of the classes in training, if the probabilities are to be those for equal shares."""
-    familiar: Familiar | None = None
+    novelty_detector: NoveltyDetector | None = None
     network_identity: Mapping[str, str] = field(default_factory=dict)
     """Of the user's own network, if it was trained on one."""
     learned: np.ndarray | None = None
@@ -76,9 +76,11 @@ class Classifier:
             scores = weights.pop(_SCORES).numpy()
             calibration = Calibration(float(stored["temperature"]), scores, labels)
             shares = stored["shares"] and np.array(stored["shares"], np.float32)
-            familiar = None
+            detector = None
             if _REFERENCES in weights:
-                familiar = Familiar(weights.pop(_REFERENCES), float(stored["novelty_threshold"]))
+                detector = NoveltyDetector(
+                    weights.pop(_REFERENCES), float(stored["novelty_threshold"])
+                )
             step, fingerprint = stored["step"], stored["data_fingerprint"]
             model = config.model.model_copy(update={"pretrained": False})
             size, architecture = Preprocessing.of(config).size, stored["architecture"]
@@ -97,7 +99,7 @@ class Classifier:
             step,
             fingerprint,
             shares,
-            familiar,
+            detector,
             identity,
             learned,
         )
@@ -107,8 +109,8 @@ class Classifier:
         tensors[_SCORES] = torch.tensor(self.calibration.true_probabilities)
         if self.calibration.labels is not None:
             tensors[_LABELS] = torch.tensor(self.calibration.labels, dtype=torch.int32)
-        if self.familiar:
-            tensors[_REFERENCES] = self.familiar.references
+        if self.novelty_detector:
+            tensors[_REFERENCES] = self.novelty_detector.references
         if self.learned is not None:
             tensors[_LEARNED] = torch.tensor(self.learned.view(np.int64))
         stored = {
@@ -117,7 +119,7 @@ class Classifier:
             "step": self.step,
             "data_fingerprint": self.data_fingerprint,
             "shares": None if self.shares is None else self.shares.tolist(),
-            "novelty_threshold": self.familiar and self.familiar.threshold,
+            "novelty_threshold": self.novelty_detector and self.novelty_detector.threshold,
             "architecture": architecture_of(self.network),
             "network_identity": self.network_identity,
             "run": self.config.shareable().model_dump(mode="json"),
@@ -153,16 +155,16 @@ class Classifier:
     def novelty(self, images: Sequence[Any], batch_size: int | None = None) -> np.ndarray:
         """Return a number for each image, [N], which is higher the less familiar it is.
 
-        5% of images like the training images exceed `familiar.threshold`.
+        5% of images like the training images exceed `novelty_detector.threshold`.
         """
-        if not (familiar := self.familiar):
+        if not (detector := self.novelty_detector):
             raise DiscretaError(
                 "this model is too old for novelty; run its train command again"
                 if isinstance(self.network, PooledHead)
                 else "novelty needs DiDiCM's default head, or that of the recipe photos"
             )
         found = [np.empty(0, np.float32)]
-        infer(self, images, batch_size, observe=lambda _, f: found.append(familiar.novelty(f)))
+        infer(self, images, batch_size, observe=lambda _, f: found.append(detector.novelty(f)))
         return np.concatenate(found)
 
     def with_sampler(self, **settings: Any) -> Self:

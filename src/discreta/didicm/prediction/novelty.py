@@ -18,7 +18,7 @@ _LEAST_VARIANCE = 0.1  # of the mean variance, for a feature that training image
 
 
 @dataclass(frozen=True)
-class Familiar:
+class NoveltyDetector:
     references: Tensor
     """Features of training images, of length 1, in fp16."""
     threshold: float

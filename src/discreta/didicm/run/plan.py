@@ -16,7 +16,7 @@ from discreta.didicm.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Prep
 from discreta.didicm.data.splits import Splits, make_splits
 from discreta.didicm.networks.backbones import StockInput, stock_input
 from discreta.didicm.prediction.classifier import Classifier
-from discreta.didicm.run.earlier import beside_earlier, load_earlier
+from discreta.didicm.run.warm_start import beside_earlier, load_earlier
 from discreta.errors import DiscretaError, first_few
 from discreta.training.resuming import range_to_train_in, resumed
 from discreta.training.run_folder import with_paths

@@ -18,7 +18,7 @@ from discreta.didicm.migrations import LABELS
 from discreta.didicm.prediction.calibration import Calibration, class_weights
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.features import cached_features
-from discreta.didicm.prediction.novelty import Familiar, references_among
+from discreta.didicm.prediction.novelty import NoveltyDetector, references_among
 from discreta.didicm.probe.earlier_labels import earlier_labels
 from discreta.didicm.probe.fitting import STEPS, Probe, first_copies, fit_probe
 from discreta.didicm.probe.labels import SoftLabels
@@ -142,7 +142,7 @@ def fit_frozen(untrained: Classifier, splits: Splits, run: Path) -> None:
     classifier = replace(
         classifier,
         calibration=Calibration.of(temperature, true[judged], cautious[judged], len(train.classes)),
-        familiar=_familiar(
+        novelty_detector=_familiar(
             classifier, features["train"], labels, first_copies(given, train.groups)
         ),
     )
@@ -173,10 +173,10 @@ def _scored(
 
 def _familiar(
     classifier: Classifier, features: Tensor, labels: np.ndarray, originals: Tensor
-) -> Familiar:
+) -> NoveltyDetector:
     """Copies are no references: each would find its twin, and so make new images look strange."""
     config, labels = classifier.config, labels[originals.numpy()]
     kept = references_among(labels, np.random.default_rng([config.seed, Stream.REFERENCES]))
     references = features[originals][kept]
     weights = class_weights(labels)[kept] if config.train.balance else None
-    return Familiar.fit(references, references, weights)
+    return NoveltyDetector.fit(references, references, weights)

@@ -21,7 +21,7 @@ from discreta.didicm.networks.conditioning import PooledHead
 from discreta.didicm.prediction.calibration import class_weights
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.inference import encoded, infer_each
-from discreta.didicm.prediction.novelty import Familiar, references_among
+from discreta.didicm.prediction.novelty import NoveltyDetector, references_among
 from discreta.didicm.probe.labels import SoftLabels
 from discreta.didicm.run.calibrating import calibrated
 from discreta.randomness import Stream
@@ -95,14 +95,16 @@ class ClassifierTask(Task):
 
     def export(self, model: nn.Module, folder: Path, step: int) -> None:
         trained = replace(self.classifier, network=model, step=step)
-        with_familiar(calibrated(trained, self.splits.calibration), self.splits).save(folder)
+        with_novelty_detector(calibrated(trained, self.splits.calibration), self.splits).save(
+            folder
+        )
 
 
 def best_by(config: Config) -> str:
     return "val_balanced_top1" if config.train.balance else "val_top1"
 
 
-def with_familiar(classifier: Classifier, splits: Splits) -> Classifier:
+def with_novelty_detector(classifier: Classifier, splits: Splits) -> Classifier:
     """Return the model with the features of training images, if it pools any."""
     if not isinstance(classifier.network, PooledHead):
         return classifier
@@ -117,4 +119,6 @@ def with_familiar(classifier: Classifier, splits: Splits) -> Classifier:
         *map(features, filter(None, (splits.validation, splits.calibration))), strict=True
     )
     weights = class_weights(np.concatenate(labels)) if classifier.config.train.balance else None
-    return replace(classifier, familiar=Familiar.fit(trained, torch.cat(unseen), weights))
+    return replace(
+        classifier, novelty_detector=NoveltyDetector.fit(trained, torch.cat(unseen), weights)
+    )

@@ -23,10 +23,10 @@ from discreta.didicm.evaluation.scoring import evaluate_run
 from discreta.didicm.networks.backbones import architecture_of, build_network, try_out
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.probe.linear import label_shares
-from discreta.didicm.run.earlier import take_over
 from discreta.didicm.run.plan import Plan, make_plan
 from discreta.didicm.run.probing import Start, fit_frozen
 from discreta.didicm.run.task import ClassifierTask
+from discreta.didicm.run.warm_start import take_over
 from discreta.files import PathLike
 from discreta.randomness import Stream, borrowed_generators, seed_globals
 from discreta.training.budget import fitted_to_budget

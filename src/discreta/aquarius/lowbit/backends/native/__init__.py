@@ -6,9 +6,9 @@
 import torch
 from torch import nn
 
-from discreta.aquarius.backends.base import PackedLayer
-from discreta.aquarius.backends.native import blocks, decoder, library, stand_ins
-from discreta.aquarius.backends.native.layer import NativeLayer
+from discreta.aquarius.lowbit.backends.base import PackedLayer
+from discreta.aquarius.lowbit.backends.native import blocks, decoder, library, stand_ins
+from discreta.aquarius.lowbit.backends.native.layer import NativeLayer
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized
 

@@ -8,8 +8,8 @@ import threading
 import torch
 from torch import Tensor
 
-from discreta.aquarius.backends.base import PackedLayer
-from discreta.aquarius.backends.operators import operator
+from discreta.aquarius.lowbit.backends.base import PackedLayer
+from discreta.aquarius.lowbit.backends.operators import operator
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized, as_groups, from_groups
 
@@ -105,7 +105,7 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 def build(layer: Layer, weight: Quantized, dtype: torch.dtype) -> PackedLayer:
     if weight.codes.is_cuda:
-        from discreta.aquarius.backends.unpack_cuda import CudaUnpackLayer  # imports Triton
+        from discreta.aquarius.lowbit.backends.unpack_cuda import CudaUnpackLayer  # imports Triton
 
         return CudaUnpackLayer(layer, weight)
     return UnpackLayer(layer, weight)

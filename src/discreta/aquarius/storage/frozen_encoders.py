@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from pydantic import ValidationError
 
-from discreta.aquarius.config import Config, Settings
+from discreta.aquarius.config import Config, PipelineConfig
 from discreta.aquarius.encoders.codec import VaeCodec
 from discreta.aquarius.encoders.own_files import Content, shareable_files
 from discreta.aquarius.encoders.sources import Source
@@ -24,23 +24,25 @@ from discreta.files import check_replaceable
 PARTS = {"text_encoder": ("text encoder", "text", "encoder"), "vae": ("VAE", "latents", "vae")}
 
 
-def read_settings(values: dict[str, Any] | None, path: Path) -> Settings:
+def read_settings(values: dict[str, Any] | None, path: Path) -> PipelineConfig:
     if values is None:
         raise DiscretaError(f"{path} holds a UNet alone, without encoders; use load_packed")
     upgraded = Config.upgraded(values, path)
     try:
-        return Settings.model_validate(
-            {k: upgraded[k] for k in upgraded.keys() & Settings.model_fields}
+        return PipelineConfig.model_validate(
+            {k: upgraded[k] for k in upgraded.keys() & PipelineConfig.model_fields}
         )
     except ValidationError as error:
-        raise DiscretaError(f"{path}: not a sound model: {explain(Settings, error)}") from None
+        raise DiscretaError(
+            f"{path}: not a sound model: {explain(PipelineConfig, error)}"
+        ) from None
 
 
 @dataclass(frozen=True)
-class Components:
+class FrozenEncoders:
     """Settings, with the encoders that they name found and verified."""
 
-    settings: Settings
+    settings: PipelineConfig
     sources: dict[str, Source]
     scratch: Any = None
     """The temporary folder of encoders that came inside a file. It lives as long as this does."""
@@ -97,13 +99,13 @@ class Components:
 
     def write_file(self, file: ModelFile, path: Path, embed_encoders: bool = False) -> None:
         """Write one file, with the local encoders inside it, or with `embed_encoders` all."""
-        parts = self._fetched() if embed_encoders else self
+        encoders = self._fetched() if embed_encoders else self
         attached = {
             f"{ATTACHED}{part}/{name}": _as_tensor(content)
-            for part in parts.local
-            for name, content in shareable_files(Path(parts.sources[part].name))
+            for part in encoders.local
+            for name, content in shareable_files(Path(encoders.sources[part].name))
         }
-        parts._handed_on(file, attached).write(path)
+        encoders._handed_on(file, attached).write(path)
 
     def _handed_on(self, file: ModelFile, attached: dict[str, torch.Tensor]) -> ModelFile:
         """Return the file as it leaves this machine: it names nothing by a path."""

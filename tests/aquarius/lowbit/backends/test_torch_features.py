@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from discreta import DiscretaError, aquarius
-from discreta.aquarius.backends import BACKENDS, native
-from discreta.aquarius.backends.native.stand_ins import StandIn
+from discreta.aquarius.lowbit.backends import BACKENDS, native
+from discreta.aquarius.lowbit.backends.native.stand_ins import StandIn
 
 pytestmark = pytest.mark.filterwarnings("ignore:the int4 kernel")
 others = pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "dense"])

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from discreta.aquarius.backends.native import library, structs
-from discreta.aquarius.backends.native.structs import CPU, pointer
-from discreta.aquarius.backends.operators import operator
+from discreta.aquarius.lowbit.backends.native import library, structs
+from discreta.aquarius.lowbit.backends.native.structs import CPU, pointer
+from discreta.aquarius.lowbit.backends.operators import operator
 
 _READ_AHEAD = 64  # the kernel reads whole vectors of columns
 _MOMENTS = 6

@@ -11,8 +11,8 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from discreta.aquarius.backends.base import PackedLayer, channels_last, output_side
-from discreta.aquarius.backends.operators import operator
+from discreta.aquarius.lowbit.backends.base import PackedLayer, channels_last, output_side
+from discreta.aquarius.lowbit.backends.operators import operator
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from discreta.aquarius.backends.base import output_side
-from discreta.aquarius.backends.native import library, structs
-from discreta.aquarius.backends.native.rounding import Layout
-from discreta.aquarius.backends.native.structs import CPU, pointer
-from discreta.aquarius.backends.operators import operator
+from discreta.aquarius.lowbit.backends.base import output_side
+from discreta.aquarius.lowbit.backends.native import library, structs
+from discreta.aquarius.lowbit.backends.native.activations import Layout
+from discreta.aquarius.lowbit.backends.native.structs import CPU, pointer
+from discreta.aquarius.lowbit.backends.operators import operator
 
 
 def _empty_output(

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from discreta.aquarius.backends.native import library
+from discreta.aquarius.lowbit.backends.native import library
 
 
 @pytest.fixture(params=library.available_paths())

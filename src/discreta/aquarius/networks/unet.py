@@ -7,9 +7,9 @@ from typing import Any
 from diffusers import UNet2DConditionModel
 from torch import Tensor
 
-from discreta.aquarius.diffusion.pixel_unet import PixelUNet
 from discreta.aquarius.lowbit.blueprint import Blueprint, Family
 from discreta.aquarius.lowbit.layers import low_bit_layers
+from discreta.aquarius.networks.pixel_unet import PixelUNet
 from discreta.errors import DiscretaError, first_line
 
 ORIGINAL = {

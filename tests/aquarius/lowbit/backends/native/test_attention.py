@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from support import relative_error
 
-from discreta.aquarius.backends.native.attention import attend
+from discreta.aquarius.lowbit.backends.native.attention import attend
 
 
 def expected(queries, keys, values, heads, bias=None):

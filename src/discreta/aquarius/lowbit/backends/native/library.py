@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from discreta.aquarius.backends.native import compiler
+from discreta.aquarius.lowbit.backends.native import compiler
 from discreta.errors import DiscretaError
 
 PATH_VARIABLE, FOLDER_VARIABLE = "DISCRETA_NATIVE_PATH", "DISCRETA_NATIVE_DIR"

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from discreta.aquarius.backends.base import PackedLayer
-from discreta.aquarius.backends.operators import operator
+from discreta.aquarius.lowbit.backends.base import PackedLayer
+from discreta.aquarius.lowbit.backends.operators import operator
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized, as_groups
 

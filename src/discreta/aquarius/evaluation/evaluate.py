@@ -69,7 +69,7 @@ def evaluate(
     elif overrides:
         raise DiscretaError(f"'{overrides[0]}' says how to read --data, which is not given")
     else:
-        fingerprint = pipeline.parts.training.get("data_fingerprint")
+        fingerprint = pipeline.encoders.training.get("data_fingerprint")
         own = splits = splits_as_trained(lambda: make_splits(config), fingerprint, config.data.path)
     if splits.labelled and not (clip_model or feature_model):
         real, held_out = splits.labelled
@@ -106,18 +106,18 @@ def own_prompts(pipeline: AquariusPipeline) -> list[str]:
 
 
 def _stored_config(pipeline: AquariusPipeline) -> Config:
-    return Config.from_stored(pipeline.parts.training.get("config", {}))
+    return Config.from_stored(pipeline.encoders.training.get("config", {}))
 
 
 def _own_splits(pipeline: AquariusPipeline) -> Splits:
-    if pipeline.parts.training.get("data_fingerprint") is None:
+    if pipeline.encoders.training.get("data_fingerprint") is None:
         raise DiscretaError("this model does not know where its data is")
     return make_splits(_stored_config(pipeline))
 
 
 def _trained_splits(pipeline: AquariusPipeline, given: Splits) -> Splits:
     """Return the splits that trained the model. They may be the `given` ones, in a new place."""
-    fingerprint = pipeline.parts.training.get("data_fingerprint")
+    fingerprint = pipeline.encoders.training.get("data_fingerprint")
     if same_data(fingerprint, given.fingerprint()):
         return given
     own = _own_splits(pipeline)

@@ -8,8 +8,8 @@ from diffusers.models.attention_processor import AttnProcessor
 from support import TINY_UNET, relative_error
 
 from discreta import DiscretaError, aquarius
-from discreta.aquarius.backends import choose
-from discreta.aquarius.backends.native import blocks, compiler, library
+from discreta.aquarius.lowbit.backends import choose
+from discreta.aquarius.lowbit.backends.native import blocks, compiler, library
 
 CPU = torch.device("cpu")
 

@@ -8,8 +8,8 @@ from diffusers import AutoencoderKL
 from support import relative_error
 from torch import nn
 
-from discreta.aquarius.backends import native
-from discreta.aquarius.backends.native import decoder
+from discreta.aquarius.lowbit.backends import native
+from discreta.aquarius.lowbit.backends.native import decoder
 
 
 def test_winograd_s_convolution_is_torch_s_at_any_size(kernel):

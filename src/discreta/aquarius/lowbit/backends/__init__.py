@@ -10,8 +10,8 @@ from functools import cache
 import torch
 from torch import nn
 
-from discreta.aquarius.backends import dense, int4, int8, native, unpack
-from discreta.aquarius.backends.base import PackedLayer
+from discreta.aquarius.lowbit.backends import dense, int4, int8, native, unpack
+from discreta.aquarius.lowbit.backends.base import PackedLayer
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized, quantize
 from discreta.devices import PRECISIONS, fastest_dtype

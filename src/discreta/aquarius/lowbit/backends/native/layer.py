@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from discreta.aquarius.backends import low_rank
-from discreta.aquarius.backends.base import PackedLayer
-from discreta.aquarius.backends.native.library import Library
-from discreta.aquarius.backends.native.product import product
-from discreta.aquarius.backends.native.rounding import Rounded
+from discreta.aquarius.lowbit.backends import low_rank
+from discreta.aquarius.lowbit.backends.base import PackedLayer
+from discreta.aquarius.lowbit.backends.native.activations import Rounded
+from discreta.aquarius.lowbit.backends.native.library import Library
+from discreta.aquarius.lowbit.backends.native.product import product
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized, as_groups
 

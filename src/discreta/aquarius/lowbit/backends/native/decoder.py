@@ -10,10 +10,10 @@ from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
-from discreta.aquarius.backends.native import library, structs
-from discreta.aquarius.backends.native.blocks import is_plain_resnet
-from discreta.aquarius.backends.native.stand_ins import StandIn
-from discreta.aquarius.backends.native.structs import pointer
+from discreta.aquarius.lowbit.backends.native import library, structs
+from discreta.aquarius.lowbit.backends.native.blocks import is_plain_resnet
+from discreta.aquarius.lowbit.backends.native.stand_ins import StandIn
+from discreta.aquarius.lowbit.backends.native.structs import pointer
 
 _CHANNELS_STEP = 64  # the columns of the widest tile
 _CHUNK = 256

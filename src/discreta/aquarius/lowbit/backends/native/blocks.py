@@ -15,13 +15,13 @@ from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.transformers.transformer_2d import Transformer2DModel
 from torch import Tensor, nn
 
-from discreta.aquarius.backends.base import HalfLayer, PackedLayer
-from discreta.aquarius.backends.native import library, structs
-from discreta.aquarius.backends.native.attention import attend
-from discreta.aquarius.backends.native.layer import NativeLayer
-from discreta.aquarius.backends.native.stand_ins import StandIn
-from discreta.aquarius.backends.native.structs import pointer
-from discreta.aquarius.backends.operators import operator
+from discreta.aquarius.lowbit.backends.base import HalfLayer, PackedLayer
+from discreta.aquarius.lowbit.backends.native import library, structs
+from discreta.aquarius.lowbit.backends.native.attention import attend
+from discreta.aquarius.lowbit.backends.native.layer import NativeLayer
+from discreta.aquarius.lowbit.backends.native.stand_ins import StandIn
+from discreta.aquarius.lowbit.backends.native.structs import pointer
+from discreta.aquarius.lowbit.backends.operators import operator
 from discreta.aquarius.lowbit.layers import Layer
 
 _FEW_ROWS = 32

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support import relative_error
 from torch import nn
 
-from discreta.aquarius.backends.native.layer import NativeLayer
+from discreta.aquarius.lowbit.backends.native.layer import NativeLayer
 from discreta.aquarius.lowbit.quantizer import Quantized
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from discreta.aquarius.backends import low_rank
+from discreta.aquarius.lowbit.backends import low_rank
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.errors import DiscretaError
 

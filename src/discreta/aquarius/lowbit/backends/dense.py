@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from discreta.aquarius.backends.base import PackedLayer, channels_last
+from discreta.aquarius.lowbit.backends.base import PackedLayer, channels_last
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized
 

@@ -12,7 +12,7 @@ from support import DEVICES, relative_error
 from torch import nn
 
 from discreta import DiscretaError, aquarius
-from discreta.aquarius.backends import BACKENDS, choose, unpack
+from discreta.aquarius.lowbit.backends import BACKENDS, choose, unpack
 
 LAYERS = {
     "whole groups": lambda: nn.Linear(256, 48),
@@ -100,7 +100,8 @@ def test_auto_takes_the_first_backend_whose_kernel_works_and_says_why(broken, mo
 def test_int8_goes_by_what_its_kernels_do_and_not_by_what_the_cpu_has():
     code = """if True:
         import torch
-        from discreta.aquarius import backends, quantize
+        from discreta.aquarius import quantize
+        from discreta.aquarius.lowbit import backends
         torch.cpu._is_vnni_supported = lambda: True
         layer = torch.nn.Linear(256, 64, bias=False)
         weight, x = quantize(layer.weight.abs(), "binary"), 1 + torch.rand(32, 256) / 10

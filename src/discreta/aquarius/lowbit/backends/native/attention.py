@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from discreta.aquarius.backends.native import library, structs
-from discreta.aquarius.backends.native.structs import pointer
-from discreta.aquarius.backends.operators import operator
+from discreta.aquarius.lowbit.backends.native import library, structs
+from discreta.aquarius.lowbit.backends.native.structs import pointer
+from discreta.aquarius.lowbit.backends.operators import operator
 
 _KEY_BLOCK = 128
 

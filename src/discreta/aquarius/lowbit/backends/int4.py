@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from discreta.aquarius.backends import unpack
-from discreta.aquarius.backends.base import PackedLayer
-from discreta.aquarius.backends.operators import operator
+from discreta.aquarius.lowbit.backends import unpack
+from discreta.aquarius.lowbit.backends.base import PackedLayer
+from discreta.aquarius.lowbit.backends.operators import operator
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized
 

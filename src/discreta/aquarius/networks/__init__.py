@@ -1,0 +1,1 @@
+"""The denoisers: an adapter for each family of networks."""
