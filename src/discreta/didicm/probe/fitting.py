@@ -78,16 +78,17 @@ def fit_probe(
     estimate = folds.sample(last.heads, last.shares, folds.doubted).estimate(wrong or None)
     if not estimate.mistakes:  # in few images, evidence that the first round found can be lost
         estimate = found
+    allowed = Review.of(found, logits, given, folds.doubted)
     return Probe(
         weight,
         bias + found.bias,
-        last.shares,
+        allowed.labels.shares,
         calibrated,
         folds.judged & originals,
         folds.doubted,
         folds.sizes,
         mistakes,
-        Review.of(found, logits, given, folds.doubted).within_quota() if mistakes else None,
+        allowed.within_quota() if mistakes else None,
         Review.of(estimate, logits, given, folds.doubted),
         last.penalty if last.penalty < math.inf else None,
     )
