@@ -99,8 +99,9 @@ RUNS = {
         3,
         False,
     ),
+    # A ternary teacher would run on the native kernel, which a release's checkout has not built.
     "student": Run(
-        "aquarius distill {aquarius-ternary} --out runs/student --steps 2 device=cpu "
+        "aquarius distill {aquarius-float} --out runs/student --steps 2 device=cpu "
         "train.steps=4 train.batch_size=4 teacher.steps=2",
         since=SECOND,
     ),

@@ -9,7 +9,6 @@ import pytest
 import torch
 import yaml
 from release.cases import RUNS, STOP, run_in, runs
-from release.restarts import resume_here
 from release.running import command, start
 from safetensors.torch import load_file
 
@@ -69,17 +68,7 @@ def last_checkpoint(name):
     return f"checkpoints/step-{RUNS[name].end:08d}.safetensors"
 
 
-@runs("student")
-def test_a_half_finished_student_ends_as_its_release_resumed_it(
-    release, stopped, line_of, resume, name
-):
-    released = run_in(release.writes(resume_here, stopped(name), line_of(name)))
-    assert resume(name).steps == RUNS[name].end - STOP
-    files = last_checkpoint(name), "model/*.safetensors"
-    assert_same_bits(run_in(resume(name).folder), released, *files)
-
-
-@runs("didicm", "aquarius", "converted", where=lambda run: run.end)
+@runs(where=lambda run: run.end)
 def test_a_half_finished_run_ends_with_the_bits_of_an_unbroken_one(unbroken, resume, name):
     resumed = resume(name)
     assert resumed.steps == RUNS[name].end - STOP
