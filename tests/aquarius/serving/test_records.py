@@ -13,7 +13,7 @@ EVERY_FLAG = (
 )
 
 
-@pytest.mark.filterwarnings("ignore:.*words that the encoder lacks")
+@pytest.mark.filterwarnings("ignore:the text encoder does not know", "ignore:this model learned")
 @pytest.mark.parametrize("flags", ["", EVERY_FLAG])
 def test_a_png_from_sample_holds_enough_to_draw_it_again(aquarius_run, cli, flags):
     prompts = ["a 01", '猫 "café"']

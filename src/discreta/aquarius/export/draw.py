@@ -25,7 +25,8 @@ class Model:
 
     def tokenize(self, text: str) -> Encoding:
         tokens = self.tokenizer.encode(" ".join(text.split()))
-        if len(tokens) > (most := self.tokenizer.padding["length"]):
+        most = self.text_encoder.get_inputs()[0].shape[1]
+        if len(tokens) > most:
             raise ValueError(
                 f"the prompt {text[:40]!r} has {len(tokens)} tokens, and this export takes {most}; "
                 "shorten it"
