@@ -42,13 +42,17 @@ DIGESTED_BEFORE_VERSION_2 = (
 
 REVISED_RECIPES = {
     "coco": [
+        "data.crop",
+        "data.find_copies",
         "diffusion.largest_weight",
         "optimizer.name",
         "sampling.solver",
         "sampling.steps",
+        "text.max_tokens",
         "train.accumulation",
     ],
-    "fashion_mnist": ["model.channels"],
+    "emoji": ["text.max_tokens"],
+    "fashion_mnist": ["model.channels", "text.max_tokens"],
     "folder": ["latents.vae"],
 }
 """The keys that each recipe has changed since its release. A resume keeps its own values."""

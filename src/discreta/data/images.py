@@ -107,7 +107,7 @@ class FileImages(Images):
         status = self.status(index)
         facts = self._relative(index), status.st_size, status.st_mtime_ns, status.st_ctime_ns
         stamp = b"%s %d %d %d" % facts
-        if self.decoding != DEFAULT_DECODING:
+        if self.decoding != Decoding(is_legacy=True):  # which stored caches do not name
             stamp += b" %r %r" % self.decoding
         return stamp + b" %r %r" % self.pixel_range if self.pixel_range else stamp
 

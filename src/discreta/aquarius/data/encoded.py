@@ -61,14 +61,13 @@ def encode(
     """
     folder = Path(config.cache_dir or run / "cache").expanduser()
     shares_disk = nearest_existing(folder).stat().st_dev == nearest_existing(run).stat().st_dev
-    decoding = sorted(config.model_dump(include=DECODING_KEYS).items())
     results = []
     jobs: list[tuple[Shards, Compute]] = []
     for data, buckets in splits:
         captions = ["", *sorted({caption for own in data.captions for caption in own})]
         embeddings, embedding_jobs = plan_embeddings(captions, folder, text)
         pictures = [_Pictures(data.subset(bucket.members), bucket) for bucket in buckets]
-        latents = [_latent_job(own, folder, codec, decoding, text.device) for own in pictures]
+        latents = [_latent_job(own, folder, codec, text.device) for own in pictures]
         jobs += [*embedding_jobs, *latents]
         numbers = {caption: number for number, caption in enumerate(captions)}
         ids = np.array([numbers[caption] for own in data.captions for caption in own])
@@ -98,12 +97,12 @@ class _Pictures:
 
 
 def _latent_job(
-    pictures: _Pictures, folder: Path, codec: Codec, decoding: object, device: torch.device
+    pictures: _Pictures, folder: Path, codec: Codec, device: torch.device
 ) -> tuple[Shards, Compute]:
     width, height = pictures.bucket.size
     shape = (codec.channels, height // codec.factor, width // codec.factor)
     row = np.dtype([("latents", np.float16, shape)])
-    recipe = (codec.source and codec.source.identity, width, height, decoding)
+    recipe = (codec.source and codec.source.identity, width, height)
     shards = Shards.plan(folder, recipe, pictures.stamps(), row)
     return shards, partial(_encode, pictures, codec, device, row)
 
