@@ -1,9 +1,9 @@
-"""Notes and progress bars. They go to standard error, and only from the first rank."""
+"""Text for a terminal. Notes and progress bars go to standard error, from the first rank alone."""
 
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -43,6 +43,20 @@ def duration(seconds: float) -> str:
     units = {"days": 86_400, "hours": 3600, "minutes": 60}
     name, size = next(((n, s) for n, s in units.items() if seconds >= 2 * s), ("seconds", 1))
     return f"{seconds / size:,.{1 if seconds < 10 else 0}f} {name}"
+
+
+def table_lines(
+    header: Sequence[str], rows: Iterable[Sequence[object]], markdown: bool = False
+) -> Iterator[str]:
+    """Yield a table in aligned columns, or in Markdown, whose rows come as they are computed."""
+    if markdown:
+        yield f"| {' | '.join(header)} |\n{'|---' * len(header)}|"
+        yield from (f"| {' | '.join(map(str, row))} |" for row in rows)
+        return
+    table = [header, *rows]
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*table, strict=True)]
+    for row in table:
+        yield "  ".join(map(str.ljust, map(str, row), widths)).rstrip()
 
 
 def progress(items: Iterable[Any] | None, description: str, **options: Any) -> tqdm:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from discreta.console import is_main_process, note, warn
+from discreta.console import is_main_process, note, table_lines, warn
 from discreta.data.content import same_data
 from discreta.data.folders import expand, subfolders
 from discreta.didicm.config import Config, DataSection
@@ -118,8 +118,7 @@ def audit(arguments: Namespace) -> None:
                 for e in lists[keys]
             ]
             if rows:
-                _print_table([keys, *rows])
-                print()
+                print(*table_lines(keys, rows), "", sep="\n")
     note(str(found))
     if not found.cross_validated:
         note("this model has learned its training labels; a run of --config photos finds more")
@@ -244,15 +243,8 @@ def _print_predictions(entries: list[dict[str, Any]], arguments: Namespace) -> N
         ]
         for entry in entries
     ]
-    _print_table([["image", "class", *(f"#{rank}" for rank in ranks), "prediction set", ""], *rows])
-
-
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print(
-            "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        )
+    header = ["image", "class", *(f"#{rank}" for rank in ranks), "prediction set", ""]
+    print(*table_lines(header, rows), sep="\n")
 
 
 def _summary(metrics: Mapping[str, Any]) -> str:
