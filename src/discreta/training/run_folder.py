@@ -124,7 +124,7 @@ def holds_another_run(config: RunConfig, identity: Mapping[str, Any]) -> bool:
     had = config.upgraded(record["config"])
     return bool(
         _conflicts(record["identity"], _whole_identity(config, identity))
-        or _differences(had, config.model_dump(mode="json", exclude=places))
+        or differences(had, config.model_dump(mode="json", exclude=places))
     )
 
 
@@ -169,7 +169,7 @@ def _check_resume(
         if any(run.glob("model/*.safetensors")):
             raise DiscretaError(f"{run}: it holds a model, but no checkpoint to resume. {advice}")
         return
-    changes = _differences(config.upgraded(record["config"]), config.model_dump(mode="json"))
+    changes = differences(config.upgraded(record["config"]), config.model_dump(mode="json"))
     if conflicts := _conflicts(record["identity"], identity):
         if "data.fingerprint" in conflicts:
             conflicts["data.fingerprint"] = _change_of_data(record["counts"], counts)
@@ -200,7 +200,7 @@ def _change_of_data(before: Mapping[str, int], now: Mapping[str, int]) -> str:
 
 def _conflicts(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
     """Describe how two identities differ, with words in place of digests."""
-    conflicts = _differences(old, new)
+    conflicts = differences(old, new)
     if "data.fingerprint" in conflicts:
         before, now = (dict(flatten(both))["data.fingerprint"] for both in (old, new))
         if same_data(before, now):
@@ -217,7 +217,7 @@ def _conflicts(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]
     return described
 
 
-def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
     """Describe the keys that differ. One that only a later release records is no difference."""
     before = dict(flatten(old))
     return {
