@@ -43,6 +43,7 @@ CLASSIFIER = TensorFormat(
     ],
 )
 FEATURES = TensorFormat("discreta.features")
+FOLDS = TensorFormat("discreta.folds")
 LABELS = TensorFormat("discreta.labels")
 
 
