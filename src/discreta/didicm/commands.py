@@ -27,8 +27,10 @@ from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.inference import infer
 from discreta.didicm.prediction.onnx_file import export_onnx
 from discreta.didicm.run import workflow
+from discreta.didicm.run.study import Study
 from discreta.errors import DiscretaError
 from discreta.files import existing, format_csv, read_json, read_text, unused_folder
+from discreta.studies.running import run_study
 from discreta.training.checkpoints import Checkpoints
 from discreta.training.evaluating import print_results, report_folder
 from discreta.training.run_folder import enclosing_run, read_record
@@ -132,8 +134,6 @@ def export(arguments: Namespace) -> None:
 
 
 def study(arguments: Namespace) -> None:
-    from discreta.didicm.run.study import Study, run_study  # matplotlib takes a second
-
     folder = run_study(Study.load(arguments.config, arguments.overrides))
     print(read_text(folder / "study.md"))
     print(f"study.md, study.csv and study.png are in {folder}")

@@ -1,0 +1,1 @@
+"""A study: every model under every condition, over seeds, from one config."""
