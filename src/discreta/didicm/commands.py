@@ -42,7 +42,8 @@ _DUPLICATES = ("path", "split", "label", "twin_path", "twin_split", "twin_label"
 def train(arguments: Namespace) -> None:
     run = workflow.train(Config.load(arguments.config, arguments.overrides))
     if is_main_process():
-        metrics, last = read_json(run / "report" / "metrics.json"), Checkpoints(run).steps()[-1]
+        metrics = read_json(run / "report" / "metrics.json")
+        last = max(Checkpoints(run).steps(), default=0)
         weights = f"the last checkpoint, of step {last:,}"
         if metrics["step"] != last:
             weights = (

@@ -19,7 +19,8 @@ from discreta.data.labelled import Labelled
 from discreta.data.ranging import in_range
 from discreta.data.summary import announced
 from discreta.didicm.data.splits import Splits, make_splits
-from discreta.didicm.evaluation.scoring import Scored, knows_its_data, out_of_fold, sampled_each
+from discreta.didicm.evaluation.folds import out_of_fold
+from discreta.didicm.evaluation.scoring import Scored, knows_its_data, sampled_each
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.inference import infer_each
 from discreta.didicm.probe.logits import Logits, batch_rows

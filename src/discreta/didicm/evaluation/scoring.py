@@ -11,21 +11,20 @@ import torch
 from torch import Tensor, nn
 
 from discreta.console import progress, warn
-from discreta.data.content import same_data
 from discreta.data.labelled import Labelled
 from discreta.didicm.data.splits import CROSS_VALIDATION, Splits, make_splits
 from discreta.didicm.evaluation.audit import Audit
+from discreta.didicm.evaluation.folds import out_of_fold
 from discreta.didicm.evaluation.metrics import Outcomes, paired
 from discreta.didicm.networks.conditioning import BayesHead
 from discreta.didicm.prediction.calibration import PROBABILITY_FLOOR
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.features import cached_features
 from discreta.didicm.prediction.inference import Inference, classify, classify_each, infer_each
-from discreta.didicm.probe.logits import Logits, batch_rows, batches, stored_logits
+from discreta.didicm.probe.logits import batch_rows, batches
 from discreta.errors import DiscretaError, first_few
 from discreta.files import write_json
 from discreta.report import public_name
-from discreta.training.checkpoints import Checkpoints
 from discreta.training.evaluating import splits_as_trained
 
 _COVERAGES = (0.5, 0.8, 0.9, 0.95)
@@ -90,16 +89,6 @@ def _on_logits(classifier: Classifier) -> Classifier:
     head.add_module("fc", nn.Identity())
     head.place = nn.Parameter(torch.empty(0))  # a model is on the device of its parameters
     return replace(classifier, network=head)
-
-
-def out_of_fold(classifier: Classifier, run: Path | None) -> Logits | None:
-    """Return the training images' out-of-fold logits, if the `run` has this model's."""
-    kept = Checkpoints(run).newest_good() if run and classifier.config.model.frozen else None
-    if kept is None:
-        return None
-    own = classifier.data_fingerprint  # a model of a Python data set has none
-    is_own = own is None or same_data(kept.progress.get("data_fingerprint"), own)
-    return stored_logits(kept.parts["task"]) if is_own else None
 
 
 def evaluate(

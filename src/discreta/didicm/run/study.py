@@ -42,7 +42,7 @@ class Study(StudyConfig):
         run, splits = fit(config)
         classifier = Classifier.load(run, config.device)
         best = last = evaluate_run(classifier, splits, run)
-        if (step := Checkpoints(run).steps()[-1]) != classifier.step:
+        if (step := max(Checkpoints(run).steps(), default=0)) != classifier.step:
             classifier.network.load_state_dict(Checkpoint.read(Checkpoints(run).path(step)).weights)
             classifier = calibrated(replace(classifier, step=step), splits.calibration)
             last = evaluate_run(classifier, splits, run)
