@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from discreta.console import table_lines
+
 FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
 
 
@@ -67,6 +69,6 @@ def added_peak_mb(function: Callable[[], object], device: torch.device) -> float
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    print(f"\n| {' | '.join(header)} |\n{'|---' * len(header)}|", flush=True)
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
+    print()
+    for line in table_lines(header, rows, markdown=True):
+        print(line, flush=True)

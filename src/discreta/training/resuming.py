@@ -8,9 +8,8 @@ from discreta.config import chosen_keys, flatten, keys_of, merge, nest
 from discreta.data.depth import PixelRange
 from discreta.data.ranging import Setting
 from discreta.errors import DiscretaError
-from discreta.training.checkpoints import Checkpoints
 from discreta.training.config import RunConfig
-from discreta.training.run_folder import RECORD, folder_of, read_record, recorded_budget
+from discreta.training.run_folder import folder_of, has_begun, read_record, recorded_budget
 
 _PLACES = {"output_dir", "device", "data.path"}  # of this start, and not of the run
 
@@ -57,6 +56,6 @@ def range_to_train_in(config: RunConfig, given: PixelRange | None) -> Setting:
 def _recorded(config: RunConfig) -> dict[str, Any]:
     """Return the dotted keys of the run that `config` would resume, or none for a new run."""
     run = folder_of(config)
-    if not (run / RECORD).exists() or not Checkpoints(run).steps():
+    if not has_begun(run):
         return {}
     return dict(flatten(config.upgraded(read_record(run)["config"])))

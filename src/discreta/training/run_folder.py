@@ -23,6 +23,8 @@ from discreta.training.world import World
 from discreta.versions import Format, added
 
 RECORD = "run.json"
+FIT = "fit.safetensors"
+"""What a run that is fitted in one go keeps, in place of checkpoints."""
 RUN = Format("discreta.run", [[added({"counts": {}, "budget": None})]])
 _LIBRARIES = {"torch", "torchvision", "timm", "diffusers", "transformers", "numpy", "pillow"}
 _CHANGED_PARTS = {
@@ -57,6 +59,10 @@ def enclosing_run(path: PathLike) -> Path | None:
     elif folder != path:
         return None
     return folder if (folder / RECORD).is_file() else None
+
+
+def has_begun(run: Path) -> bool:
+    return (run / RECORD).exists() and bool(Checkpoints(run).steps() or (run / FIT).exists())
 
 
 def read_record(run: Path) -> dict[str, Any]:
@@ -165,7 +171,7 @@ def _check_resume(
     if not (run / RECORD).exists():
         return
     record, steps = read_record(run), Checkpoints(run).steps()
-    if not steps:
+    if not has_begun(run):
         if any(run.glob("model/*.safetensors")):
             raise DiscretaError(f"{run}: it holds a model, but no checkpoint to resume. {advice}")
         return
@@ -177,7 +183,7 @@ def _check_resume(
         raise DiscretaError(
             f"{run}: cannot resume with another model or data set:{found}\n{advice}"
         )
-    if config.train.steps is not None and config.train.steps < steps[-1]:
+    if steps and config.train.steps and config.train.steps < steps[-1]:
         raise DiscretaError(
             f"{run}: train.steps is {config.train.steps}, but the run is already at step "
             f"{steps[-1]}. {advice}"
