@@ -71,7 +71,11 @@ def may_replace(path: Path) -> bool:
 
 def check_replaceable(*paths: Path) -> None:
     """Raise unless each path is free, or holds what Discreta wrote. Call it before long work."""
-    refuse_to_replace([path for path in paths if not may_replace(path)])
+    if theirs := [path for path in paths if not may_replace(path)]:
+        raise DiscretaError(
+            f"{first_few(theirs)}: not written by Discreta, or edited since, and would be "
+            "overwritten. Move that away, or choose another place for the output"
+        )
 
 
 def check_apart(out: Path, inputs: Iterable[PathLike], is_run: bool) -> None:
@@ -90,15 +94,6 @@ def check_apart(out: Path, inputs: Iterable[PathLike], is_run: bool) -> None:
                 f"{out}: writing there would replace the input {given}. "
                 "Nothing was changed; choose another --out"
             )
-
-
-def refuse_to_replace(files: Sequence[Path]) -> None:
-    """Raise if there are any `files`, which are a user's own and have names that we would write."""
-    if files:
-        raise DiscretaError(
-            f"{first_few(files)}: not written by Discreta, or edited since, and would be "
-            "overwritten. Move that away, or choose another place for the output"
-        )
 
 
 def head(path: Path, size: int = 1000) -> bytes:

@@ -15,8 +15,10 @@ from discreta.training.run_folder import amend_record
 from discreta.training.task import Task
 from discreta.training.world import World
 
-_TRIAL_SHARE, _LONGEST_TRIAL_SECONDS = 0.05, 30
-_WARM_UP_STEPS, _FEWEST_TIMED_STEPS = 2, 3
+_TRIAL_SHARE = 0.05
+_LONGEST_TRIAL_SECONDS = 30
+_WARM_UP_STEPS = 2
+_FEWEST_TIMED_STEPS = 3
 _ENDLESS = 2**40
 
 C = TypeVar("C", bound=RunConfig)

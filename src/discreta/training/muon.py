@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-_SMALLEST_SIDE, _MOST_AT_ONCE = 32, 2**25
-_QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+_SMALLEST_SIDE = 32
+_MOST_AT_ONCE = 2**25
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
 _MOMENTUM = 0.9
 
 

@@ -9,6 +9,7 @@ from discreta.training.config import RunConfig
 
 _RESULTS = [
     "audit.json",
+    "fit.safetensors",
     "labels.safetensors",
     "model/classifier.safetensors",
     "model/unet.safetensors",
