@@ -21,6 +21,7 @@ from discreta import aquarius
 from discreta.aquarius.diffusion.cuda_graphs import GraphKeeper
 from discreta.aquarius.diffusion.denoiser import Denoiser
 from discreta.aquarius.lowbit.backends import BACKENDS
+from discreta.aquarius.networks.conditioning import Conditioning
 from discreta.aquarius.storage.model_file import ModelFile
 from discreta.devices import fastest_dtype, resolve_device
 
@@ -51,7 +52,7 @@ def make_step(name: str, model: Any, inputs: peers.Inputs) -> Step:
         return peers.openvino_step(model, inputs)
     x, t, context = (i.to(model.dtype) if i.is_floating_point() else i for i in inputs)
     if x.is_cuda and name in BACKENDS:
-        with GraphKeeper().lend(Denoiser(model, t.tolist(), context, None), x) as replay:
+        with GraphKeeper().lend(Denoiser(model, t.tolist(), Conditioning(context)), x) as replay:
             return partial(replay, x, 0)
 
     def step() -> Tensor:

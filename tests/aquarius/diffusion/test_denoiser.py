@@ -8,6 +8,7 @@ from discreta import aquarius
 from discreta.aquarius.diffusion.cuda_graphs import GraphKeeper
 from discreta.aquarius.diffusion.denoiser import Denoiser
 from discreta.aquarius.diffusion.process import Process
+from discreta.aquarius.networks.conditioning import Conditioning
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -21,7 +22,7 @@ def test_the_denoiser_is_the_plain_call_across_prompts_sizes_and_batches(device,
         x, context = torch.randn(batch, 4, side, 8).to(device), torch.randn(batch, 5, 32).to(device)
         mask = (torch.arange(5) < torch.randint(1, 6, (batch, 1))).to(device)
         timesteps = Process().timesteps(steps)
-        eager = Denoiser(unet, timesteps, context, mask)
+        eager = Denoiser(unet, timesteps, Conditioning(context, mask))
         with graphs.lend(eager, x) if x.is_cuda else nullcontext(eager) as denoiser:
             for step, t in enumerate(timesteps):
                 x = torch.randn_like(x)
@@ -47,7 +48,7 @@ def test_the_denoiser_follows_the_unet_s_config_and_leaves_its_layers_in_place(k
     x, context, layers = torch.randn(2, 4, 8, 8), torch.randn(2, 5, 32), list(unet.modules())
     expected, during = unet(x, 300, context).sample, []
     unet.conv_out.register_forward_hook(lambda *_: during.append(list(unet.modules())))
-    assert relative_error(Denoiser(unet, [999, 300], context, None)(x, 1), expected) < 1e-4
+    assert relative_error(Denoiser(unet, [999, 300], Conditioning(context))(x, 1), expected) < 1e-4
     assert during == [layers]
 
 
@@ -58,6 +59,6 @@ def test_a_graph_on_the_second_gpu_replays_after_one_on_the_first():
     for device in ("cuda:0", "cuda:1"):
         unet = aquarius.build_unet(**TINY_UNET).to(device).eval()
         x, context = torch.randn(1, 4, 8, 8).to(device), torch.randn(1, 5, 32).to(device)
-        eager = Denoiser(unet, [999, 300], context, None)
+        eager = Denoiser(unet, [999, 300], Conditioning(context))
         with GraphKeeper().lend(eager, x) as replay:
             assert relative_error(replay(-x, 1), eager(-x, 1)) < 1e-2

@@ -8,17 +8,18 @@ from discreta.aquarius.diffusion import guidance
 from discreta.aquarius.diffusion.distillation import Teacher, student_points
 from discreta.aquarius.diffusion.process import CLEAN, Process
 from discreta.aquarius.diffusion.samplers import ddim
+from discreta.aquarius.networks.conditioning import Conditioning
 
 DEVIATION, PROCESS = 0.4, Process()
 
 
-def exact_denoiser(_, timesteps, context, mask):
+def exact_denoiser(_, timesteps, text):
     """That of a Gaussian whose mean is the prompt."""
 
     def denoise(x, step):
         alpha, sigma = PROCESS.level(timesteps[step])
         gain = alpha * DEVIATION**2 / ((alpha * DEVIATION) ** 2 + sigma**2)
-        return context + gain * (x - alpha * context)
+        return text.context + gain * (x - alpha * text.context)
 
     return denoise
 
@@ -28,11 +29,10 @@ def test_a_student_that_meets_its_goals_draws_the_guided_teacher_s_picture(steps
     monkeypatch.setattr(guidance, "Denoiser", exact_denoiser)
     teacher = Teacher(SimpleNamespace(), PROCESS, guidance.Guidance(3), steps=200)
     noise, means = torch.randn(2, 50, 1, dtype=torch.float64)
-    context = torch.stack([means, 0 * means])
     levels = [*map(PROCESS.level, PROCESS.timesteps(steps, trailing=True)), CLEAN]
 
     def perfect(x, step):
-        return teacher.goals([x] * steps, context, None)[step]
+        return teacher.goals([x] * steps, Conditioning(means), Conditioning(0 * means))[step]
 
     picture = ddim(perfect, noise, levels, lambda x, _: x, None)
     assert relative_error(picture, 3 * means + DEVIATION * noise) < 0.005

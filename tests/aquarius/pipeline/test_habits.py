@@ -78,13 +78,13 @@ def test_an_assigned_scheduler_gives_what_diffusers_own_loop_gives(pipeline, kin
     before, own = latents(pipeline), pipeline.scheduler
     scheduler = pipeline.scheduler = getattr(diffusers, f"{kind}Scheduler").from_config(own.config)
     found = latents(pipeline, num_inference_steps=3, guidance_scale=1)
-    text, generator = pipeline.encode_prompt(PROMPT), seeded()
+    text, generator = pipeline.encode_prompt(PROMPT).wanted, seeded()
     options = {"generator": generator} if kind == "DDPM" else {}
     scheduler.set_timesteps(3)
     x = torch.randn(found.shape, generator=generator) * scheduler.init_noise_sigma
     for t in scheduler.timesteps:
         seen = scheduler.scale_model_input(x, t)
-        output = pipeline.unet(seen, t, text.embeddings[0], encoder_attention_mask=text.mask[0])
+        output = pipeline.unet(seen, t, text.context, encoder_attention_mask=text.mask)
         x = scheduler.step(output.sample, t, x, **options).prev_sample
     torch.testing.assert_close(found, x, rtol=0, atol=1e-3)
     with pytest.raises(DiscretaError, match="scheduler = None"):

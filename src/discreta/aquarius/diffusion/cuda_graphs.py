@@ -24,7 +24,7 @@ class GraphKeeper:
     @contextmanager
     def lend(self, denoiser: Denoiser, sample: Tensor) -> Iterator[Denoise]:
         """Yield `denoiser` as a graph; as it is if another call has the graph, or it has hooks."""
-        if _has_users_hooks(denoiser.unet) or not (taken := self._take()):
+        if _has_users_hooks(denoiser.network) or not (taken := self._take()):
             yield denoiser
             return
         capture = taken.pop()
@@ -54,15 +54,15 @@ class _Capture:
 
     @classmethod
     def of(cls, denoiser: Denoiser, inputs: StepInputs) -> Self:
-        tensors = (inputs.sample, inputs.timestep, inputs.time_row, inputs.context)
-        sample, timestep, time_row, context = (tensor.clone() for tensor in tensors)
-        mask = None if inputs.mask is None else inputs.mask.clone()
-        text = {name: value.clone() for name, value in inputs.text.items()}
-        held = StepInputs(sample, timestep, time_row, context, mask, text)
+        step = (tensor.clone() for tensor in (inputs.sample, inputs.timestep, inputs.time_row))
+        sample, timestep, time_row = step
+        outputs = {name: value.clone() for name, value in inputs.text_outputs.items()}
+        held = StepInputs(sample, timestep, time_row, inputs.text.map(Tensor.clone), outputs)
         with _ONE_CAPTURE, torch.cuda.device(sample.device):
             denoiser.run(held)  # compiles kernels and picks algorithms, which a capture cannot
             # torch's default stream for captures stays on the device that first captured.
-            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(sample.device)
+            stream = torch.cuda.Stream(sample.device)
+            graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 output = denoiser.run(held)
         return cls(_key(denoiser, inputs), graph, held, output)
@@ -70,11 +70,11 @@ class _Capture:
     def loaded(self, denoiser: Denoiser, inputs: StepInputs) -> Denoise:
         """Take in a denoiser's text, and return its step."""
         held = self.held
-        held.context.copy_(inputs.context)
-        if held.mask is not None and inputs.mask is not None:
-            held.mask.copy_(inputs.mask)
-        for name, value in inputs.text.items():
-            held.text[name].copy_(value)
+        for own, new in zip(held.text, inputs.text, strict=True):
+            if own is not None and new is not None:
+                own.copy_(new)
+        for name, value in inputs.text_outputs.items():
+            held.text_outputs[name].copy_(value)
 
         def replay(sample: Tensor, step: int) -> Tensor:
             now = denoiser.inputs(sample, step)
@@ -89,16 +89,16 @@ class _Capture:
 
 
 def _key(denoiser: Denoiser, inputs: StepInputs) -> object:
-    layers = list(denoiser.unet.children())  # a moved, cast or replaced UNet has new ones
-    shapes = inputs.sample.shape, inputs.context.shape, inputs.mask is None
+    layers = list(denoiser.network.children())  # a moved, cast or replaced network has new ones
+    shapes = inputs.sample.shape, [None if part is None else part.shape for part in inputs.text]
     # Tensors that were made in inference mode cannot be written to outside it.
     return layers, shapes, torch.is_inference_mode_enabled()
 
 
-def _has_users_hooks(unet: nn.Module) -> bool:
+def _has_users_hooks(network: nn.Module) -> bool:
     """A replay would not call them. Discreta's own only launch kernels, which a capture holds."""
     return any(
         not str(getattr(hook, "__module__", "")).startswith("discreta.")
-        for module in unet.modules()
+        for module in network.modules()
         for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     )

@@ -1,14 +1,14 @@
-"""The UNet as a sampler calls it: with the work that no step changes done once an image."""
+"""A network as a sampler calls it: with the work that no step changes done once an image."""
 
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from discreta.aquarius.networks.unet import predict, text_outputs, time_outputs
+from discreta.aquarius.networks.conditioning import Conditioning
+from discreta.aquarius.networks.families import adapter_of
 
 
 @dataclass(frozen=True)
@@ -19,25 +19,26 @@ class StepInputs:
     timestep: Tensor
     time_row: Tensor
     """This step's outputs of the layers that see the time alone, side by side."""
-    context: Tensor
-    mask: Tensor | None
-    text: dict[str, Tensor]
+    text: Conditioning
+    text_outputs: dict[str, Tensor]
     """The outputs of the layers that see the text alone, by the layer's name."""
 
 
 class Denoiser:
     """The network's output at each of `timesteps`, for one batch of prompts.
 
-    It never changes the UNet, so any number of denoisers may use one at the same time.
+    It never changes the network, so any number of denoisers may use one at the same time.
     """
 
-    def __init__(
-        self, unet: Any, timesteps: Sequence[int], context: Tensor, mask: Tensor | None
-    ) -> None:
-        self.unet, self._context, self._mask = unet, context.to(unet.dtype), mask
-        self._timesteps = torch.tensor(timesteps, device=context.device)
-        self._text = text_outputs(unet, self._context)
-        timed = time_outputs(unet, self._timesteps)
+    def __init__(self, network: nn.Module, timesteps: Sequence[int], text: Conditioning) -> None:
+        self.network = network
+        self._adapter = adapter = adapter_of(network)
+        self._dtype = adapter.dtype(network)
+        context = None if text.context is None else text.context.to(self._dtype)
+        self._text = Conditioning(context, text.mask)
+        self._text_outputs = {} if context is None else adapter.text_outputs(network, context)
+        self._timesteps = torch.tensor(timesteps, device=adapter.device(network))
+        timed = adapter.time_outputs(network, self._timesteps)
         self._widths = {name: rows.shape[1] for name, rows in timed.items()}
         self._time_rows = torch.cat(list(timed.values()), 1)
 
@@ -45,16 +46,16 @@ class Denoiser:
         return self.run(self.inputs(sample, step)).float()
 
     def inputs(self, sample: Tensor, step: int) -> StepInputs:
-        timestep, row = self._timesteps[step : step + 1], self._time_rows[step : step + 1]
-        sample = sample.to(self.unet.dtype, memory_format=torch.channels_last)
-        return StepInputs(sample, timestep, row, self._context, self._mask, self._text)
+        now = slice(step, step + 1)
+        sample = sample.to(self._dtype, memory_format=torch.channels_last)
+        timed = self._timesteps[now], self._time_rows[now]
+        return StepInputs(sample, *timed, self._text, self._text_outputs)
 
     def run(self, inputs: StepInputs) -> Tensor:
         pieces = inputs.time_row.split(list(self._widths.values()), 1)
-        unet = with_cached_outputs(
-            self.unet, inputs.text | dict(zip(self._widths, pieces, strict=True))
-        )
-        return predict(unet, inputs.sample, inputs.timestep, inputs.context, inputs.mask)
+        outputs = inputs.text_outputs | dict(zip(self._widths, pieces, strict=True))
+        network = with_cached_outputs(self.network, outputs)
+        return self._adapter.predict(network, inputs.sample, inputs.timestep, inputs.text)
 
 
 class _Cached(nn.Module):

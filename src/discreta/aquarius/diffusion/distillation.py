@@ -6,32 +6,37 @@ very inputs that it will meet, with its own errors in them, and needs no images.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from discreta.aquarius.diffusion.guidance import Guidance, guided_network
 from discreta.aquarius.diffusion.process import CLEAN, Level, Process
 from discreta.aquarius.diffusion.samplers import Denoise, ddim, dpmpp_2m
+from discreta.aquarius.networks.conditioning import Conditioning
 
 
 @dataclass(frozen=True)
 class Teacher:
-    unet: Any
+    unet: nn.Module
     process: Process
     guidance: Guidance
     steps: int
     """For a whole picture."""
 
-    def goals(self, points: list[Tensor], context: Tensor, mask: Tensor | None) -> list[Tensor]:
-        """Return for each point of a student the x0 whose DDIM step ends where the teacher does.
-
-        `context` and `mask` hold the prompts, then the empty prompts.
-        """
+    def goals(self, points: list[Tensor], text: Conditioning, empty: Conditioning) -> list[Tensor]:
+        """Return for each point of a student the x0 whose DDIM step ends where the teacher does."""
+        if isinstance(text, Tensor):  # TRANSITION
+            text, empty = (
+                Conditioning(
+                    text[i] if text.shape[-1] else None, None if empty is None else empty[i]
+                )
+                for i in (0, 1)
+            )
         stride = -(-self.steps // len(points))
         timesteps = self.process.timesteps(stride * len(points), trailing=True)
-        levels, goals = [*map(self.process.level, timesteps), CLEAN], []
-        with guided_network(self.unet, self.guidance, timesteps, points[0], context, mask) as unet:
+        levels = [*map(self.process.level, timesteps), CLEAN]
+        goals = []
+        with guided_network(self.unet, self.guidance, timesteps, points[0], (text, empty)) as unet:
             for start, x in zip(range(0, len(timesteps), stride), points, strict=True):
                 leg = levels[start : start + stride + 1]
 

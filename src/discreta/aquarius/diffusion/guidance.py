@@ -3,26 +3,26 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from discreta.aquarius.diffusion.cuda_graphs import GraphKeeper
 from discreta.aquarius.diffusion.denoiser import Denoiser
-from discreta.aquarius.diffusion.process import TRAIN_STEPS
+from discreta.aquarius.diffusion.process import Process
 from discreta.aquarius.diffusion.samplers import Denoise
+from discreta.aquarius.networks.conditioning import Conditioning
 from discreta.errors import DiscretaError
 
-EVERY_TIMESTEP = (0, TRAIN_STEPS - 1)
+EVERY_TIMESTEP = (0, Process.length - 1)
 
 
-def checked_interval(interval: Any) -> tuple[int, int]:
+def checked_interval(interval: object) -> tuple[int, int]:
     match interval:
-        case [int(low), int(high)] if 0 <= low <= high < TRAIN_STEPS:
+        case [int(low), int(high)] if 0 <= low <= high < Process.length:
             return low, high
     raise DiscretaError(
-        f"the guidance interval must be two whole timesteps from 0 (clean) to {TRAIN_STEPS - 1} "
+        f"the guidance interval must be two whole timesteps from 0 (clean) to {EVERY_TIMESTEP[1]} "
         f"(noise), the lower first, and is {interval}"
     )
 
@@ -41,17 +41,16 @@ class Guidance:
 
 @contextmanager
 def guided_network(
-    unet: Any,
+    network: nn.Module,
     guidance: Guidance,
     timesteps: Sequence[int],
     first: Tensor,
-    context: Tensor,
-    mask: Tensor | None,
+    texts: tuple[Conditioning, Conditioning],
     graphs: Mapping[int, GraphKeeper] | None = None,
 ) -> Iterator[Denoise]:
-    """Yield the function from latents like `first`, and a step, to the UNet's guided output.
+    """Yield the function from latents like `first`, and a step, to the guided output.
 
-    `context` [2, B, tokens, width] and `mask` hold the prompts, then their negative prompts.
+    `texts` are the prompts, and their negative prompts.
     A graph's batch is fixed, so `graphs` has a keeper for one pass and another for two.
     """
     passes = [guidance.passes(timestep) for timestep in timesteps]
@@ -66,10 +65,7 @@ def guided_network(
 
     with ExitStack() as loans:
         for count in set(passes):
-            shown = None if mask is None else mask[:count].flatten(0, 1)
-            networks[count] = eager = Denoiser(
-                unet, timesteps, context[:count].flatten(0, 1), shown
-            )
+            networks[count] = eager = Denoiser(network, timesteps, Conditioning.cat(texts[:count]))
             if graphs:
                 loan = graphs[count].lend(eager, torch.cat([first] * count))
                 networks[count] = loans.enter_context(loan)

@@ -8,9 +8,10 @@ it out at the others. For pictures whose power falls as 1/f², both factors have
 import torch
 from torch import Tensor
 
-from discreta.aquarius.diffusion.process import TRAIN_STEPS, Process
+from discreta.aquarius.diffusion.process import Process
 
-_VARIANCE, _LARGEST_GAIN = 0.25, 160
+_VARIANCE = 0.25
+_LARGEST_GAIN = 160
 _POWER = 0.75  # with 1, errors of fine detail at high noise cost too little, and grow
 
 
@@ -18,7 +19,7 @@ def picture_errors(process: Process, errors: Tensor, timesteps: Tensor, steps: i
     """Return errors [B, C, H, W] of the network as they last in a picture that takes `steps`."""
     alpha_bars = process.alpha_bars(errors.device)
     noise = ((1 - alpha_bars) / alpha_bars).sqrt()  # relative to the signal
-    following = timesteps - TRAIN_STEPS // steps
+    following = timesteps - process.length // steps
     now, then = noise[timesteps], noise[following.clamp_min(0)] * (following >= 0)
     sigma = (1 - alpha_bars[timesteps]).sqrt()
     gain = {"x0": torch.ones_like(now), "v": sigma, "epsilon": now}[process.prediction]

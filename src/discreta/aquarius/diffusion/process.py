@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,6 +49,7 @@ def _alpha_bars(schedule: str, ends: tuple[float, float], device: torch.device |
 
 @dataclass(frozen=True)
 class Process:
+    length: ClassVar[int] = TRAIN_STEPS
     schedule: str = "cosine"
     prediction: str = "x0"
     """What the network gives: the clean image "x0", the velocity "v" or the noise "epsilon"."""
@@ -59,6 +61,9 @@ class Process:
     def alpha_bars(self, device: torch.device | None = None) -> Tensor:
         """Return ᾱ, the share of signal power, at each timestep."""
         return _alpha_bars(self.schedule, self.betas, device)
+
+    def draw_timesteps(self, generator: np.random.Generator, count: int) -> np.ndarray:
+        return generator.integers(self.length, size=count)
 
     def level(self, timestep: int) -> Level:
         alpha_bar = float(self.alpha_bars()[timestep])

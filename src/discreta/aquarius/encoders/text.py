@@ -13,6 +13,7 @@ from torch import Tensor
 
 from discreta.aquarius.config import MAX_TOKENS, TextSection
 from discreta.aquarius.encoders.sources import Source
+from discreta.aquarius.networks.conditioning import Conditioning
 from discreta.console import warn
 from discreta.devices import frozen_dtype
 from discreta.errors import DiscretaError, first_few, first_line
@@ -29,6 +30,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")  # how Python keeps bytes that it can
 
 class TextEncoder:
     """Its weights load when text first arrives, and again after `release`."""
+
+    takes_text = True
 
     def __init__(self, source: Source, settings: TextSection, device: torch.device) -> None:
         self.source, self.settings, self.device = source, settings, device
@@ -131,6 +134,10 @@ class TextEncoder:
             ) from error
         return hidden, mask.bool()
 
+    def conditioning(self, texts: Sequence[str]) -> Conditioning:
+        context, mask = self(texts)
+        return Conditioning(context, mask if self.settings.mask else None)
+
     def model(self) -> Any:
         with _ONE_AT_A_TIME:
             self._model = model = self._load() if self._model is None else self._model
@@ -206,7 +213,9 @@ class TextEncoder:
 
 
 class NoText(TextEncoder):
-    """For a model that takes no prompt. It knows the empty text alone, as a token of no width."""
+    """For a model that takes no prompt. It knows the empty text alone."""
+
+    takes_text = False
 
     def __init__(self, settings: TextSection, device: torch.device) -> None:
         self.source, self.settings, self.device = Source("text encoder", "", ""), settings, device
@@ -216,9 +225,12 @@ class NoText(TextEncoder):
     def _survey(self, texts: Sequence[str]) -> Iterator[tuple[str, int, bool]]:
         return ((text, 1, False) for text in texts)
 
-    def __call__(self, texts: Sequence[str], length: int | None = None) -> tuple[Tensor, Tensor]:
+    def conditioning(self, texts: Sequence[str]) -> Conditioning:
         if any(texts):
             raise DiscretaError("this model is unconditional, and takes no prompt")
+        return Conditioning()
+
+    def __call__(self, texts: Sequence[str], length: int | None = None) -> tuple[Tensor, Tensor]:
         mask = torch.ones(len(texts), length or self.length, dtype=torch.bool).to(self.device)
         return torch.zeros(*mask.shape, 0, device=self.device), mask
 

@@ -21,6 +21,8 @@ from discreta.aquarius.encoders.codec import Codec, load_codec
 from discreta.aquarius.encoders.text import TextEncoder
 from discreta.aquarius.export.graphs import write_graph
 from discreta.aquarius.export.steps import step_table
+from discreta.aquarius.networks.conditioning import Conditioning
+from discreta.aquarius.networks.families import adapter_of
 from discreta.aquarius.pipeline.stepping import SolverSteps
 from discreta.aquarius.storage.frozen_encoders import FrozenEncoders
 from discreta.aquarius.storage.model_file import ModelFile, stored_tensors
@@ -71,15 +73,15 @@ def write_unet(
         for key, tensor in stored_tensors(unet).items()
     }
     unet.load_state_dict(weights, strict=False, assign=True)
-    inputs = {"latents": torch.zeros(2, unet.config.in_channels, *sides), "timestep": torch.ones(2)}
-    if isinstance(unet, UNet2DConditionModel):
-        width = unet.config.encoder_hid_dim or np.max(unet.config.cross_attention_dim)
-        inputs["context"] = torch.zeros(2, tokens or 7, int(width))
+    adapter = adapter_of(unet)
+    ends = adapter.ends(unet)
+    inputs = {"latents": torch.zeros(2, ends.channels, *sides), "timestep": torch.ones(2)}
+    if ends.text_width:
+        inputs["context"] = torch.zeros(2, tokens or 7, ends.text_width)
         inputs["mask"] = torch.ones(2, tokens or 7, dtype=torch.int64)
 
     def denoise(model: nn.Module, latents: Tensor, timestep: Tensor, *text: Tensor) -> Tensor:
-        mask = {"encoder_attention_mask": text[1]} if text and has_mask else {}
-        return model(latents, timestep, *text[:1], **mask).sample
+        return adapter.predict(model, latents, timestep, Conditioning(*text[: 1 + has_mask]))
 
     note("exporting the UNet")
     free = () if tokens else ("context", "mask")

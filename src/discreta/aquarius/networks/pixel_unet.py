@@ -14,7 +14,8 @@ from diffusers import UNet2DConditionModel
 from diffusers.models.unets.unet_2d_condition import UNet2DConditionOutput
 from torch import Tensor, nn
 
-_COLOURS, _FEATURES = 3, 5
+_COLOURS = 3
+_FEATURES = 5
 """For each pixel, the UNet gives the head a first guess of the colour, and some more features."""
 
 
@@ -53,7 +54,8 @@ class PixelUNet(UNet2DConditionModel):
 class _Head(nn.Module):
     def __init__(self, width: int, time_width: int, patch: int) -> None:
         super().__init__()
-        self.patch, self.time_parts = patch, [width, width, _COLOURS]
+        self.patch = patch
+        self.time_parts = [width, width, _COLOURS]
         self.time_emb_proj = nn.Linear(time_width, sum(self.time_parts))
         self.first = nn.Conv2d(2 * _COLOURS + _FEATURES, width, 3, padding=1)
         self.middle = nn.Conv2d(width, width, 3, padding=1)

@@ -1,14 +1,16 @@
 """The UNet, which is diffusers' own. This module alone knows what its layers are called."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from diffusers import UNet2DConditionModel
-from torch import Tensor
+from torch import Tensor, nn
 
 from discreta.aquarius.lowbit.blueprint import Blueprint, Family
 from discreta.aquarius.lowbit.layers import low_bit_layers
+from discreta.aquarius.networks.adapter import Adapter, Ends, Keywords, Network
+from discreta.aquarius.networks.conditioning import Conditioning
 from discreta.aquarius.networks.pixel_unet import PixelUNet
 from discreta.errors import DiscretaError, first_line
 
@@ -16,6 +18,11 @@ ORIGINAL = {
     "block_out_channels": (256, 512, 1024, 1024),
     "cross_attention_dim": 1024,
     "attention_head_dim": 8,  # despite the name, diffusers takes this as the number of heads
+}
+_SHAPE = {
+    "channels": "block_out_channels",
+    "layers_per_block": "layers_per_block",
+    "heads": "attention_head_dim",
 }
 MAX_DIMENSION = 65_536
 MAX_LEVELS = 8
@@ -40,46 +47,79 @@ def describe(unet: UNet2DConditionModel) -> Blueprint:
     return Blueprint(family_of(config), config, *kind)
 
 
-def family_of(config: Mapping[str, Any]) -> Family:
+def family_of(config: Keywords) -> Family:
     return PIXEL_UNET if "head_channels" in config else UNET
 
 
 def predict(unet: Any, x: Tensor, at: Any, context: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Return a UNet's output. For one that takes no text, the context has no width."""
     if not context.shape[-1]:
         return unet(x, at).sample
     return unet(x, at, context, encoder_attention_mask=mask).sample
 
 
-def residual_blocks(unet: UNet2DConditionModel) -> dict[str, Any]:
+def residual_blocks(unet: nn.Module) -> dict[str, Network]:
     return {name: m for name, m in unet.named_modules() if name.split(".")[-2:-1] == ["resnets"]}
 
 
-def time_outputs(unet: UNet2DConditionModel, timesteps: Tensor) -> dict[str, Tensor]:
-    """Return the outputs [steps, width] of the layers that depend on the timestep alone."""
-    embedding = unet.time_embedding(unet.time_proj(timesteps).to(unet.dtype))
-    outputs = {"time_embedding": embedding}
-    if unet.config.get("addition_embed_type") or unet.class_embedding is not None:
-        return outputs  # the blocks see more than the time
-    if getattr(unet, "time_embed_act", None) is not None:
-        embedding = unet.time_embed_act(embedding)
-    for name, block in residual_blocks(unet).items():
-        if getattr(block, "time_emb_proj", None) is not None:
-            seen = embedding if block.skip_time_act else block.nonlinearity(embedding)
-            outputs[f"{name}.time_emb_proj"] = block.time_emb_proj(seen)
-    return outputs
+class UNetAdapter(Adapter):
+    """For `UNet2DConditionModel`, and for `PixelUNet`, which adds a head to it."""
+
+    def predict(self, network: Network, x: Tensor, timesteps: Tensor, text: Conditioning) -> Tensor:
+        return network(x, timesteps, text.context, encoder_attention_mask=text.mask).sample
+
+    def blocks(self, network: Network) -> list[nn.Module]:
+        return list(residual_blocks(network).values())
+
+    def blueprint(self, model: Keywords, ends: Ends) -> Blueprint:
+        keywords = {keyword: model[key] for key, keyword in _SHAPE.items()}
+        keywords |= {"in_channels": ends.channels, "out_channels": ends.channels}
+        keywords["cross_attention_dim"] = ends.text_width
+        if model["head_channels"]:
+            keywords |= {"head_channels": model["head_channels"], "bounded": ends.bounded}
+        family = family_of(keywords)
+        return Blueprint(family, architecture(keywords), model["mode"], model["group_size"])
+
+    def shape(self, keywords: Keywords) -> dict[str, Any]:
+        found = {"layers_per_block": 2, **keywords}
+        shape = {key: found.get(keyword) for key, keyword in _SHAPE.items()}
+        return shape | {"head_channels": found.get("head_channels", 0)}
+
+    def stated_ends(self, keywords: Keywords) -> Ends:
+        widths = keywords.get("encoder_hid_dim") or keywords.get("cross_attention_dim", 0)
+        width = int(max(_numbers(widths)))
+        return Ends(keywords.get("in_channels", 4), width, keywords.get("bounded", False))
+
+    def time_outputs(self, network: Network, timesteps: Tensor) -> dict[str, Tensor]:
+        embedding = network.time_embedding(network.time_proj(timesteps).to(network.dtype))
+        outputs = {"time_embedding": embedding}
+        if network.config.get("addition_embed_type") or network.class_embedding is not None:
+            return outputs  # the blocks see more than the time
+        if getattr(network, "time_embed_act", None) is not None:
+            embedding = network.time_embed_act(embedding)
+        for name, block in residual_blocks(network).items():
+            if getattr(block, "time_emb_proj", None) is not None:
+                seen = embedding if block.skip_time_act else block.nonlinearity(embedding)
+                outputs[f"{name}.time_emb_proj"] = block.time_emb_proj(seen)
+        return outputs
+
+    def text_outputs(self, network: Network, context: Tensor) -> dict[str, Tensor]:
+        context = network.process_encoder_hidden_states(context, {})
+        ends = ("attn2.to_k", "attn2.to_v")
+        return {name: m(context) for name, m in network.named_modules() if name.endswith(ends)}
 
 
-def text_outputs(unet: UNet2DConditionModel, context: Tensor) -> dict[str, Tensor]:
-    """Return the outputs of the layers that depend on the text alone: its keys and values."""
-    if not context.shape[-1]:
-        return {}
-    context = unet.process_encoder_hidden_states(context, {})
-    ends = ("attn2.to_k", "attn2.to_v")
-    return {name: layer(context) for name, layer in unet.named_modules() if name.endswith(ends)}
+class UnconditionalUNetAdapter(UNetAdapter):
+    """For `UNet2DModel`, which comes from `convert`."""
+
+    def predict(self, network: Network, x: Tensor, timesteps: Tensor, text: Conditioning) -> Tensor:
+        return network(x, timesteps).sample
+
+    def stride(self, keywords: Keywords) -> int:
+        """It cannot join its levels again after halving an odd side."""
+        return 2 ** (len(keywords["block_out_channels"]) - 1)
 
 
-def architecture(overrides: Mapping[str, Any]) -> dict[str, Any]:
+def architecture(overrides: Keywords) -> dict[str, Any]:
     """Return the UNet's keywords. Unless told otherwise, all levels but the deepest attend."""
     config: dict[str, Any] = {**ORIGINAL, **overrides}
     upper = len(config["block_out_channels"]) - 1
@@ -89,7 +129,7 @@ def architecture(overrides: Mapping[str, Any]) -> dict[str, Any]:
     return config
 
 
-def _check_sizes(config: Mapping[str, Any]) -> None:
+def _check_sizes(config: Keywords) -> None:
     """Refuse a config that would take long to build, even without weights."""
 
     def largest(*keys: str) -> float:

@@ -1,13 +1,13 @@
-"""Prompts as the UNet takes them: from text, or from a user's own embeddings."""
+"""Prompts as a network takes them: from text, or from a user's own embeddings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from discreta.aquarius.encoders.text import TextEncoder
+from discreta.aquarius.networks.conditioning import Conditioning
 from discreta.console import warn
 from discreta.errors import DiscretaError
 
@@ -19,28 +19,34 @@ Embedded = tuple[Tensor | None, Tensor | None]  # embeddings [B, tokens, width] 
 class EncodedPrompts:
     """Index it with a slice or a list for some of the prompts."""
 
-    embeddings: Tensor
-    """[2, B, tokens, width]: the prompts, then their negative prompts."""
-    mask: Tensor
+    wanted: Conditioning
+    unwanted: Conditioning
+    """Their negative prompts."""
+    count: int
     has_negative: bool
 
     def __len__(self) -> int:
-        return self.embeddings.shape[1]
+        return self.count
 
     def __getitem__(self, rows: slice | list[int]) -> "EncodedPrompts":
-        return EncodedPrompts(self.embeddings[:, rows], self.mask[:, rows], self.has_negative)
+        wanted, unwanted = (_rows(side, rows) for side in (self.wanted, self.unwanted))
+        return EncodedPrompts(
+            wanted, unwanted, len(torch.arange(self.count)[rows]), self.has_negative
+        )
 
 
 def encode_prompts(
     encoder: TextEncoder, prompt: Text, negative_prompt: Text | None, warn_of_losses: bool = True
 ) -> EncodedPrompts:
-    prompts, negative = _texts(prompt), negative_prompt or ""
+    prompts = _texts(prompt)
+    negative = negative_prompt or ""
     negatives = [negative] * len(prompts) if isinstance(negative, str) else _texts(negative)
     if len(negatives) != len(prompts):
         raise DiscretaError(f"{len(prompts)} prompts, but {len(negatives)} negative prompts")
     both = _encode(encoder, prompts + negatives, warn_of_losses)
-    embeddings, mask = (tensor.unflatten(0, (2, -1)) for tensor in both)
-    return EncodedPrompts(embeddings, mask, any(negatives))
+    count = len(prompts)
+    sides = _rows(both, slice(count)), _rows(both, slice(count, None))
+    return EncodedPrompts(*sides, count, any(negatives))
 
 
 def gather_prompts(
@@ -69,8 +75,12 @@ def gather_prompts(
         return given
     if embedded[0] is None and negative_embedded[0] is None:
         return encode_prompts(encoder, given, negative_prompt)  # type: ignore[arg-type]
+    if not encoder.takes_text:
+        raise DiscretaError("this model is unconditional, and takes no embeddings")
     wanted, unwanted = (_side(encoder, name, *side) for name, side in sides.items())
-    (count, tokens), (negatives, negative_tokens) = wanted[1].shape, unwanted[1].shape
+    assert wanted.context is not None and unwanted.context is not None
+    count, tokens, _ = wanted.context.shape
+    negatives, negative_tokens, _ = unwanted.context.shape
     if negatives not in (1, count):
         raise DiscretaError(f"{count} prompts, but {negatives} negative prompts")
     if tokens != negative_tokens and not encoder.settings.mask:
@@ -78,18 +88,13 @@ def gather_prompts(
             f"this model attends to every position, so the prompt's {tokens} tokens and the "
             f"negative prompt's {negative_tokens} must be as many"
         )
-    length, padded, masks = max(tokens, negative_tokens), [], []
-    for values, mask in (wanted, unwanted):
-        missing = length - mask.shape[1]
-        padded.append(F.pad(values, (0, 0, 0, missing)).expand(count, -1, -1))
-        masks.append(F.pad(mask, (0, missing)).expand(count, -1))
     has_negative = bool(negative_prompt) or negative_embedded[0] is not None
-    return EncodedPrompts(torch.stack(padded), torch.stack(masks), has_negative)
+    return EncodedPrompts(wanted, unwanted.repeat(count // negatives), count, has_negative)
 
 
 def _side(
     encoder: TextEncoder, name: str, text: object, embeddings: object, mask: Tensor | None
-) -> tuple[Tensor, Tensor]:
+) -> Conditioning:
     if embeddings is None:
         return _encode(encoder, _texts("" if text is None else text), True)
     shape = list(embeddings.shape) if isinstance(embeddings, Tensor) else []
@@ -108,7 +113,8 @@ def _side(
         )
     elif not encoder.settings.mask and not mask.all():
         warn(f"{name}_attention_mask has no effect: this model attends to every position")
-    return embeddings.to(encoder.device, torch.float32), mask.to(encoder.device, torch.bool)
+    shown = mask.to(encoder.device, torch.bool) if encoder.settings.mask else None
+    return Conditioning(embeddings.to(encoder.device, torch.float32), shown)
 
 
 def _texts(text: object) -> list[str]:
@@ -118,10 +124,13 @@ def _texts(text: object) -> list[str]:
     return texts
 
 
-def _encode(encoder: TextEncoder, texts: list[str], warn_of_losses: bool) -> tuple[Tensor, Tensor]:
+def _encode(encoder: TextEncoder, texts: list[str], warn_of_losses: bool) -> Conditioning:
     texts = [" ".join(text.split()) for text in texts]
     place = {text: i for i, text in enumerate(dict.fromkeys(texts))}
     if warn_of_losses:
         encoder.warn_of_losses([text for text in place if text])
-    rows, (embeddings, mask) = [place[text] for text in texts], encoder(list(place))
-    return embeddings[rows], mask[rows]
+    return _rows(encoder.conditioning(list(place)), [place[text] for text in texts])
+
+
+def _rows(text: Conditioning, rows: slice | list[int]) -> Conditioning:
+    return text.map(lambda part: part[rows])

@@ -21,7 +21,6 @@ from discreta.aquarius.diffusion.process import (
     CLEAN,
     PREDICTIONS,
     SCHEDULES,
-    TRAIN_STEPS,
     Level,
     Process,
 )
@@ -34,7 +33,7 @@ _IN_USE: WeakKeyDictionary[Any, threading.RLock] = WeakKeyDictionary()
 def describing_scheduler(process: Process) -> Any:
     """Return a scheduler whose config states the process, to make other schedulers from."""
     return DDIMScheduler(
-        num_train_timesteps=TRAIN_STEPS,
+        num_train_timesteps=process.length,
         beta_start=process.betas[0],
         beta_end=process.betas[1],
         beta_schedule=SCHEDULES[process.schedule],

@@ -22,6 +22,8 @@ from discreta.aquarius.diffusion.guidance import (
 from discreta.aquarius.diffusion.samplers import DISTILLED, find_sampler
 from discreta.aquarius.encoders.codec import Codec, VaeCodec, load_codec, to_images
 from discreta.aquarius.encoders.text import TextEncoder, load_text
+from discreta.aquarius.networks.adapter import Ends
+from discreta.aquarius.networks.families import adapter_of
 from discreta.aquarius.pipeline.img2img import as_pictures, resized, steps_to_skip
 from discreta.aquarius.pipeline.prompts import EncodedPrompts, Text, encode_prompts, gather_prompts
 from discreta.aquarius.pipeline.rehearsal import rehearse
@@ -56,18 +58,11 @@ class AquariusPipeline(DiffusionPipeline):
     ) -> None:
         super().__init__()
         self.register_to_config(**encoders.settings.model_dump(mode="json"))
-        found = (unet.config.get("cross_attention_dim", 0), unet.config.in_channels)
-        if found != (text_encoder.width, codec.channels):
-            raise DiscretaError(
-                f"the UNet takes text {found[0]} wide and {found[1]} latent channels, but the "
-                f"encoders give {text_encoder.width} and {codec.channels}"
-            )
-        self.unet, self.text_encoder, self.codec, self.encoders = (
-            unet,
-            text_encoder,
-            codec,
-            encoders,
-        )
+        adapter_of(unet).check_ends(unet.config, Ends(codec.channels, text_encoder.width, True))
+        self.unet = unet
+        self.text_encoder = text_encoder
+        self.codec = codec
+        self.encoders = encoders
         self.cuda_graphs = isinstance(unet, PackedModel)
         self._accelerate_decoder()
         self._graphs = {1: GraphKeeper(), 2: GraphKeeper()}
@@ -132,11 +127,11 @@ class AquariusPipeline(DiffusionPipeline):
 
     @property
     def device(self) -> torch.device:
-        return self.unet.device
+        return adapter_of(self.unet).device(self.unet)
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.unet.dtype
+        return adapter_of(self.unet).dtype(self.unet)
 
     @property
     def vae(self) -> Any:
@@ -235,7 +230,7 @@ class AquariusPipeline(DiffusionPipeline):
             raise DiscretaError("output_type is pil, np, pt or latent, for one image or more")
         steps = self.settings.sampling.steps if num_inference_steps is None else num_inference_steps
         skipped = steps_to_skip(steps, strength, image is not None)
-        prompt = "" if prompt is None and not self.text_encoder.width else prompt
+        prompt = "" if prompt is None and not self.text_encoder.takes_text else prompt
         embedded = (prompt_embeds, prompt_attention_mask)
         negative = (negative_prompt_embeds, negative_prompt_attention_mask)
         prompts = gather_prompts(self.text_encoder, prompt, negative_prompt, embedded, negative)
@@ -250,8 +245,8 @@ class AquariusPipeline(DiffusionPipeline):
                 else prompts[[0] * (len(clean) // num_images_per_prompt)]
             )
         prompts = prompts[[i for i in range(len(prompts)) for _ in range(num_images_per_prompt)]]
-        context = prompts.embeddings.to(self.device)
-        mask = prompts.mask.to(self.device) if self.settings.text.mask else None
+        wanted = prompts.wanted.map(lambda part: part.to(self.device))
+        unwanted = prompts.unwanted.map(lambda part: part.to(self.device))
         with self._stepping(solver, steps, skipped) as stepping:
             timesteps = stepping.timesteps
             guidance = self._guidance(
@@ -269,7 +264,7 @@ class AquariusPipeline(DiffusionPipeline):
                 answer = callback_on_step_end(self, step, timesteps[step], {"latents": x})
                 return (answer or {}).get("latents", x)
 
-            guided = guided_network(self.unet, guidance, timesteps, x, context, mask, graphs)
+            guided = guided_network(self.unet, guidance, timesteps, x, (wanted, unwanted), graphs)
             with bar, guided as network:
                 x = stepping.run(network, x, after_step, generator)
         images = self._decode(x, output_type)
@@ -330,7 +325,7 @@ class AquariusPipeline(DiffusionPipeline):
         scale = own.guidance_scale if scale is None else scale
         if not 0 <= scale < math.inf:
             raise DiscretaError(f"the guidance scale must be 0 or more, and is {scale}")
-        if scale > 1 and not self.text_encoder.width:
+        if scale > 1 and not self.text_encoder.takes_text:
             raise DiscretaError("this model is unconditional, so there is nothing to guide it to")
         if scale < 1:
             warn(f"a guidance scale of {scale:g} acts as 1, which is no guidance, as in diffusers")
