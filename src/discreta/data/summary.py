@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from discreta.console import note
+from discreta.console import note, table_lines
 from discreta.data.captioned import Captioned, caption_for
 from discreta.data.dataset import DataSet
 from discreta.data.depth import describe
@@ -13,7 +13,9 @@ from discreta.data.images import FileImages
 from discreta.data.ranging import extents
 from discreta.errors import first_few
 
-_CLASSES_SHOWN, _CAPTIONS_SHOWN, _IMAGES_MEASURED = 40, 5, 4
+_CLASSES_SHOWN = 40
+_CAPTIONS_SHOWN = 5
+_IMAGES_MEASURED = 4
 
 
 def briefly(data: DataSet) -> str:
@@ -69,11 +71,9 @@ def _short(data: DataSet, path: str) -> str:
 
 def _class_table(data: DataSet) -> Iterator[str]:
     counts = class_counts(data)
-    shown, title = list(counts)[:_CLASSES_SHOWN], f"{len(counts):,} classes"
-    width = max(len(title) - 2, *map(len, shown))
-    yield f"{title:<{width + 2}}" + "".join(f"{name:>12}" for name in data.splits)
-    for name in shown:
-        yield f"  {name:<{width}}" + "".join(f"{count:>12,}" for count in counts[name].values())
+    shown = list(counts)[:_CLASSES_SHOWN]
+    rows = [[f"  {name}", *(f"{n:,}" for n in counts[name].values())] for name in shown]
+    yield from table_lines([f"{len(counts):,} classes", *data.splits], rows)
     if len(counts) > len(shown):
         yield f"  and {len(counts) - len(shown):,} more, which --json lists"
 

@@ -5,6 +5,7 @@ import io
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, compress
 from pathlib import Path
 from typing import Any
@@ -22,14 +23,8 @@ FILE_COLUMNS: Names = [
         *("image", "image_path", "image_name", "image_file", "img"),
     ),
     (
-        "filepaths",
-        "filenames",
-        "files",
-        "images",
-        "fname",
-        "image_filename",
-        "img_path",
-        "img_name",
+        *("filepaths", "filenames", "files", "images"),
+        *("fname", "image_filename", "img_path", "img_name"),
     ),
     ("image_id", "img_id", "file_id", "id_code", "image_url", "photo", "picture"),
     ("id",),
@@ -85,17 +80,18 @@ def no_column(columns: Sequence[str], names: Names, role: str, source: str) -> D
     )
 
 
-def read_table(path: str) -> Table:
+def read_table(path: str, key: Names = FILE_COLUMNS) -> Table:
+    """Return a table. A CSV file's header is the first line that has a `key` column."""
     readers = {".jsonl": _read_jsonl, ".parquet": _read_parquet, ".txt": _read_annotations}
-    table = readers.get(Path(path).suffix.lower(), _read_csv)(path)
+    table = readers.get(Path(path).suffix.lower(), partial(_read_csv, key=key))(path)
     if not table.lines:
         raise DiscretaError(f"{path}: the table has no rows")
     return table
 
 
-def _header(lines: list[str], path: str) -> tuple[int, str]:
-    """Return the first line that, split at some delimiter, has a file column; and the delimiter."""
-    for names in (FILE_COLUMNS[:1], FILE_COLUMNS):
+def _header(lines: list[str], path: str, key: Names) -> tuple[int, str]:
+    """Return the first line that, split at some delimiter, has a key column; and the delimiter."""
+    for names in (key[:1], key):
         known = {name.replace("_", "") for tier in names for name in tier}
         for number, line in enumerate(lines):
             for delimiter in ",;\t|":
@@ -105,14 +101,14 @@ def _header(lines: list[str], path: str) -> tuple[int, str]:
     if normal(lines[0]).replace("_", "") in known:  # a list of test images, without labels
         return 0, ","
     raise DiscretaError(
-        f"{path}: no header that names a file_name, file, path or id column and another; "
+        f"{path}: no header that names a {' or '.join(key[0][:3])} column and another; "
         f"the first line is {lines[0][:200]!r}"
     )
 
 
-def _read_csv(path: str) -> Table:
+def _read_csv(path: str, key: Names) -> Table:
     text = read_text(path)
-    skipped, delimiter = _header(text.split("\n", 20)[:20], path)
+    skipped, delimiter = _header(text.split("\n", 20)[:20], path, key)
     body = io.StringIO(text.split("\n", skipped)[-1])
     # Strict, so that an open quote is an error and does not swallow the rows after it.
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
