@@ -28,10 +28,11 @@ KEYS = {
 }
 
 
-def write_images(root: Path, classes: int, count: int) -> None:
+def write_images(root: Path, classes: int, mean: float) -> None:
     generator = np.random.default_rng(0)
     for label in range(classes):
         (folder := root / f"c{label}").mkdir(parents=True)
+        count = int(mean * (label + 1)) - int(mean * label)
         pattern = generator.normal(128, 50, (2, 2, 3)).repeat(4, 0).repeat(4, 1)
         for i, pixels in enumerate(generator.normal(pattern, 30, (count, 8, 8, 3))):
             Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{i}.bmp")
@@ -58,7 +59,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe", choices=KEYS)
     parser.add_argument("classes", type=int)
-    parser.add_argument("images", type=int)
+    parser.add_argument("images", type=float, help="in a class, on average")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:
         write_images(Path(home, "data"), arguments.classes, arguments.images)
