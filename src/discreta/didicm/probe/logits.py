@@ -1,6 +1,6 @@
 """Logits that are computed a batch at a time, since [N, K] can be too large to hold."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol, Self
 
@@ -67,8 +67,3 @@ def enough_rows(count: int, num_classes: int) -> np.ndarray:
 
 def batches(logits: Logits) -> Iterator[Tensor]:
     return (logits[rows] for rows in batch_rows(*logits.shape))
-
-
-def stored_logits(tensors: Mapping[str, Tensor]) -> Logits:
-    """Return the out-of-fold logits in a frozen run's checkpoint. Earlier runs kept them whole."""
-    return tensors["out_of_fold"] if "out_of_fold" in tensors else FoldLogits(**tensors)
