@@ -34,7 +34,8 @@ def can_run(name: str, device: torch.device) -> bool:
     if name in PEERS:
         return bool(importlib.util.find_spec(name)) and (name == "torchao" or device.type == "cpu")
     backend = BACKENDS[name.partition("-")[0]]
-    return backend.obstacle(device, backend.dtype or fastest_dtype(device)) is None
+    dtype = getattr(torch, backend.dtype) if backend.dtype else fastest_dtype(device)
+    return backend.module.obstacle(device, dtype) is None
 
 
 def load(name: str, path: Path, device: torch.device, dtype: torch.dtype) -> Any:

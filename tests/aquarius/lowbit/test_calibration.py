@@ -13,7 +13,7 @@ from discreta.aquarius.lowbit.layers import (
     quantized_ahead,
     weight_layers,
 )
-from discreta.aquarius.lowbit.quantizer import as_groups, quantize
+from discreta.aquarius.lowbit.quantizer import Quantizer, as_groups, quantize
 from discreta.aquarius.lowbit.scales import UNIT
 from discreta.aquarius.lowbit.selection import make_lowbit
 
@@ -92,10 +92,10 @@ def test_learned_scales_change_no_output_and_get_autograd_s_gradients(mode):
     learn_scales(model)
     assert torch.equal(model(x), before)
     outer = torch.randn(layer.weight.shape, generator=seeded())
-    found = torch.autograd.grad(layer.low_bit_weight(), [layer.weight, layer.learned], outer)
+    found = torch.autograd.grad(layer.low_bit_weight(), [layer.weight, layer.log_scales], outer)
     through = as_groups(codes + (layer.weight - layer.weight.detach()) / UNIT, 50)
-    total = (through * layer.learned.exp()[:, None] * as_groups(outer, 50)).sum()
-    expected = torch.autograd.grad(total, [layer.weight, layer.learned])
+    total = (through * layer.log_scales.exp()[:, None] * as_groups(outer, 50)).sum()
+    expected = torch.autograd.grad(total, [layer.weight, layer.log_scales])
     assert max(map(relative_error, found, expected)) < 1e-5
 
 
@@ -103,9 +103,13 @@ def test_quantizing_ahead_changes_no_bit_of_the_outputs_or_the_gradients():
     ahead, x = make_lowbit(network(), "ternary", 32), smooth_pictures(0, 4)
     usual = copy.deepcopy(ahead)
     with quantized_ahead(ahead, torch.float32):
-        assert [m.ahead is not None for m in low_bit_layers(ahead).values()] == [False, True, True]
+        assert [type(m.quantizer) is not Quantizer for m in low_bit_layers(ahead).values()] == [
+            False,
+            True,
+            True,
+        ]
         ahead(x).square().sum().backward()
     usual(x).square().sum().backward()
     pairs = zip(ahead.parameters(), usual.parameters(), strict=True)
     assert all(torch.equal(ours.grad, theirs.grad) for ours, theirs in pairs)
-    assert all(layer.ahead is None for layer in low_bit_layers(ahead).values())
+    assert all(type(layer.quantizer) is Quantizer for layer in low_bit_layers(ahead).values())

@@ -66,7 +66,7 @@ def test_training_goes_on_from_them_without_a_jump():
 def test_groups_follow_the_weights_own_scales_or_are_refused(own, taken):
     original = network("binary", own) if own > 1000 else network("ternary", own)
     model = aquarius.make_lowbit(copy.deepcopy(original))
-    assert model[0].group_size == taken
+    assert model[0].quantizer.group_size == taken
     assert_same_weights(model, original)
     if taken != 128:
         with pytest.raises(DiscretaError, match=f"ternary already.*give {taken}"):
@@ -77,5 +77,5 @@ def test_ordinary_and_sparse_weights_are_left_as_they_are():
     model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
     model[1].weight.data = torch.diag(torch.rand(64))
     before = copy.deepcopy(model.state_dict())
-    assert aquarius.make_lowbit(model)[1].group_size == 128
+    assert aquarius.make_lowbit(model)[1].quantizer.group_size == 128
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

@@ -13,9 +13,10 @@ from torch import nn
 from discreta import DiscretaError, aquarius
 from discreta.aquarius.lowbit.backends import BACKENDS
 from discreta.aquarius.lowbit.backends.base import PackedLayer
-from discreta.aquarius.lowbit.backends.native.blocks import FusedAttention
 from discreta.aquarius.lowbit.layers import low_bit_layers
-from discreta.aquarius.storage.model_file import PACKED, ModelFile
+from discreta.aquarius.lowbit.packed_file import PACKED
+from discreta.aquarius.networks.fused_unet import FusedAttention
+from discreta.aquarius.storage.model_file import ModelFile
 
 FILE = Path("model.safetensors")
 pytestmark = pytest.mark.filterwarnings("ignore:these layers cannot", "ignore:the int4 kernel")
@@ -76,7 +77,7 @@ def test_any_model_gives_the_trained_output_on_every_backend_and_saves_again_exa
     expected = output(model.eval(), arguments)
     aquarius.save_packed(model, FILE)
     for backend in BACKENDS:
-        if BACKENDS[backend].obstacle(torch.device("cpu"), torch.float32):
+        if BACKENDS[backend].module.obstacle(torch.device("cpu"), torch.float32):
             continue
         into = None if isinstance(model, diffusers.ModelMixin) else build()
         loaded = aquarius.load_packed(FILE, backend, dtype=torch.float32, into=into)

@@ -55,7 +55,7 @@ def merged(path, *weighted):
 @pytest.mark.parametrize("backend", ["unpack", "native"])
 @pytest.mark.parametrize("kind", ["conditional", "unconditional"])
 def test_a_lora_on_every_layer_acts_as_if_merged_while_the_weights_stay_packed(file, kind, backend):
-    if obstacle := BACKENDS[backend].obstacle(torch.device("cpu"), torch.float32):
+    if obstacle := BACKENDS[backend].module.obstacle(torch.device("cpu"), torch.float32):
         pytest.skip(obstacle)
     if kind == "unconditional":
         model = aquarius.make_lowbit(diffusers.UNet2DModel(**TINY_DDPM), skip="upsamplers")

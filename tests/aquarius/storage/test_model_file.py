@@ -50,7 +50,9 @@ def test_the_full_model_has_the_original_s_counts():
 )
 def test_the_packed_model_gives_the_trained_model_s_output(mode, backend, device):
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    if backend != "auto" and (obstacle := BACKENDS[backend].obstacle(torch.device(device), dtype)):
+    if backend != "auto" and (
+        obstacle := BACKENDS[backend].module.obstacle(torch.device(device), dtype)
+    ):
         pytest.skip(obstacle)
     expected = output(saved(mode))
     loaded = aquarius.load_packed(FILE, backend, device, dtype)
@@ -85,7 +87,7 @@ def test_moving_rebuilds_from_the_file_so_a_round_trip_loses_nothing(backend, th
 @pytest.mark.parametrize("backend", list(BACKENDS))
 def test_changed_biases_norms_and_16_bit_layers_are_saved_and_survive_a_move(backend):
     saved()
-    if obstacle := BACKENDS[backend].obstacle(torch.device("cpu"), torch.float32):
+    if obstacle := BACKENDS[backend].module.obstacle(torch.device("cpu"), torch.float32):
         pytest.skip(obstacle)
     unet = aquarius.load_packed(FILE, backend, dtype=torch.float32)
     before = output(unet)

@@ -1,4 +1,4 @@
-"""Ternary and binary weights: the quantizer, the layers that train with it, and packing.
+"""Ternary and binary weights for any module: training, calibration, the file and the backends.
 
-It imports no other part of Aquarius.
+It needs torch and safetensors alone, and knows no diffusion model, config, run or terminal.
 """

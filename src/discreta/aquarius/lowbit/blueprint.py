@@ -1,7 +1,7 @@
 """The description of a low-bit model, apart from its weights and from any file."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from discreta.aquarius.lowbit.exact import exactly, own_group_size
-from discreta.aquarius.lowbit.layers import Layer, swap_layers, weight_layers
-from discreta.aquarius.lowbit.quantizer import MODES, Quantized
+from discreta.aquarius.lowbit.layers import Layer, low_bit_layers, swap_layers, weight_layers
+from discreta.aquarius.lowbit.quantizer import MODES, Quantized, Quantizer
+from discreta.aquarius.lowbit.scales import LOG_SCALES, LearnedScales
 from discreta.aquarius.lowbit.selection import MAX_GROUP_SIZE, swappable
 from discreta.errors import DiscretaError, first_few
 
@@ -23,14 +24,19 @@ class Family:
 
     model_class: Callable[..., Any] | None
     """None for a module that only its owner's code can build."""
-    check_config: Callable[[Mapping[str, Any]], None]
+    check_config: Callable[[Mapping[str, Any]], None] | None = None
     """Raises for a config that is past the limits."""
-    full_precision: frozenset[str]
+    full_precision: frozenset[str] = frozenset()
     """The layers that are not low-bit, unless a blueprint lists them."""
-    compactable: frozenset[str]
+    compactable: frozenset[str] = frozenset()
     """Those of them that lose next to nothing in 8 bits."""
     is_foreign: bool = False
-    """Whether it is none of Aquarius's own UNets, so that nothing is known of its `forward`."""
+    """Whether it is none of Aquarius's own networks, so that nothing is known of its `forward`."""
+    header: Mapping[str, str | None] = field(default_factory=dict, compare=False)
+    """What a file says to name this family."""
+
+
+ANY_MODULE = Family(None, is_foreign=True, header={"class": None})
 
 
 @dataclass(frozen=True)
@@ -48,12 +54,38 @@ class Blueprint:
             raise DiscretaError(f"unknown mode {self.mode!r}; choose {', '.join(MODES)}")
         if not 1 <= self.group_size <= MAX_GROUP_SIZE:
             raise DiscretaError(f"a group has from 1 to 65,536 weights, not {self.group_size}")
-        self.family.check_config(self.config)
+        if self.family.check_config:
+            self.family.check_config(self.config)
+
+    @classmethod
+    def of(cls, model: nn.Module) -> Self:
+        """Return the blueprint of any module that holds latent weights, which names no class."""
+        low_bit = low_bit_layers(model)
+        kinds = {(layer.quantizer.mode, layer.quantizer.group_size) for layer in low_bit.values()}
+        if len(kinds) > 1:
+            raise DiscretaError(f"a file has one mode and group size, and this has {sorted(kinds)}")
+        layers = {name: list(layer.weight.shape) for name, layer in low_bit.items()}
+        return cls(ANY_MODULE, {}, *kinds.pop(), layers) if kinds else cls(ANY_MODULE, {}, "float")
+
+    def header(self) -> dict[str, Any]:
+        """Return this as files and run records state it."""
+        header = {"unet": self.config, "mode": self.mode, "group_size": self.group_size}
+        listed = {} if self.layers is None else {"layers": self.layers}
+        return {**header, **self.family.header, **listed}
+
+    def quantizer_of(self, weights: Mapping[str, Tensor], name: str) -> Quantizer:
+        """Return the quantizer with which the layer `name` had these latent `weights`."""
+        kind = LearnedScales if f"{name}.{LOG_SCALES}" in weights else Quantizer
+        return kind(self.mode, self.group_size)
+
+    def trains_on(self, weights: Mapping[str, Tensor]) -> bool:
+        """Whether these latent `weights` mean the same in the model that `build` returns."""
+        return not any(key.endswith(LOG_SCALES) for key in weights)
 
     def build(self) -> Any:
         """Return the model to train, with fresh latent weights."""
         model = self._model_class()(**self.config)
-        swap_layers(model, self.low_bit(model), self.mode, self.group_size)
+        swap_layers(self.low_bit(model).values(), Quantizer(self.mode, self.group_size))
         return model
 
     def skeleton(self) -> Any:
@@ -99,9 +131,6 @@ class Blueprint:
         exact = self.exact(weights)
         return {**weights, **{f"{name}.weight": exact[name].latent_weight() for name in exact}}
 
-    def is_compactable(self, key: str) -> bool:
-        return not self.family.compactable.isdisjoint(key.split("."))
-
     def _model_class(self) -> Callable[..., Any]:
         if self.family.model_class is None:
             raise DiscretaError(
@@ -118,7 +147,8 @@ class _MetaWeights(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.empty:
-            self.count, kwargs = self.count + 1, {**(kwargs or {}), "device": "meta"}
+            self.count += 1
+            kwargs = {**(kwargs or {}), "device": "meta"}
         if self.count > MAX_TENSORS:
             raise DiscretaError(f"the model is beyond the limit of {MAX_TENSORS:,} tensors")
         return func(*args, **(kwargs or {}))

@@ -18,7 +18,8 @@ from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized
 
 _MOST_ROWS = 2**14
-_DAMPING, _DAMPING_WHEN_SCARCE = 0.003, 0.1
+_DAMPING = 0.003
+_DAMPING_WHEN_SCARCE = 0.1
 
 
 @torch.no_grad()

@@ -1,14 +1,16 @@
 """The codes and scales that come nearest to a trained weight."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from discreta.aquarius.lowbit.quantizer import Quantized, as_groups, from_groups, quantize
 from discreta.aquarius.lowbit.scales import nearest_codes
 
-_ALTERNATIONS, _TINY = 4, 1e-12
-_RHOS, _STEPS_A_RHO, _RELAXATION = np.geomspace(0.06, 0.9, 5).tolist(), 10, 1.3
+_ALTERNATIONS = 4
+_TINY = 1e-12
+_RHOS = [0.06 * 15 ** (stage / 4) for stage in range(5)]
+_STEPS_A_RHO = 10
+_RELAXATION = 1.3
 
 
 def rounded(weight: Tensor, mode: str, group_size: int) -> Quantized:

@@ -1,7 +1,8 @@
 """Linear and Conv2d layers that train with low-bit weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import groupby
 
 import torch
@@ -11,8 +12,7 @@ from torch import Tensor, nn
 from discreta.aquarius.lowbit import scales
 from discreta.aquarius.lowbit.quantizer import (
     Quantized,
-    fake_quantize,
-    quantize,
+    Quantizer,
     quantized_together,
     straight_through,
 )
@@ -24,27 +24,13 @@ class LowBit(nn.Module):
     """`weight` is the latent, full-precision weight; each call uses its quantized form."""
 
     weight: Tensor
-    mode: str
-    group_size: int
-    ahead: Tensor | None = None
-    """The quantized weight, inside `quantized_ahead`."""
-
-    @property
-    def learned(self) -> Tensor | None:
-        """The logarithms of the scales, after `learn_scales`."""
-        return self._parameters.get(scales.LOG_SCALES)
+    quantizer: Quantizer
 
     def quantized(self) -> Quantized:
-        if self.learned is not None:
-            return scales.with_scales(self.weight, self.learned, self.mode, self.group_size)
-        return quantize(self.weight, self.mode, self.group_size)
+        return self.quantizer.quantize(*(getattr(self, name) for name in self.quantizer.reads))
 
     def low_bit_weight(self) -> Tensor:
-        if self.learned is not None:
-            return scales.Scaled.apply(self.weight, self.learned, self.mode, self.group_size)
-        if self.ahead is not None:
-            return straight_through(self.weight, self.ahead)
-        return fake_quantize(self.weight, self.mode, self.group_size)
+        return self.quantizer.fake_quantize(*[getattr(self, name) for name in self.quantizer.reads])
 
 
 class LowBitLinear(nn.Linear, LowBit):
@@ -69,9 +55,18 @@ def low_bit_layers(model: nn.Module) -> dict[str, LowBit]:
 def learn_scales(model: nn.Module) -> None:
     """Make the scales of each low-bit layer parameters. The model computes what it did before."""
     for layer in low_bit_layers(model).values():
-        weight, log_scales = scales.as_learned(layer.quantized(), layer.mode)
+        weight, log_scales = scales.as_learned(layer.quantized(), layer.quantizer.mode)
+        layer.quantizer = scales.LearnedScales(layer.quantizer.mode, layer.quantizer.group_size)
         layer.weight.copy_(weight)
         layer.register_parameter(scales.LOG_SCALES, nn.Parameter(log_scales))
+
+
+@dataclass(frozen=True)
+class _Ahead(Quantizer):
+    value: Tensor
+
+    def fake_quantize(self, weight: Tensor, *learned: Tensor) -> Tensor:
+        return straight_through(weight, self.value)
 
 
 @contextmanager
@@ -81,26 +76,27 @@ def quantized_ahead(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     Layer by layer, quantizing takes more operations than the rest of a forward pass, and on a GPU
     each costs a launch. The gradients still arrive layer by layer, so DDP can send them early.
     """
-    layers = [
-        layer
+    own = {
+        layer: layer.quantizer
         for layer in low_bit_layers(model).values()
-        if layer.learned is None and not layer.weight.numel() % layer.group_size
-    ]
+        if type(layer.quantizer) is Quantizer
+        and not layer.weight.numel() % layer.quantizer.group_size
+    }
     try:
-        for run in _runs(layers):
-            weights, first = [layer.weight for layer in run], run[0]
-            values = quantized_together(weights, first.mode, first.group_size, dtype)
+        for run in list(_runs(list(own))):
+            kind = own[run[0]].mode, own[run[0]].group_size
+            values = quantized_together([layer.weight for layer in run], *kind, dtype)
             for layer, value in zip(run, values, strict=True):
-                layer.ahead = value
+                layer.quantizer = _Ahead(*kind, value)
         yield
     finally:
-        for layer in layers:
-            layer.ahead = None
+        for layer, quantizer in own.items():
+            layer.quantizer = quantizer
 
 
 def _runs(layers: list[LowBit]) -> Iterator[list[LowBit]]:
     """Yield neighbours of one kind, as many as fit a CPU's cache or a bounded buffer on a GPU."""
-    for _, alike in groupby(layers, lambda layer: (layer.mode, layer.group_size)):
+    for _, alike in groupby(layers, lambda layer: layer.quantizer):
         run, size = [], 0
         for layer in alike:
             run.append(layer)
@@ -112,18 +108,9 @@ def _runs(layers: list[LowBit]) -> Iterator[list[LowBit]]:
             yield run
 
 
-def swap_layers(model: nn.Module, layers: Mapping[str, Layer], mode: str, group_size: int) -> None:
-    """Swap `layers` of the model for low-bit ones, with the same names and parameters."""
-    for name, layer in layers.items():
-        swapped = _empty_like(layer).train(layer.training)
-        swapped.weight, swapped.bias = layer.weight, layer.bias
-        swapped.mode, swapped.group_size = mode, group_size
-        model.set_submodule(name, swapped)
-
-
-def _empty_like(layer: Layer) -> LowBitLinear | LowBitConv2d:
-    if isinstance(layer, nn.Linear):
-        return LowBitLinear(layer.in_features, layer.out_features, device="meta")
-    keys = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups")
-    geometry = {key: getattr(layer, key) for key in (*keys, "padding_mode")}
-    return LowBitConv2d(**geometry, device="meta")
+def swap_layers(layers: Iterable[Layer], quantizer: Quantizer) -> None:
+    """Make `layers` low-bit, in place, with the same parameters."""
+    for layer in layers:
+        layer.__class__ = LowBitLinear if isinstance(layer, nn.Linear) else LowBitConv2d
+        layer._parameters.pop(scales.LOG_SCALES, None)
+        vars(layer)["quantizer"] = quantizer

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -53,6 +53,23 @@ class Quantized:
         signs = 1 - 2 * (torch.arange(self.group_size, device=codes.device) % 2)
         weight = codes * torch.where(zeros > 0, sizes, scales) + is_zero * rest * signs
         return from_groups(weight, self.codes.shape).to(dtype)
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """How a layer's latent weight becomes codes and scales. This one's scale is the mean of |w|."""
+
+    mode: str
+    group_size: int
+    reads: ClassVar[tuple[str, ...]] = ("weight",)
+    """The layer's parameters that its methods take."""
+
+    def quantize(self, weight: Tensor, *learned: Tensor) -> Quantized:
+        return quantize(weight, self.mode, self.group_size)
+
+    def fake_quantize(self, weight: Tensor, *learned: Tensor) -> Tensor:
+        """Return what `quantize` stands for, with a gradient."""
+        return fake_quantize(weight, self.mode, self.group_size)
 
 
 def as_groups(weight: Tensor, group_size: int) -> Tensor:

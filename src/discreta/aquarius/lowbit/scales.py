@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from discreta.aquarius.lowbit.quantizer import Quantized, as_groups, from_groups
+from discreta.aquarius.lowbit.quantizer import Quantized, Quantizer, as_groups, from_groups
 
 LOG_SCALES = "log_scales"
 UNIT = 1 / 32
 """A latent weight of this size is the code 1. One learning rate then suits every parameter."""
-_SPREAD, _SMALLEST_SCALE = 0.45, 1e-7
+_SPREAD = 0.45
+_SMALLEST_SCALE = 1e-7
 
 
 def nearest_codes(units: Tensor, mode: str) -> Tensor:
@@ -32,12 +33,18 @@ def as_learned(weight: Quantized, mode: str) -> tuple[Tensor, Tensor]:
     return units * UNIT, weight.scales.float().clamp_min(_SMALLEST_SCALE).log()
 
 
-def with_scales(weight: Tensor, log_scales: Tensor, mode: str, group_size: int) -> Quantized:
-    codes = nearest_codes(weight.detach() / UNIT, mode).to(torch.int8)
-    return Quantized(codes, log_scales.detach().exp().half(), group_size)
+class LearnedScales(Quantizer):
+    reads = ("weight", LOG_SCALES)
+
+    def quantize(self, weight: Tensor, *learned: Tensor) -> Quantized:
+        codes = nearest_codes(weight.detach() / UNIT, self.mode).to(torch.int8)
+        return Quantized(codes, learned[0].detach().exp().half(), self.group_size)
+
+    def fake_quantize(self, weight: Tensor, *learned: Tensor) -> Tensor:
+        return _Scaled.apply(weight, *learned, self.mode, self.group_size)
 
 
-class Scaled(torch.autograd.Function):
+class _Scaled(torch.autograd.Function):
     """Codes times scales. The gradient passes straight through the rounding to codes."""
 
     @staticmethod
@@ -49,7 +56,7 @@ class Scaled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        (values, scales), shape = ctx.saved_tensors, gradients[0].shape
+        values, scales = ctx.saved_tensors
         groups = as_groups(gradients[0], values.shape[1])
         of_scales = torch.linalg.vecdot(groups, values)
-        return from_groups(groups * (scales / UNIT), shape), of_scales, None, None
+        return from_groups(groups * (scales / UNIT), gradients[0].shape), of_scales, None, None

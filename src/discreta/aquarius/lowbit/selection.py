@@ -21,7 +21,7 @@ from discreta.aquarius.lowbit.layers import (
     swap_layers,
     weight_layers,
 )
-from discreta.aquarius.lowbit.quantizer import USUAL_GROUP_SIZE
+from discreta.aquarius.lowbit.quantizer import USUAL_GROUP_SIZE, Quantizer
 from discreta.errors import DiscretaError, first_few
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -47,12 +47,12 @@ def make_lowbit(
         raise DiscretaError(f"a group has from 1 to 65,536 weights, not {group_size}")
     if isinstance(module, Layer):
         raise DiscretaError("a layer cannot be swapped in place; put it in an nn.Sequential")
-    patterns, found = [skip] if isinstance(skip, str) else list(skip), obstacles(module)
+    patterns = [skip] if isinstance(skip, str) else list(skip)
     paths = [name for name, _ in module.named_modules()]
     if unused := [p for p in patterns if not any(_holds(path, p) for path in paths)]:
         raise DiscretaError(f"skip names no part of this module: {first_few(unused)}")
     by_obstacle = defaultdict(list)
-    for name, obstacle in found.items():
+    for name, obstacle in obstacles(module).items():
         if not any(_holds(name, pattern) for pattern in patterns):
             by_obstacle[obstacle].append(name)
     layers = weight_layers(module)
@@ -69,7 +69,7 @@ def make_lowbit(
             f"group_size out, or give {size}"
         )
     _make_latent(chosen, mode, size)
-    swap_layers(module, chosen, mode, size)
+    swap_layers(chosen.values(), Quantizer(mode, size))
     if left:
         warnings.warn(f"these layers cannot be low-bit, and are left: {left}", stacklevel=2)
     return module
@@ -80,7 +80,7 @@ def _make_latent(layers: Mapping[str, Layer], mode: str, group_size: int) -> Non
     """Give each layer that has codes and scales of its own the weight that quantizes to them."""
     for layer in layers.values():
         if isinstance(layer, LowBit):
-            found = None if layer.learned is None else layer.quantized()
+            found = None if type(layer.quantizer) is Quantizer else layer.quantized()
         else:
             found = exactly(layer.weight, mode, group_size)
         if found:

@@ -10,70 +10,46 @@ import diffusers
 from torch import nn
 
 from discreta.aquarius.lowbit.blueprint import Blueprint, Family
-from discreta.aquarius.lowbit.layers import Layer, low_bit_layers
-from discreta.aquarius.networks.unet import PIXEL_UNET, UNET, describe, family_of
+from discreta.aquarius.lowbit.layers import Layer
+from discreta.aquarius.networks.unet import PIXEL_UNET, UNET, family_of
 from discreta.console import warn
 from discreta.errors import DiscretaError, first_line
 
 OWN = (UNET, PIXEL_UNET)
 _MAX_NUMBER = 2**24
-_MAX_TABLE_VALUES = 2**28
 
 
-def blueprint_header(blueprint: Blueprint) -> dict[str, Any]:
-    """Return a blueprint as files and run records state it."""
-    header = {"unet": blueprint.config, "mode": blueprint.mode, "group_size": blueprint.group_size}
-    if blueprint.family.is_foreign:
-        header["class"] = getattr(blueprint.family.model_class, "__name__", None)
-    return header if blueprint.layers is None else header | {"layers": blueprint.layers}
-
-
-def take_blueprint(header: dict[str, Any]) -> Blueprint:
-    """Return the blueprint that `header` states, and remove its keys."""
-    config, layers = header.pop("unet"), header.pop("layers", None)
-    family = foreign_family(header.pop("class")) if "class" in header else family_of(config)
-    return Blueprint(family, config, header.pop("mode"), header.pop("group_size"), layers)
-
-
-def foreign_family(name: str | None) -> Family:
-    """Return the family of the diffusers model of this name, or for None that of any module."""
-    found = None if name is None else _diffusers_model(name)
-    if name is not None and found is None:
+def family_named(name: str | None, config: Mapping[str, Any]) -> Family:
+    """Return the family of the class of this name. A file of Aquarius's UNet names none."""
+    if name is None:
+        return family_of(config)
+    found = _diffusers_model(name)
+    if found is None:
         raise DiscretaError(f"{name!r} is no model class of diffusers {diffusers.__version__}")
-    return replace(UNET, model_class=found, check_config=_check_numbers, is_foreign=True)
+    roles = (UNET.full_precision, UNET.compactable) if "UNet" in name else ()
+    return replace(Family(found, _check_numbers, *roles), is_foreign=True, header={"class": name})
 
 
-def blueprint_of(model: nn.Module) -> Blueprint:
-    """Return the blueprint of any module that holds latent weights."""
-    low_bit = low_bit_layers(model)
-    kinds = {(layer.mode, layer.group_size) for layer in low_bit.values()} or {("float", 128)}
-    if len(kinds) > 1:
-        raise DiscretaError(f"a file has one mode and group size, and this has {sorted(kinds)}")
-    layers = {name: list(layer.weight.shape) for name, layer in low_bit.items()}
-    unnamed = Blueprint(foreign_family(None), {}, *kinds.pop(), layers or None)
+def with_class(unnamed: Blueprint, model: Any) -> Blueprint:
+    """Return the blueprint of `model` with its class and config, if those build it again."""
+    name = type(model).__name__
     is_own = isinstance(model, diffusers.UNet2DConditionModel)
-    if not is_own and _diffusers_model(type(model).__name__) is not type(model):
+    if not is_own and _diffusers_model(name) is not type(model):
         return unnamed
     try:
-        family = describe(model).family if is_own else foreign_family(type(model).__name__)
+        family = family_named(None if is_own else name, model.config)
         named = replace(unnamed, family=family, config=_keywords(model, family))
         skeleton = named.skeleton()
         if _outline(skeleton) != _outline(model):
             raise DiscretaError("it was changed after it was built")
     except (DiscretaError, TypeError, ValueError, RuntimeError) as error:
         warn(
-            f"this {type(model).__name__} cannot be built from its config ({first_line(error)}), "
+            f"this {name} cannot be built from its config ({first_line(error)}), "
             "so its file opens only with load_packed(path, into=module)"
         )
         return unnamed
     usual = replace(named, layers=None)
-    return usual if is_own and usual.low_bit(skeleton).keys() == layers.keys() else named
-
-
-def check_tables(skeleton: nn.Module) -> None:
-    """Refuse a model whose buffers are vast. Those that it computes have no file to bound them."""
-    if sum(buffer.numel() for buffer in skeleton.buffers()) > _MAX_TABLE_VALUES:
-        raise DiscretaError(f"its buffers are beyond the limit of {_MAX_TABLE_VALUES:,} values")
+    return usual if is_own and {*usual.low_bit(skeleton)} == {*(named.layers or ())} else named
 
 
 def _diffusers_model(name: str) -> type | None:
@@ -107,3 +83,6 @@ def _whole_numbers(value: Any) -> Iterator[int]:
             yield from _whole_numbers(item)
     elif isinstance(value, int):
         yield value
+
+
+blueprint_header = Blueprint.header

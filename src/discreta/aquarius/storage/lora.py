@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
+from discreta.aquarius.lowbit.packed_state import PackedState
 from discreta.aquarius.storage.lora_file import Lora, LoraFile
-from discreta.aquarius.storage.packed_state import PackedState
 from discreta.errors import DiscretaError, first_few, first_line
 
 

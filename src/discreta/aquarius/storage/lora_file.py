@@ -11,7 +11,7 @@ import torch
 from diffusers.utils import convert_unet_state_dict_to_peft
 from torch import Tensor
 
-from discreta.aquarius.storage.packed_state import Adapter
+from discreta.aquarius.lowbit.packed_state import Adapter
 from discreta.errors import DiscretaError, first_few, first_line
 from discreta.files import PathLike, read_json
 from discreta.hub import here_or_on_hub

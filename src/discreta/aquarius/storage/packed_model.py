@@ -1,8 +1,7 @@
 """Models that run from their packed file, and never exist dense unless their backend is."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -11,16 +10,14 @@ from diffusers import ModelMixin  # noqa: F401  a stock pipeline looks here for 
 from torch import Tensor, nn
 
 from discreta.aquarius.lowbit.backends.low_rank import CALL
-from discreta.aquarius.lowbit.layers import low_bit_layers
-from discreta.aquarius.storage.casting import callers_type, cast
-from discreta.aquarius.storage.families import OWN, foreign_family
-from discreta.aquarius.storage.hub import model_here_or_on_hub
+from discreta.aquarius.lowbit.casting import callers_type, cast
+from discreta.aquarius.lowbit.packed_state import PackedState
+from discreta.aquarius.networks import fused_decoder, fused_unet  # noqa: F401  for `native`
+from discreta.aquarius.storage.any_model import as_model_file, load_packed
+from discreta.aquarius.storage.families import OWN, family_named
 from discreta.aquarius.storage.lora import TakesLora
 from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile
-from discreta.aquarius.storage.packed_state import PackedState
-from discreta.aquarius.storage.provenance import shareable
-from discreta.console import warn
-from discreta.devices import resolve_device
+from discreta.console import note
 from discreta.errors import DiscretaError
 from discreta.files import PathLike
 
@@ -36,7 +33,7 @@ class PackedModel(TakesLora, nn.Module):
     ) -> Any:
         family = file.blueprint.family
         model = file.blueprint.shell(family.model_class and _packed_class(family.model_class))
-        model._packed_state = PackedState(file, model, family.is_foreign)
+        model._packed_state = PackedState(file, model, family.is_foreign, note)
         model._packed_state.fill(model, backend, device, dtype)
         return model.eval()
 
@@ -59,7 +56,7 @@ class PackedModel(TakesLora, nn.Module):
 
     @property
     def file(self) -> ModelFile:
-        return self._packed_state.file
+        return self._packed_state.file  # type: ignore[return-value]
 
     @property
     def backend(self) -> str:
@@ -137,77 +134,8 @@ def __getattr__(name: str) -> type:
     own = {f"Packed{family.model_class.__name__}": family for family in OWN if family.model_class}
     try:
         if name.startswith("Packed"):
-            family = own.get(name) or foreign_family(name.removeprefix("Packed"))
+            family = own.get(name) or family_named(name.removeprefix("Packed"), {})
             return _packed_class(family.model_class)
     except DiscretaError:
         pass
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def _state_of(model: nn.Module) -> PackedState | None:
-    found = vars(model).get("_packed_state")
-    return found if isinstance(found, PackedState) else None
-
-
-def as_model_file(model: nn.Module) -> ModelFile:
-    """Return a model's packed form. A loaded one has it, and must not be quantized again."""
-    model = getattr(model, "_orig_mod", model)  # from under torch.compile
-    if state := _state_of(model):
-        if state.adapters:
-            raise DiscretaError(
-                "a packed file holds no LoRA; keep the LoRA's own file, and unload it before saving"
-            )
-        return _without_paths(state.current_file(model))
-    return ModelFile.from_unet(model)
-
-
-def _without_paths(file: ModelFile) -> ModelFile:
-    """A file that names an encoder by its place on this machine is saved as a UNet alone."""
-    sections = file.pipeline or {}
-    names = [sections.get("text", {}).get("encoder"), sections.get("latents", {}).get("vae")]
-    is_placed = any(name and Path(name).is_absolute() for name in names)
-    pipeline = None if is_placed else file.pipeline
-    return replace(file, pipeline=pipeline, training=shareable(file.training))
-
-
-def save_packed(module: nn.Module, path: PathLike, *, compact: bool = False) -> None:
-    """Write a module from `make_lowbit`, `build_unet` or `load_packed` to one file.
-
-    With `compact`, a UNet's time-embedding path is stored in 8 bits.
-    """
-    file = as_model_file(module)
-    if file.mode == "float" and not _state_of(module) and not low_bit_layers(module):
-        warn("no layer is low-bit, so all weights are stored in 16 bits; call make_lowbit first")
-    (file.compacted() if compact else file).write(Path(path).expanduser())
-
-
-def load_packed(
-    path: PathLike,
-    backend: str = "auto",
-    device: str | torch.device = "cpu",
-    dtype: torch.dtype | None = None,
-    into: nn.Module | None = None,
-) -> Any:
-    """Return the model of a packed file, a model folder or a hub id, in evaluation mode.
-
-    A file can build diffusers' models. For any other, pass a module like the one that was saved as
-    `into`, which is changed in place. By default Aquarius's UNets compute in the fastest `dtype`,
-    and other models in float32.
-    """
-    target, location = resolve_device(device), model_here_or_on_hub(path, with_encoders=False)
-    file = ModelFile.read(location)
-    if into is None:
-        return PackedModel.build(file, backend, target, dtype)
-    if _state_of(into):
-        raise DiscretaError("`into` is packed already; pass a module that is newly built")
-    try:
-        file.check(into)
-        if extra := low_bit_layers(into).keys() - file.blueprint.low_bit(into).keys():
-            raise DiscretaError(f"{min(extra)} is low-bit in the module, and not in the file")
-    except DiscretaError as error:
-        raise DiscretaError(f"{location} does not fit this module: {error}") from error
-    state = PackedState(file, into, is_foreign=True)
-    state.fill(into, backend, target, dtype)
-    vars(into).update(_packed_state=state, _apply=partial(state.move, into))
-    into.register_forward_pre_hook(state.cast, with_kwargs=True)
-    return into.eval()

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from discreta.aquarius.config import Config
 from discreta.config import flatten, nest
 from discreta.hub import is_here
 from discreta.training.run_folder import enclosing_run, read_record
@@ -22,6 +21,8 @@ def shareable(training: Mapping[str, Any]) -> dict[str, Any]:
     """Return a model's `training` without the keys that name a place on this machine."""
     public = {k: v for k, v in training.items() if k != "source" or not is_here(v)}
     if "config" in training:
+        from discreta.aquarius.config import Config  # imports the diffusion code
+
         config = dict(flatten(Config.upgraded(training["config"])))
         kept = {key: value for key, value in config.items() if not _is_place(key, value)}
         public["config"] = nest({**kept, "version": Config.format.version})

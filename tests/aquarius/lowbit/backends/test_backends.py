@@ -3,7 +3,6 @@ import importlib.util
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -47,12 +46,12 @@ def odd_inputs(layer):
 )
 def test_a_backend_s_layer_matches_torch_s_own(backend, shape, mode, group_size, device):
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    if obstacle := BACKENDS[backend].obstacle(torch.device(device), dtype):
+    if obstacle := BACKENDS[backend].module.obstacle(torch.device(device), dtype):
         pytest.skip(obstacle)
     layer = LAYERS[shape]().requires_grad_(False)
     layer.weight.view(-1)[:group_size] = 0
     weight = aquarius.quantize(layer.weight.to(device), mode, group_size)
-    ours = BACKENDS[backend].build(copy.deepcopy(layer).to(device, dtype), weight, dtype)
+    ours = BACKENDS[backend].module.build(copy.deepcopy(layer).to(device, dtype), weight, dtype)
     layer.weight.copy_(weight.dequantize())
     tolerance = 0.03 if backend in ("int8", "native") else 0.015 if device == "cuda" else 1e-5
     for x in odd_inputs(layer):
@@ -68,7 +67,7 @@ def test_a_backend_s_layer_matches_torch_s_own(backend, shape, mode, group_size,
 def test_unpack_expands_to_exactly_the_dense_weight(shape, dtype, device):
     layer = LAYERS[shape]().to(device)
     weight = aquarius.quantize(layer.weight)
-    found = BACKENDS["unpack"].build(layer, weight, dtype).expand(dtype)
+    found = BACKENDS["unpack"].module.build(layer, weight, dtype).expand(dtype)
     assert torch.equal(found, weight.dequantize(dtype))
 
 
@@ -85,10 +84,10 @@ def test_auto_takes_the_first_backend_whose_kernel_works_and_says_why(broken, mo
         raise OSError("Python.h: No such file")
 
     order = ["native", "int8", "unpack", "dense"]
-    if any(BACKENDS[name].obstacle(torch.device("cpu"), torch.float32) for name in order):
+    if any(BACKENDS[name].module.obstacle(torch.device("cpu"), torch.float32) for name in order):
         pytest.skip("this machine lacks a backend")
     for name in order[:broken]:
-        monkeypatch.setitem(BACKENDS, name, replace(BACKENDS[name], build=fail))
+        monkeypatch.setattr(BACKENDS[name].module, "build", fail)
     choice = choose("auto", "ternary", torch.device("cpu"), torch.float32)
     assert choice.name == order[broken]
     assert "Python.h" in choice.remark if broken else choice.remark is None
@@ -105,10 +104,10 @@ def test_int8_goes_by_what_its_kernels_do_and_not_by_what_the_cpu_has():
         torch.cpu._is_vnni_supported = lambda: True
         layer = torch.nn.Linear(256, 64, bias=False)
         weight, x = quantize(layer.weight.abs(), "binary"), 1 + torch.rand(32, 256) / 10
-        found = backends.BACKENDS["int8"].build(layer, weight, torch.float32)(x)
+        found = backends.BACKENDS["int8"].module.build(layer, weight, torch.float32)(x)
         print(float((found / (x @ weight.dequantize().T) - 1).abs().max()))
     """
-    if obstacle := BACKENDS["int8"].obstacle(torch.device("cpu"), torch.float32):
+    if obstacle := BACKENDS["int8"].module.obstacle(torch.device("cpu"), torch.float32):
         pytest.skip(obstacle)
     capped = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
     assert float(subprocess.check_output([sys.executable, "-c", code], env=capped)) < 0.02

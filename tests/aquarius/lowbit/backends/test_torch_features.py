@@ -25,7 +25,7 @@ def file(tmp_path_factory):
 
 
 def load(file, backend, into=None):
-    if obstacle := BACKENDS[backend].obstacle(torch.device("cpu"), torch.float32):
+    if obstacle := BACKENDS[backend].module.obstacle(torch.device("cpu"), torch.float32):
         pytest.skip(obstacle)
     return aquarius.load_packed(file, backend, dtype=torch.float32, into=into)
 

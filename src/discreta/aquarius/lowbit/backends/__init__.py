@@ -1,59 +1,15 @@
-"""Backends: ways to run the same packed layers. A new one is a module, and a line here.
+"""Backends: ways to run the same packed layers. A new one is a module, and a line in the table."""
 
-It imports `lowbit` alone, and knows nothing of configs, runs or the terminal.
-"""
-
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
 import torch
 from torch import nn
 
-from discreta.aquarius.lowbit.backends import dense, int4, int8, native, unpack
-from discreta.aquarius.lowbit.backends.base import PackedLayer
-from discreta.aquarius.lowbit.layers import Layer
-from discreta.aquarius.lowbit.quantizer import Quantized, quantize
+from discreta.aquarius.lowbit.backend_table import BACKENDS, CHOICES, Backend
+from discreta.aquarius.lowbit.quantizer import quantize
 from discreta.devices import PRECISIONS, fastest_dtype
 from discreta.errors import DiscretaError, first_line
-
-
-@dataclass(frozen=True)
-class Backend:
-    obstacle: Callable[[torch.device, torch.dtype], str | None]
-    """Returns why the backend cannot run so, or None if it can."""
-    build: Callable[[Layer, Quantized, torch.dtype], PackedLayer]
-    """Returns a stand-in for a layer on the weight's device, with the layer's own bias."""
-    dtype: torch.dtype | None = None
-    """The type that it is fastest in, if that is not the device's."""
-    fuse: Callable[[nn.Module], None] | None = None
-    """Replaces whole blocks of a model whose layers are built, or of the VAE that goes with it."""
-    unfuse: Callable[[nn.Module], None] | None = None
-    """Puts the stock blocks back."""
-    advice: str = ""
-    """What to try if its kernel fails."""
-
-
-BACKENDS = {
-    "dense": Backend(dense.obstacle, dense.build),
-    # On the CPU as well, the int4 kernel is vectorised for bfloat16 alone.
-    "int4": Backend(int4.obstacle, int4.build, torch.bfloat16),
-    "int8": Backend(int8.obstacle, int8.build),
-    "native": Backend(
-        native.obstacle,
-        native.build,
-        torch.float32,
-        native.fuse,
-        native.unfuse,
-        advice="install Discreta again on this machine",
-    ),
-    "unpack": Backend(
-        unpack.obstacle,
-        unpack.build,
-        advice="on CUDA, Triton needs Python's headers, such as Debian's python3-dev",
-    ),
-}
-_PREFERRED = ("native", "int8", "unpack", "dense")
 
 
 @dataclass(frozen=True)
@@ -75,13 +31,14 @@ def choose(
 
     Without `dtype`, that is the backend's own type, or else `usual`, or else the device's fastest.
     """
-    if name != "auto" and name not in BACKENDS:
-        raise DiscretaError(f"unknown backend '{name}'; choose auto, {', '.join(BACKENDS)}")
+    if name not in CHOICES:
+        raise DiscretaError(f"unknown backend '{name}'; choose {', '.join(CHOICES)}")
     if dtype and dtype not in PRECISIONS.values():
         raise DiscretaError(f"a packed model computes in float32, bfloat16 or float16, not {dtype}")
 
     def type_of(key: str) -> torch.dtype:
-        return dtype or BACKENDS[key].dtype or usual or fastest_dtype(device)
+        own = BACKENDS[key].dtype
+        return dtype or (getattr(torch, own) if own else usual or fastest_dtype(device))
 
     @cache
     def obstacle(key: str) -> str | None:
@@ -90,26 +47,38 @@ def choose(
         return None if key == "dense" else _failure(BACKENDS[key], device, type_of(key))
 
     def drawback(key: str) -> str | None:
-        return obstacle(key) or (native.drawback() if key == "native" else None)
+        return obstacle(key) or getattr(BACKENDS[key].module, "drawback", lambda: None)()
 
     if name != "auto" and not obstacle(name):
         return Choice(name, type_of(name))
-    best = next(key for key in _PREFERRED if not drawback(key))
+    best = next(key for key in BACKENDS if not drawback(key))
     if name != "auto":
         raise DiscretaError(
             f"the {name} backend cannot run on {device}: {obstacle(name)}; use '{best}'"
         )
-    ideal = "dense" if mode == "float" else "native" if device.type == "cpu" else "unpack"
+    ideal = "dense" if mode == "float" else _two_bit(device)[0]
     return Choice(best, type_of(best), None if best == ideal else f"not {ideal}: {drawback(ideal)}")
+
+
+def for_low_memory(device: torch.device) -> str:
+    """Return "auto" if that keeps the weights at two bits, and otherwise a backend that does."""
+    usual = choose("auto", "ternary", device, None).name
+    return "auto" if BACKENDS[usual].two_bit else _two_bit(device)[-1]
+
+
+def _two_bit(device: torch.device) -> list[str]:
+    fitting = (found for found in BACKENDS.values() if device.type == "cpu" or not found.cpu_only)
+    return [backend.name for backend in fitting if backend.two_bit]
 
 
 def _failure(backend: Backend, device: torch.device, dtype: torch.dtype) -> str | None:
     """Return why a backend cannot run. Only a trial shows that a kernel loads and builds."""
     try:
-        obstacle = backend.obstacle(device, dtype)
+        obstacle = backend.module.obstacle(device, dtype)
         if obstacle is None and device.type in ("cpu", "cuda"):  # elsewhere none has a kernel
             weight = quantize(torch.ones(16, 128, device=device))
-            layer = backend.build(nn.Linear(128, 16, bias=False, device="meta"), weight, dtype)
+            plain = nn.Linear(128, 16, bias=False, device="meta")
+            layer = backend.module.build(plain, weight, dtype)
             layer.compute(torch.ones(1, 128, dtype=dtype, device=device))
     except DiscretaError:
         raise

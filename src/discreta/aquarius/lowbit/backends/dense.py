@@ -23,5 +23,4 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
-def build(layer: Layer, weight: Quantized, dtype: torch.dtype) -> PackedLayer:
-    return DenseLayer(layer, weight, dtype)
+build = DenseLayer

@@ -9,7 +9,8 @@ from support import TINY_UNET, relative_error
 
 from discreta import DiscretaError, aquarius
 from discreta.aquarius.lowbit.backends import choose
-from discreta.aquarius.lowbit.backends.native import blocks, compiler, library
+from discreta.aquarius.lowbit.backends.native import compiler, library
+from discreta.aquarius.networks import fused_unet as blocks
 
 CPU = torch.device("cpu")
 

@@ -7,13 +7,14 @@ import torch
 from torch import nn
 
 from discreta.aquarius.lowbit.backends.base import PackedLayer
-from discreta.aquarius.lowbit.backends.native import blocks, decoder, library, stand_ins
+from discreta.aquarius.lowbit.backends.native import half, library, stand_ins  # noqa: F401
 from discreta.aquarius.lowbit.backends.native.layer import NativeLayer
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Return why the backend cannot run so, or None if it can."""
     if device.type != "cpu":
         return "its kernel is for the CPU"
     if dtype != torch.float32:
@@ -28,15 +29,10 @@ def drawback() -> str | None:
 
 
 def build(layer: Layer, weight: Quantized, dtype: torch.dtype) -> PackedLayer:
+    """Return a stand-in for a layer on the weight's device, with the layer's own bias."""
     return NativeLayer(layer, weight, library.load())
 
 
 def fuse(model: nn.Module) -> None:
-    stand_ins.swap_blocks(model, blocks.FusedResnet, blocks.FusedTransformer, blocks.FusedAttention)
-    stand_ins.swap_blocks(
-        model, blocks.HalfLinear, decoder.WinogradResnet, decoder.WinogradUpsample
-    )
-
-
-def unfuse(model: nn.Module) -> None:
-    stand_ins.restore_blocks(model)
+    """Replace whole blocks of a model whose layers are built, or of the VAE that goes with it."""
+    stand_ins.swap_blocks(model, *stand_ins.StandIn.__subclasses__())

@@ -12,7 +12,10 @@ _Outline = dict[str, tuple[type, "_Outline"] | None]
 
 
 class StandIn(nn.Module):
-    """The base of a subclass that takes the place of a stock block, and computes the same."""
+    """The base of a subclass that takes the place of a stock block, and computes the same.
+
+    `native` uses each such class that has been imported.
+    """
 
     stock: type
     replaceable: tuple[str, ...] = ()

@@ -1,10 +1,10 @@
 """Bringing a call's tensors to the type that a packed model computes in, and its result back."""
 
 from collections.abc import Iterable
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
-from diffusers.utils import BaseOutput
 from torch import Tensor
 
 _POSITIONS = ("_ids", "rotary_emb")
@@ -22,7 +22,7 @@ def cast(value: Any, dtype: torch.dtype, channels_last: bool = False) -> Any:
         return value.detach().to(dtype, memory_format=layout)
     if type(value) in (list, tuple):
         return type(value)([cast(item, dtype, channels_last) for item in value])
-    if type(value) is dict or isinstance(value, BaseOutput):
+    if type(value) is dict or (isinstance(value, dict) and is_dataclass(value)):  # a model's output
         items = {
             key: item if str(key).endswith(_POSITIONS) else cast(item, dtype, channels_last)
             for key, item in value.items()

@@ -11,9 +11,9 @@ from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
 from discreta.aquarius.lowbit.backends.native import library, structs
-from discreta.aquarius.lowbit.backends.native.blocks import is_plain_resnet
 from discreta.aquarius.lowbit.backends.native.stand_ins import StandIn
 from discreta.aquarius.lowbit.backends.native.structs import pointer
+from discreta.aquarius.networks.fused_unet import is_plain_resnet
 
 _CHANNELS_STEP = 64  # the columns of the widest tile
 _CHUNK = 256

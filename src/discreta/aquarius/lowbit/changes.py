@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from discreta.aquarius.lowbit.layers import low_bit_layers
-from discreta.aquarius.storage.model_file import ModelFile, stored_tensors
+from discreta.aquarius.lowbit.packed_file import PackedFile, stored_tensors
 from discreta.errors import DiscretaError, first_few
 
 
 def with_changes(
-    file: ModelFile, model: nn.Module, as_filled: Iterable[tuple[str, Tensor]]
-) -> ModelFile:
+    file: PackedFile, model: nn.Module, as_filled: Iterable[tuple[str, Tensor]]
+) -> PackedFile:
     """Return `file` with the model's changes to its unquantized tensors. Refuse any other."""
     state = stored_tensors(model)
     tensors = dict(file.tensors)

@@ -1,25 +1,25 @@
 """Filling a model from a packed file, with a backend's layers in place of its own."""
 
 import copy
+import warnings
 from collections.abc import Iterator, Mapping
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
-from discreta.aquarius.lowbit.backends import BACKENDS
+from discreta.aquarius.lowbit.backend_table import BACKENDS
 from discreta.aquarius.lowbit.backends.base import HalfLayer, PackedLayer, WeightOutline
 from discreta.aquarius.lowbit.layers import Layer
+from discreta.aquarius.lowbit.packed_file import PackedFile, stored_tensors
 from discreta.aquarius.lowbit.selection import swappable
-from discreta.aquarius.storage.model_file import ModelFile, stored_tensors
-from discreta.console import warn
 from discreta.errors import DiscretaError, first_few
 
 
 class Filler:
     """It remembers a model as it was built, and so can fill it again for another device."""
 
-    def __init__(self, file: ModelFile, model: nn.Module, is_foreign: bool) -> None:
+    def __init__(self, file: PackedFile, model: nn.Module, is_foreign: bool) -> None:
         low_bit = file.blueprint.low_bit(model)
         # Unknown code may cast its input to a weight's type, so its other layers stay torch's.
         replaced = low_bit if is_foreign else swappable(model) | low_bit
@@ -37,7 +37,7 @@ class Filler:
     def fill(
         self,
         model: nn.Module,
-        file: ModelFile,
+        file: PackedFile,
         backend: str,
         device: torch.device,
         dtype: torch.dtype,
@@ -54,15 +54,16 @@ class Filler:
                 vars(built)["weight"] = WeightOutline(dtype, device, built.shape)
             model.set_submodule(name, built.eval())
         if detours := [name for name in self._low_bit if model.get_submodule(name).is_detour]:
-            warn(
+            warnings.warn(
                 f"the {backend} kernel cannot take these shapes, so they are unpacked: "
-                f"{first_few(detours)}"
+                f"{first_few(detours)}",
+                stacklevel=2,
             )
 
     def stand_ins(
         self,
         layers: Mapping[str, Layer],
-        file: ModelFile,
+        file: PackedFile,
         backend: str,
         device: torch.device,
         dtype: torch.dtype,
@@ -71,7 +72,7 @@ class Filler:
         for name, layer in sorted(layers.items(), key=lambda item: -item[1].weight.numel()):
             if name in self._low_bit:
                 weight = file.quantized(name, layer.weight.shape, device)
-                yield name, BACKENDS[backend].build(layer, weight, dtype)
+                yield name, BACKENDS[backend].module.build(layer, weight, dtype)
             else:
                 yield name, HalfLayer(layer, file.unquantized(f"{name}.weight").to(device), dtype)
 
@@ -81,7 +82,7 @@ class Filler:
         return kind == "weight" and name in self.layers
 
     def _assign_the_rest(
-        self, model: nn.Module, file: ModelFile, device: torch.device, dtype: torch.dtype
+        self, model: nn.Module, file: PackedFile, device: torch.device, dtype: torch.dtype
     ) -> None:
         """Replace each tensor that no stand-in takes. Those that were tied stay so."""
         values: dict[int, Tensor] = {}

@@ -1,6 +1,7 @@
 """What a packed model keeps beside its layers, so that it can be moved, adapted and saved."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -9,14 +10,15 @@ from torch import Tensor, nn
 
 from discreta.aquarius.lowbit import backends
 from discreta.aquarius.lowbit.backends import low_rank
+from discreta.aquarius.lowbit.backends.native.stand_ins import restore_blocks
+from discreta.aquarius.lowbit.casting import cast
+from discreta.aquarius.lowbit.changes import with_changes
+from discreta.aquarius.lowbit.filling import Filler
+from discreta.aquarius.lowbit.packed_file import PackedFile
 from discreta.aquarius.lowbit.selection import swappable
-from discreta.aquarius.storage.casting import cast
-from discreta.aquarius.storage.changes import with_changes
-from discreta.aquarius.storage.filling import Filler
-from discreta.aquarius.storage.model_file import ModelFile
-from discreta.console import note
 
 Adapter = dict[str, tuple[Tensor, Tensor]]  # a LoRA: each layer's factors, `down` and `up`
+Note = Callable[[str], None]  # is told which backend "auto" took
 
 
 class PackedState:
@@ -31,9 +33,9 @@ class PackedState:
     dtype: torch.dtype
     """The type that the model computes in."""
 
-    def __init__(self, file: ModelFile, model: nn.Module, is_foreign: bool) -> None:
+    def __init__(self, file: PackedFile, model: nn.Module, is_foreign: bool, note: Note) -> None:
         self.file = file
-        self.backend = ""
+        self._note = note
         self.adaptable = {name: layer.weight.shape for name, layer in swappable(model).items()}
         self.adapters: dict[str, Adapter] = {}
         self.active: dict[str, float] = {}
@@ -48,8 +50,8 @@ class PackedState:
         if backend == "auto":
             kind = str(choice.dtype).removeprefix("torch.")
             remark = f" ({choice.remark})" if choice.remark else ""
-            note(f"backend: {choice.name}, in {kind} on {device}{remark}")
-        self._restore_blocks(model)
+            self._note(f"backend: {choice.name}, in {kind} on {device}{remark}")
+        restore_blocks(model)
         self.backend = choice.name
         self.device = device
         self.dtype = choice.dtype
@@ -57,9 +59,14 @@ class PackedState:
         self._filler.fill(model, self.file, self.backend, device, self.dtype)
         self.adapt(model, self.adapters, self.active)
 
+    def take_over(self, module: nn.Module) -> None:
+        """Serve the moves and the calls of a module whose class knows nothing of packing."""
+        vars(module).update(_packed_state=self, _apply=partial(self.move, module))
+        module.register_forward_pre_hook(self.cast, with_kwargs=True)
+
     def adapt(self, model: Any, adapters: dict[str, Adapter], active: dict[str, float]) -> None:
         """Keep these LoRAs, and give each layer the weighted sum of the `active` ones."""
-        self._restore_blocks(model)
+        restore_blocks(model)
         low_rank.detach_all(model)
         self.adapters = adapters
         self.active = active
@@ -74,7 +81,7 @@ class PackedState:
 
     def accelerate(self, model: nn.Module) -> None:
         """Give the model, or its VAE's decoder, the backend's own blocks if it has any."""
-        if fuse := backends.BACKENDS[self.backend].fuse:
+        if fuse := getattr(backends.BACKENDS[self.backend].module, "fuse", None):
             fuse(model)
 
     def move(self, model: nn.Module, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -96,7 +103,7 @@ class PackedState:
         """Return a call's arguments in the model's type."""
         return cast((args, kwargs), self.dtype, channels_last=not self._filler.is_foreign)
 
-    def current_file(self, model: nn.Module) -> ModelFile:
+    def current_file(self, model: nn.Module) -> PackedFile:
         """Return `file` with what has changed in the model since it was filled."""
         filler = self._filler
         layers = filler.stand_ins(filler.layers, self.file, self.backend, self.device, self.dtype)
@@ -104,6 +111,7 @@ class PackedState:
         plain = ((k, self.file.unquantized(k)) for k in filler.stored if not filler.is_built(k))
         return with_changes(self.file, model, chain(built, plain))
 
-    def _restore_blocks(self, model: nn.Module) -> None:
-        if self.backend and (unfuse := backends.BACKENDS[self.backend].unfuse):
-            unfuse(model)
+
+def state_of(model: nn.Module) -> PackedState | None:
+    found = vars(model).get("_packed_state")
+    return found if isinstance(found, PackedState) else None

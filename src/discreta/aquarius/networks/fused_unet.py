@@ -6,7 +6,6 @@ stays as it is, and a call with arguments that they do not cover runs the stock 
 
 from typing import Any
 
-import torch
 from diffusers.models.activations import GEGLU
 from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.attention_processor import Attention, AttnProcessor2_0
@@ -15,16 +14,11 @@ from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.transformers.transformer_2d import Transformer2DModel
 from torch import Tensor, nn
 
-from discreta.aquarius.lowbit.backends.base import HalfLayer, PackedLayer
-from discreta.aquarius.lowbit.backends.native import library, structs
+from discreta.aquarius.lowbit.backends.base import PackedLayer
 from discreta.aquarius.lowbit.backends.native.attention import attend
 from discreta.aquarius.lowbit.backends.native.layer import NativeLayer
 from discreta.aquarius.lowbit.backends.native.stand_ins import StandIn
-from discreta.aquarius.lowbit.backends.native.structs import pointer
-from discreta.aquarius.lowbit.backends.operators import operator
 from discreta.aquarius.lowbit.layers import Layer
-
-_FEW_ROWS = 32
 
 
 def is_plain_resnet(block: Any) -> bool:
@@ -39,43 +33,6 @@ def is_plain_resnet(block: Any) -> bool:
 
 def _is_affine(norm: Any, kind: type) -> bool:
     return type(norm) is kind and norm.weight is not None and norm.bias is not None
-
-
-class HalfLinear(StandIn, HalfLayer):
-    """An unquantized Linear, which for a few rows reads its 16-bit weights as they are."""
-
-    stock = HalfLayer
-
-    @staticmethod
-    def covers(block: Any) -> bool:
-        return not block.is_conv and block.shape[1] % 32 == 0
-
-    def compute(self, x: Tensor) -> Tensor:
-        if x.ndim != 2 or x.shape[0] > _FEW_ROWS or torch.is_autocast_enabled("cpu"):
-            return super().compute(x)
-        return _native_half_product(x.contiguous(), self.weight, self.bias)
-
-
-def _empty_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return x.new_empty(x.shape[0], len(weight))
-
-
-@operator(_empty_rows)
-def _native_half_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    outputs, inputs = weight.shape
-    rows = x.shape[0]
-    out = x.new_empty(rows, outputs)
-    job = structs.HalfProduct(
-        pointer(x, rows, inputs),
-        pointer(weight, outputs, inputs, dtype=torch.float16),
-        pointer(bias, outputs),
-        out.data_ptr(),
-        rows,
-        inputs,
-        outputs,
-    )
-    library.load().call("half_product", job)
-    return out
 
 
 class FusedResnet(StandIn, ResnetBlock2D):

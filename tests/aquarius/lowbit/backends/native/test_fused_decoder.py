@@ -9,7 +9,7 @@ from support import relative_error
 from torch import nn
 
 from discreta.aquarius.lowbit.backends import native
-from discreta.aquarius.lowbit.backends.native import decoder
+from discreta.aquarius.networks import fused_decoder as decoder
 
 
 def test_winograd_s_convolution_is_torch_s_at_any_size(kernel):

@@ -1,0 +1,51 @@
+"""The product of a few rows with weights that are not quantized."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from discreta.aquarius.lowbit.backends.base import HalfLayer
+from discreta.aquarius.lowbit.backends.native import library, structs
+from discreta.aquarius.lowbit.backends.native.stand_ins import StandIn
+from discreta.aquarius.lowbit.backends.native.structs import pointer
+from discreta.aquarius.lowbit.backends.operators import operator
+
+_FEW_ROWS = 32
+
+
+class HalfLinear(StandIn, HalfLayer):
+    """An unquantized Linear, which for a few rows reads its 16-bit weights as they are."""
+
+    stock = HalfLayer
+
+    @staticmethod
+    def covers(block: Any) -> bool:
+        return not block.is_conv and block.shape[1] % 32 == 0
+
+    def compute(self, x: Tensor) -> Tensor:
+        if x.ndim != 2 or x.shape[0] > _FEW_ROWS or torch.is_autocast_enabled("cpu"):
+            return super().compute(x)
+        return _native_half_product(x.contiguous(), self.weight, self.bias)
+
+
+def _empty_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty(x.shape[0], len(weight))
+
+
+@operator(_empty_rows)
+def _native_half_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    outputs, inputs = weight.shape
+    rows = x.shape[0]
+    out = x.new_empty(rows, outputs)
+    job = structs.HalfProduct(
+        pointer(x, rows, inputs),
+        pointer(weight, outputs, inputs, dtype=torch.float16),
+        pointer(bias, outputs),
+        out.data_ptr(),
+        rows,
+        inputs,
+        outputs,
+    )
+    library.load().call("half_product", job)
+    return out
