@@ -53,5 +53,3 @@ def _none_left_out(audit: Stored) -> None:
 
 
 AUDIT = Format("discreta.audit", [[added({"estimate": None, "compared": False}), _none_left_out]])
-STUDY = Format("study")
-STUDY_RESULT = Format("discreta.result", [[added({"scored_on": None})]])

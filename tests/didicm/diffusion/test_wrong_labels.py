@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from discreta.didicm import LogLinearSchedule, forward_marginal, sample_cp, score_entropy
-from discreta.didicm.diffusion.solvers import ExactStep
+from discreta.didicm.diffusion.uniform import ExactStep
 from discreta.didicm.diffusion.wrong_labels import Mistakes
 from discreta.didicm.networks.conditioning import scores_of
 
@@ -15,7 +15,7 @@ def test_a_wrong_label_is_a_draw_from_q_t_and_correcting_it_is_the_exact_step(cl
     signal = 1 - wrong * classes / (classes - 1)
     noise, eye = torch.full((classes,), -math.log(signal)), torch.eye(classes)
     logits = torch.randn(classes, classes)
-    step = ExactStep(-math.log(signal), 0, signal, 1, 1e-9)
+    step = ExactStep(-math.log(signal), signal, 1, 1e-9)
     clean = Mistakes.uniform(1 - signal, classes).clean_given(logits, torch.arange(classes))
     torch.testing.assert_close(clean, step(eye, forward_marginal(logits.softmax(1), noise)))
 

@@ -1,19 +1,45 @@
-"""The forward process, which noises a label towards the uniform distribution."""
+"""The forward process, which noises a label, and the draws that are made from it."""
+
+from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from discreta.didicm.diffusion.uniform import UNIFORM
+
 MIN_TIME = 1e-3
 
 
-def forward_marginal(p0: Tensor, total_noise: Tensor) -> Tensor:
-    """Return q(c_t | y), the distribution of the noisy label (eq. 2).
+class Step(Protocol):
+    """One step of the reverse process."""
 
-    The exponential of the rate matrix (11ᵀ - K·I)/K blends `p0` [B, K], hard or soft, with
-    the uniform distribution. `total_noise` is [B].
-    """
-    noise = total_noise.unsqueeze(-1)
-    return torch.exp(-noise) * p0 - torch.expm1(-noise) / p0.shape[-1]
+    total_noise: float
+    """At which the network is asked."""
+
+    def __call__(self, p: Tensor, q: Tensor) -> Tensor:
+        """Return the next p [M, K] from the normalised scores q [M, K], which it may overwrite."""
+
+
+class Process(Protocol):
+    """The label follows dq/dt = rate(t)·Q·q (eq. 1). Q[i, j] is the rate from class j to i."""
+
+    def marginal(self, p0: Tensor, total_noise: Tensor) -> Tensor:
+        """Return exp(total_noise·Q)·p0, [..., K]."""
+
+    def inflow(self, values: Tensor, label: Tensor) -> Tensor:
+        """Return Σᵢ Q[label, i]·values[i], [...], for `values` [..., K] that are 0 at `label`."""
+
+    def euler_steps(self, total_noise: Tensor, sizes: Tensor) -> Sequence[Step]:
+        """Return a step at each `total_noise`. Its size is the schedule's rate times its length."""
+
+    def exact_steps(self, total_noise: Tensor, floor: float) -> Sequence[Step]:
+        """Return the steps from each `total_noise` to the next."""
+
+
+def forward_marginal(p0: Tensor, total_noise: Tensor, process: Process = UNIFORM) -> Tensor:
+    """Return q(c_t | y) (eq. 2) from the clean `p0` [B, K], hard or soft, and `total_noise` [B]."""
+    return process.marginal(p0, total_noise)
 
 
 def stratified_times(uniform: Tensor, min_time: float = MIN_TIME) -> Tensor:

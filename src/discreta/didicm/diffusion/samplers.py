@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from discreta.didicm.diffusion.forward import draw_labels
+from discreta.didicm.diffusion.forward import Process, Step, draw_labels
 from discreta.didicm.diffusion.schedule import LogLinearSchedule, Schedule
-from discreta.didicm.diffusion.solvers import Step, plan_steps
+from discreta.didicm.diffusion.solvers import plan_steps
+from discreta.didicm.diffusion.uniform import UNIFORM
 from discreta.errors import DiscretaError
 
 ScoreFn = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -43,6 +44,7 @@ def sample_cp(
     solver: str = "exact",
     *,
     schedule: Schedule = _LOG_LINEAR,
+    process: Process = UNIFORM,
     label_choice: str = "argmin",
     queries: int = 1,
     start: float = 1.0,
@@ -58,9 +60,10 @@ def sample_cp(
     Each step queries the labels that `label_choice` picks from p: "argmin", "argmax" or
     "sample". The paper makes one query; with more, their normalised scores are averaged.
     """
-    plan = plan_steps(solver, steps, schedule, start, spacing, floor)
+    plan, times = plan_steps(process, solver, steps, schedule, start, spacing, floor)
     p = torch.full((batch_size, num_classes), 1 / num_classes, device=device, dtype=dtype)
-    rows, queries = torch.arange(batch_size, device=device), min(queries, num_classes)
+    rows = torch.arange(batch_size, device=device)
+    queries = min(queries, num_classes)
     path = [p]
     for step in plan:
         first, *others = _choose_labels(p, label_choice, queries, generator).unbind(1)
@@ -69,7 +72,7 @@ def sample_cp(
             q = sum((_query(score_fn, rows, label, step, p.dtype) for label in others), q) / queries
         p = _as_distribution(step(p, q))
         path = [*path, p] if trajectory else []
-    return _posterior(p, steps * queries, start, plan, path)
+    return Posterior(p, steps * queries, times, torch.stack(path) if trajectory else None)
 
 
 @torch.no_grad()
@@ -83,6 +86,7 @@ def sample_cl(
     generator: torch.Generator | None = None,
     *,
     schedule: Schedule = _LOG_LINEAR,
+    process: Process = UNIFORM,
     start: float = 1.0,
     spacing: float = 1.0,
     floor: float = _FLOOR,
@@ -97,7 +101,7 @@ def sample_cl(
     """
     if particles < 1:
         raise DiscretaError("particles must be positive")
-    plan = plan_steps(solver, steps, schedule, start, spacing, floor)
+    plan, times = plan_steps(process, solver, steps, schedule, start, spacing, floor)
     zeros = torch.zeros(batch_size, num_classes, device=device, dtype=dtype)
     labels = draw_labels(zeros + 1, _uniform(zeros, particles, generator))
     offsets = torch.arange(batch_size, device=device)[:, None] * num_classes
@@ -106,7 +110,8 @@ def sample_cl(
     def histogram() -> Tensor:
         return zeros.scatter_add(1, labels, zeros.new_ones(labels.shape)) / particles
 
-    path, asked = [histogram()] if trajectory else [], 0
+    path = [histogram()] if trajectory else []
+    asked = 0
     for step in plan:
         pairs, pair_of = torch.unique(offsets + labels, return_inverse=True)
         asked += len(pairs)
@@ -119,7 +124,8 @@ def sample_cl(
             place = (pair_of - first).clamp(0, len(chunk) - 1)
             labels = torch.where(place == pair_of - first, drawn[place, columns], labels)
         path = [*path, histogram()] if trajectory else []
-    return _posterior(histogram(), asked / max(1, batch_size), start, plan, path)
+    nfe = asked / max(1, batch_size)
+    return Posterior(histogram(), nfe, times, torch.stack(path) if trajectory else None)
 
 
 @torch.no_grad()
@@ -131,6 +137,7 @@ def sample_full(
     solver: str = "exact",
     *,
     schedule: Schedule = _LOG_LINEAR,
+    process: Process = UNIFORM,
     start: float = 1.0,
     spacing: float = 1.0,
     floor: float = _FLOOR,
@@ -139,7 +146,7 @@ def sample_full(
     trajectory: bool = False,
 ) -> Posterior:
     """Diffuse the class probabilities with the whole score matrix (eq. 6): K queries a step."""
-    plan = plan_steps(solver, steps, schedule, start, spacing, floor)
+    plan, times = plan_steps(process, solver, steps, schedule, start, spacing, floor)
     p = torch.full((batch_size, num_classes), 1 / num_classes, device=device, dtype=dtype)
     rows = torch.arange(batch_size, device=device)
     path = [p]
@@ -151,7 +158,7 @@ def sample_full(
             moved += step(mass, _query(score_fn, rows, label, step, p.dtype))
         p = _as_distribution(moved)
         path = [*path, p] if trajectory else []
-    return _posterior(p, steps * num_classes, start, plan, path)
+    return Posterior(p, steps * num_classes, times, torch.stack(path) if trajectory else None)
 
 
 def _query(
@@ -182,10 +189,3 @@ def _uniform(like: Tensor, count: int, generator: torch.Generator | None) -> Ten
 
 def _as_distribution(p: Tensor) -> Tensor:
     return p.clamp_(0, 1).div_(p.sum(1, keepdim=True))
-
-
-def _posterior(
-    probs: Tensor, nfe: float, start: float, plan: list[Step], path: list[Tensor]
-) -> Posterior:
-    times = [start, *(step.end for step in plan)]
-    return Posterior(probs, nfe, times, torch.stack(path) if path else None)

@@ -7,8 +7,7 @@ from discreta.didicm.migrations import FOLDS
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.probe.logits import FoldLogits, Logits
 from discreta.training.checkpoints import Checkpoint, Checkpoints
-
-FIT = "fit.safetensors"
+from discreta.training.run_folder import FIT
 
 
 def out_of_fold(classifier: Classifier, run: Path | None) -> Logits | None:

@@ -11,6 +11,7 @@ from discreta.data.labelled import Labelled
 from discreta.didicm.config import Config
 from discreta.didicm.diffusion.forward import draw_labels
 from discreta.didicm.diffusion.wrong_labels import Mistakes
+from discreta.didicm.networks.conditioning import BayesHead
 from discreta.didicm.prediction.calibration import PROBABILITY_FLOOR, Calibration, fit_temperature
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.inference import infer
@@ -25,8 +26,9 @@ CAUTION = 0.8
 """A model that corrects its own labels flatters itself, so the sets trust it only so far."""
 
 
-def corrects_labels(config: Config) -> bool:
-    is_didicm = config.model.conditioning == "bayes" and config.model.objective == "didicm"
+def corrects_labels(classifier: Classifier) -> bool:
+    config = classifier.config
+    is_didicm = isinstance(classifier.network, BayesHead) and config.model.objective == "didicm"
     return is_didicm and config.diffusion.wrong_labels != 0
 
 
@@ -36,7 +38,7 @@ def calibrated(classifier: Classifier, data: Labelled) -> Classifier:
     originals = first_copies(given, data.groups)
     probs = infer(classifier, data).probs
     labels = cautious = data.labels
-    if data and corrects_labels(config):  # these labels may be as wrong as the training labels
+    if data and corrects_labels(classifier):  # these labels may be as wrong as the training labels
         shares = label_shares(data.labels, len(data.classes))
         logits = torch.from_numpy(probs).clamp_min(PROBABILITY_FLOOR).log()
         logits -= 0 if config.train.balance else shares.log()

@@ -11,11 +11,12 @@ from discreta.config import flatten
 from discreta.console import warn
 from discreta.data.images import typical_side
 from discreta.data.labelled import Labelled
-from discreta.didicm.config import BAYES, CUSTOM, DEMO, FROZEN, HEAD_DROPOUT, PAPER, Config
+from discreta.didicm.config import CUSTOM, DEMO, HEAD_DROPOUT, Config
 from discreta.didicm.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from discreta.didicm.data.splits import Splits, make_splits
 from discreta.didicm.networks.backbones import StockInput, stock_input
 from discreta.didicm.prediction.classifier import Classifier
+from discreta.didicm.run.fitting import workflow_of
 from discreta.didicm.run.warm_start import beside_earlier, load_earlier
 from discreta.errors import DiscretaError, first_few
 from discreta.training.resuming import range_to_train_in, resumed
@@ -23,11 +24,6 @@ from discreta.training.run_folder import with_paths
 from discreta.training.supplied import ModuleSource, Supplied
 
 _UNEQUAL = 3  # the ratio of the largest class to the smallest
-_DRAWING = ("diffusion.draws", "diffusion.label_mix", "diffusion.min_time", "diffusion.weighting")
-_TRAINING = (
-    *("augment.", "optimizer.", "model.label_smoothing", "data.calibration_share"),
-    *("train.epochs", "train.minutes", "train.accumulation", "train.compile", "train.ema_decay"),
-)
 
 
 @dataclass(frozen=True)
@@ -60,11 +56,8 @@ class Plan:
         }
 
     @property
-    def may_change(self) -> list[str]:
-        """A frozen run has no progress to lose, so it is fitted again when its data has changed."""
-        if not (self.config.model.frozen and self.config.data.path):
-            return []
-        return ["data.fingerprint", "diffusion.wrong_labels", "train.balance"]
+    def may_change(self) -> tuple[str, ...]:
+        return workflow_of(self.config).may_change if self.config.data.path else ()
 
     @property
     def counts(self) -> dict[str, int]:
@@ -93,8 +86,7 @@ def make_plan(
     config = resumed(beside_earlier(config) if earlier and not is_named else config)
     if config.data.crop < 1:
         config = config.with_defaults({"data.crop_rule": "timm"})
-    if config.model.frozen:
-        config = config.with_defaults(FROZEN)
+    config = config.with_defaults(workflow_of(config).defaults)
     stock = None if earlier else stock_input(config.model.backbone)
     if config.model.frozen and stock:
         config = config.with_defaults({"model.pretrained": True})
@@ -111,8 +103,7 @@ def make_plan(
 def _refuse_unused_keys(config: Config) -> None:
     model, usual = config.model, dict(flatten(Config().model_dump()))
     changed = [key for key, value in flatten(config.model_dump()) if value != usual[key]]
-    is_bayes = model.conditioning == "bayes"
-    if model.frozen and not is_bayes:
+    if model.frozen and model.conditioning != "bayes":
         raise DiscretaError(
             f"model.frozen needs model.conditioning=bayes, not {model.conditioning}"
         )
@@ -123,17 +114,8 @@ def _refuse_unused_keys(config: Config) -> None:
             f"data.crop would have no effect: data.crop_rule={config.data.crop_rule} keeps the "
             "whole image; set data.crop_rule=timm"
         )
-    cases = [
-        (model.frozen, _TRAINING, "model.frozen fits the head alone, on features computed once"),
-        (is_bayes, (*_DRAWING, "train.early_epochs"), "the bayes head's loss needs no draws"),
-        (
-            not is_bayes or model.objective != "didicm",
-            ("diffusion.wrong_labels",),
-            "only DiDiCM with model.conditioning=bayes corrects labels",
-        ),
-    ]
-    for applies, keys, reason in cases:
-        if applies and (unused := [key for key in changed if key.startswith(keys)]):
+    for keys, reason in workflow_of(config).unused.items():
+        if unused := [key for key in changed if key.startswith(keys)]:
             raise DiscretaError(f"{first_few(unused)} would have no effect: {reason}")
 
 
@@ -141,10 +123,6 @@ def _with_defaults(config: Config, splits: Splits, stock: StockInput | None, dem
     """Fill in the keys whose defaults depend on the data or the model."""
     if demo and not config.model.frozen:
         config = config.with_defaults(DEMO)
-    if config.model.conditioning == "bayes":
-        config = config.with_defaults(BAYES)
-    if config.model.conditioning == "all":
-        config = config.with_defaults(PAPER)
     data, model, train = config.data, config.model, splits.train
     values: dict[str, Any] = {
         "data.mean": data.mean or (stock and stock.mean) or IMAGENET_MEAN,

@@ -14,7 +14,7 @@ from discreta.didicm.data.splits import Splits
 from discreta.didicm.evaluation.audit import Audit, reviewed
 from discreta.didicm.evaluation.metrics import Outcomes
 from discreta.didicm.evaluation.scoring import sampled
-from discreta.didicm.migrations import LABELS
+from discreta.didicm.migrations import FOLDS, LABELS
 from discreta.didicm.prediction.calibration import Calibration, class_weights
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.features import cached_features
@@ -25,9 +25,11 @@ from discreta.didicm.probe.labels import SoftLabels
 from discreta.didicm.probe.logits import FoldLogits, Logits, batch_rows
 from discreta.didicm.run.calibrating import CAUTION, corrects_labels, likely_labels, temperature_of
 from discreta.errors import first_few
+from discreta.files import remove
 from discreta.randomness import Stream
 from discreta.training.checkpoints import Checkpoints
 from discreta.training.logs import Log
+from discreta.training.run_folder import FIT
 
 _LABELS_FILE = "labels.safetensors"
 _FEW_IMAGES = 2
@@ -54,7 +56,7 @@ class Start:
             values = cached_features(untrained, {"train": splits.train})["train"]
             start = cls(*earlier_labels(values, *_fit_arguments(untrained, splits)))
         else:
-            probe, _ = probed(untrained, splits, run)
+            probe, _ = probed(untrained, splits, run, None, STEPS)
             start = cls(probe.shares, probe.corrected, {"weight": probe.weight, "bias": probe.bias})
         tensors = {"shares": start.shares}
         if labels := start.corrected:
@@ -78,20 +80,20 @@ def _fit_arguments(
         torch.from_numpy(train.labels).long(),
         len(train.classes),
         np.random.default_rng([config.seed, Stream.FOLDS]),
-        config.diffusion.wrong_labels if corrects_labels(config) else 0,
+        config.diffusion.wrong_labels if corrects_labels(untrained) else 0,
     )
 
 
-def probed(untrained: Classifier, splits: Splits, run: Path) -> tuple[Probe, dict[str, Tensor]]:
+def probed(
+    untrained: Classifier, splits: Splits, run: Path, batch_size: int | None, steps: int
+) -> tuple[Probe, dict[str, Tensor]]:
     """Return the head that suits the trunk as it is, and each split's features. Audit the data."""
-    config, is_frozen = untrained.config, untrained.config.model.frozen
-    size = config.train.batch_size if is_frozen else None
-    features = cached_features(untrained, splits.parts, size)
+    features = cached_features(untrained, splits.parts, batch_size)
     with progress(None, "fitting the head") as bar:
         probe = fit_probe(
             features["train"],
             *_fit_arguments(untrained, splits),
-            steps=(is_frozen and config.train.steps) or STEPS,
+            steps=steps,
             groups=splits.train.groups,
             tick=bar.update,
         )
@@ -101,7 +103,7 @@ def probed(untrained: Classifier, splits: Splits, run: Path) -> tuple[Probe, dic
         if name != "train":
             logits = FoldLogits.of(features[name], probe.weight, probe.bias - probe.shares.log())
             reviews[name] = reviewed(logits, data, probe.sizes)
-    Audit.of(splits, reviews, config.data.path, cross_validated=True).write(run)
+    Audit.of(splits, reviews, untrained.config.data.path, cross_validated=True).write(run)
     return probe, features
 
 
@@ -120,7 +122,9 @@ def _announce(probe: Probe, classes: list[str]) -> None:
 def fit_frozen(untrained: Classifier, splits: Splits, run: Path) -> None:
     """Fit the head, calibrate it on its out-of-fold predictions, and export the model."""
     config, train = untrained.config, splits.train
-    probe, features = probed(untrained, splits, run)
+    probe, features = probed(
+        untrained, splits, run, config.train.batch_size, config.train.steps or STEPS
+    )
     head = {"weight": probe.weight, "bias": probe.bias}
     classifier = Start(probe.shares, probe.corrected, head).applied_to(untrained)
     logits, given = probe.out_of_fold, probe.review.given
@@ -142,7 +146,7 @@ def fit_frozen(untrained: Classifier, splits: Splits, run: Path) -> None:
     classifier = replace(
         classifier,
         calibration=Calibration.of(temperature, true[judged], cautious[judged], len(train.classes)),
-        novelty_detector=_familiar(
+        novelty_detector=_novelty_detector(
             classifier, features["train"], labels, first_copies(given, train.groups)
         ),
     )
@@ -153,9 +157,8 @@ def fit_frozen(untrained: Classifier, splits: Splits, run: Path) -> None:
     row["wrong_labels"] = probe.review.estimate / len(train)
     with closing(Log(run, -1, config.train.tensorboard)) as log:
         log.append({"step": 0, **({"penalty": probe.penalty} if probe.penalty else {}), **row})
-    weights = classifier.network.get_submodule("fc").state_dict(prefix="fc.")
-    parts = {"model": weights, "task": vars(logits)}
-    Checkpoints(run).save(parts, {"step": 0, "data_fingerprint": splits.fingerprint()}, keep=1)
+    FOLDS.write(run / FIT, vars(logits), {"data_fingerprint": splits.fingerprint()})
+    remove(Checkpoints(run).path(0))  # where an earlier release kept the folds
     classifier.save(run / "model")
 
 
@@ -171,7 +174,7 @@ def _scored(
     return Outcomes.join(outcomes), np.concatenate(true)
 
 
-def _familiar(
+def _novelty_detector(
     classifier: Classifier, features: Tensor, labels: np.ndarray, originals: Tensor
 ) -> NoveltyDetector:
     """Copies are no references: each would find its twin, and so make new images look strange."""

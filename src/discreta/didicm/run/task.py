@@ -17,7 +17,7 @@ from discreta.didicm.data.preprocessing import Preprocessing
 from discreta.didicm.data.splits import Splits
 from discreta.didicm.diffusion.loss import estimate_loss
 from discreta.didicm.evaluation.metrics import Outcomes, paired
-from discreta.didicm.networks.conditioning import PooledHead
+from discreta.didicm.networks.conditioning import BayesHead, PooledHead
 from discreta.didicm.prediction.calibration import class_weights
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.inference import encoded, infer_each
@@ -74,7 +74,7 @@ class ClassifierTask(Task):
         if smoothing := config.model.label_smoothing:
             p0 = (1 - smoothing) * p0 + smoothing / count
         # Over all times and noisy labels, the Bayes head's score entropy comes to this too.
-        if config.model.objective == "cross_entropy" or config.model.conditioning == "bayes":
+        if config.model.objective == "cross_entropy" or isinstance(self.model, BayesHead):
             return F.cross_entropy(model(images).float(), p0)
         return estimate_loss(
             lambda label, total_noise: model(images, label, total_noise),

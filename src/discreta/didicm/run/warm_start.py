@@ -10,6 +10,7 @@ from discreta.console import note, warn
 from discreta.didicm.config import PREPARATION, Config
 from discreta.didicm.data.preprocessing import Preprocessing
 from discreta.didicm.networks.backbones import architecture_of, build_network
+from discreta.didicm.networks.conditioning import BayesHead
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.errors import DiscretaError, first_few
 from discreta.files import existing
@@ -55,7 +56,7 @@ def beside_earlier(config: Config) -> Config:
 def take_over(network: nn.Module, config: Config, classes: list[str], earlier: Classifier) -> None:
     """Give `network` the earlier weights. The rows of a new class keep their random start."""
     old, new = earlier.network.state_dict(), network.state_dict()
-    if config.model.conditioning == "bayes":  # this head is fitted anew
+    if isinstance(network, BayesHead):  # this head is fitted anew
         new = {name: tensor for name, tensor in new.items() if name.startswith("trunk.")}
     places = {name: i for i, name in enumerate(earlier.classes)}
     kept = [i for i, name in enumerate(classes) if name in places]
@@ -82,10 +83,8 @@ def take_over(network: nn.Module, config: Config, classes: list[str], earlier: C
 
 def _by_class(config: Config, count: int, earlier: Classifier, network: nn.Module) -> set[str]:
     """Return the names of the tensors that have a row for each class: those that grow with one."""
-    model, size = (
-        config.model.model_copy(update={"pretrained": False}),
-        Preprocessing.of(config).size,
-    )
+    model = config.model.model_copy(update={"pretrained": False})
+    size = Preprocessing.of(config).size
     with torch.device("meta"):
         wider = build_network(model, count + 1, size, architecture=architecture_of(earlier.network))
     shapes = {name: tensor.shape for name, tensor in wider.state_dict().items()}

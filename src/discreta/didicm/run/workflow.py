@@ -1,9 +1,7 @@
 """A whole DiDiCM run: from a config and data to a model and its report."""
 
-import math
 import shlex
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +20,14 @@ from discreta.didicm.evaluation.other_data import learned_digests
 from discreta.didicm.evaluation.scoring import evaluate_run
 from discreta.didicm.networks.backbones import architecture_of, build_network, try_out
 from discreta.didicm.prediction.classifier import Classifier
-from discreta.didicm.probe.linear import label_shares
+from discreta.didicm.run.fitting import workflow_of
 from discreta.didicm.run.plan import Plan, make_plan
-from discreta.didicm.run.probing import Start, fit_frozen
-from discreta.didicm.run.task import ClassifierTask
 from discreta.didicm.run.warm_start import take_over
 from discreta.files import PathLike
 from discreta.randomness import Stream, borrowed_generators, seed_globals
-from discreta.training.budget import fitted_to_budget
-from discreta.training.loop import Trainer
 from discreta.training.run_folder import RECORD, folder_of, open_run
 from discreta.training.supplied import ModuleSource
-from discreta.training.world import World, join_world
+from discreta.training.world import join_world
 
 _FEW = 5000
 _MOST_AUDITED = 10_000  # more training images are classified only when `audit` asks
@@ -62,7 +56,7 @@ def train(
     run, splits = fit(config, given, network)
     if is_main_process():
         classifier = Classifier.load(run, config.device, network)
-        if classifier.config.model.conditioning != "bayes" and len(splits.train) <= _MOST_AUDITED:
+        if not workflow_of(classifier.config).audits and len(splits.train) <= _MOST_AUDITED:
             Audit.by_model(classifier, splits).write(run)
         evaluate_run(classifier, splits, run, report=run / "report")
     return run
@@ -94,13 +88,8 @@ def fit(
             learned=_learned(plan),
         )
         details = plan.network.started_from(folder_of(config)) if plan.network else {}
-        if config.model.conditioning == "bayes":
-            model.to(world.device).eval()
         with open_run(config, world, plan.identity, plan.counts, plan.may_change, **details) as run:
-            if config.model.frozen:
-                world.on_first(lambda: fit_frozen(untrained, splits, run))
-            else:
-                _train_whole(untrained, splits, world, run)
+            workflow_of(config).fit(untrained, splits, world, run)
     return run, splits
 
 
@@ -136,24 +125,3 @@ def _network(plan: Plan) -> nn.Module:
     network = build_network(model, len(classes), size, custom, architecture_of(earlier.network))
     take_over(network, config, classes, earlier)
     return network
-
-
-def _train_whole(untrained: Classifier, splits: Splits, world: World, run: Path) -> None:
-    config = untrained.config
-    corrected = None
-    if config.model.conditioning == "bayes":
-        start = world.on_first(lambda: Start.of(untrained, splits, run))
-        untrained = start.applied_to(untrained)
-        corrected = start.corrected
-    elif config.train.balance:
-        shares = label_shares(splits.train.labels, len(untrained.classes))
-        untrained = replace(untrained, shares=shares.numpy())
-    if config.train.minutes:
-        task = ClassifierTask(untrained, splits, world, corrected)
-        config = fitted_to_budget(task, config, world, run)
-        untrained = replace(untrained, config=config)
-    if config.optimizer.scale_by_ratio:
-        config = config.updated(
-            {"optimizer.lr": config.optimizer.lr / math.sqrt(config.data.ratio)}
-        )
-    Trainer(ClassifierTask(untrained, splits, world, corrected), config, world, run).fit()
