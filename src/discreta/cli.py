@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from discreta import __version__
+from discreta.aquarius.lowbit.backend_table import CHOICES
 from discreta.errors import DiscretaError, StoppedError
 from discreta.files import check_apart
 from discreta.startup import import_quickly
@@ -189,9 +190,7 @@ def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
     serve.add_argument("--port", type=_port, default=7860, metavar="N", help="(7860; 0 takes any)")
 
     for parser in (sample, evaluate, serve):
-        parser.add_argument(
-            "--backend", default="auto", help="auto, native, dense, int8, unpack or int4"
-        )
+        parser.add_argument("--backend", default="auto", help=", ".join(CHOICES))
 
     convert = add("convert", "make a pretrained model ternary, with itself as the teacher")
     convert.add_argument("source", metavar="SOURCE", help="a diffusers pipeline, or a float model")
