@@ -17,6 +17,7 @@ from discreta.aquarius.evaluation.results import summary
 from discreta.aquarius.evaluation.scoring import generate_each
 from discreta.aquarius.evaluation.subject import Subject
 from discreta.aquarius.lowbit import backends
+from discreta.aquarius.lowbit.packed_file import PACKED
 from discreta.aquarius.pipeline.prompts import EncodedPrompts
 from discreta.aquarius.pipeline.requests import seed_range, warn_of_new_size
 from discreta.aquarius.pipeline.text_to_image import AquariusPipeline, picture_size
@@ -24,7 +25,7 @@ from discreta.aquarius.run import workflow
 from discreta.aquarius.run.distilling import student_config
 from discreta.aquarius.serving.records import file_name, recorded_png
 from discreta.aquarius.serving.studio import Studio
-from discreta.aquarius.storage.model_file import PACKED, find_model_file
+from discreta.aquarius.storage.model_file import find_model_file
 from discreta.aquarius.storage.original import import_original
 from discreta.aquarius.storage.stored import StoredModel
 from discreta.console import duration, is_main_process, note
@@ -75,12 +76,11 @@ def sample(arguments: Namespace) -> None:
     seeds = seed_range(arguments.seed, len(texts) * arguments.count)
     backend = arguments.backend
     if arguments.low_memory and backend == "auto":
-        usual = backends.choose(backend, "ternary", resolve_device(arguments.device), None).name
-        backend = backend if usual == "native" else "unpack"
+        backend = backends.for_low_memory(resolve_device(arguments.device))
     pipeline = _open(arguments, backend)
     if arguments.low_memory:
         pipeline.enable_vae_tiling()
-    if not arguments.prompts and pipeline.text_encoder.width:
+    if not arguments.prompts and pipeline.text_encoder.takes_text:
         raise DiscretaError("this model draws from text; give a prompt after it")
     prompts = pipeline.encode_prompt(texts, arguments.negative_prompt)
     pipeline.release_text_encoder()

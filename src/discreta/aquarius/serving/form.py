@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, field_validator
 
 from discreta.aquarius.config import MAX_SIDE
-from discreta.aquarius.diffusion.process import TRAIN_STEPS
+from discreta.aquarius.diffusion.process import Process
 from discreta.aquarius.pipeline.requests import SEEDS
 from discreta.errors import DiscretaError
 
@@ -31,7 +31,7 @@ class Form(BaseModel):
 
     prompt: str = _text("prompt")
     negative_prompt: str = _text("negative prompt")
-    steps: int = _whole("number of steps", TRAIN_STEPS)
+    steps: int = _whole("number of steps", Process.length)
     guidance: float = Field(
         ge=1, le=MOST_GUIDANCE, title="guidance", description=f"a number from 1 to {MOST_GUIDANCE}"
     )

@@ -74,7 +74,7 @@ def build_page(studio: Studio, name: str, examples: Sequence[str]) -> gr.Blocks:
                 bar = gr.HTML(elem_id="progress")
                 notices = gr.HTML(elem_id="notices")
                 pictures = gr.HTML(EMPTY)
-            if examples and studio.pipeline.text_encoder.width:
+            if examples and studio.pipeline.text_encoder.takes_text:
                 with gr.Column(elem_id="examples", min_width=0):
                     rows = [[text] for text in examples]
                     chosen = gr.Examples(rows, fields["prompt"], examples_per_page=30)
@@ -97,7 +97,7 @@ def build_page(studio: Studio, name: str, examples: Sequence[str]) -> gr.Blocks:
 def _fields(studio: Studio) -> dict[str, gr.Textbox | gr.Number]:
     """Lay the fields out. They have no bounds, so that the form can say what is wrong and where."""
     first = studio.first_form
-    has_text = bool(studio.pipeline.text_encoder.width)
+    has_text = studio.pipeline.text_encoder.takes_text
     factor = studio.pipeline.codec.factor
     fields: dict[str, gr.Textbox | gr.Number] = {}
 

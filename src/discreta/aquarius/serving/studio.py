@@ -60,7 +60,7 @@ class Studio:
     def accept(self, fields: Mapping[str, object]) -> Order:
         """Return the order of a form's fields, or raise with what to change in them."""
         form = self._form.read(fields)
-        if not form.prompt and self.pipeline.text_encoder.width:
+        if not form.prompt and self.pipeline.text_encoder.takes_text:
             raise DiscretaError("the prompt is empty; describe the picture that you want")
         if form.negative_prompt and form.guidance == 1:
             raise DiscretaError("a negative prompt needs a guidance above 1; raise the guidance")
