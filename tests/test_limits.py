@@ -7,7 +7,8 @@ import pytest
 from PIL import Image
 from support import run_process, write_png_declaring
 
-from discreta.aquarius.storage.model_file import PACKED, find_model_file
+from discreta.aquarius.lowbit.packed_file import PACKED
+from discreta.aquarius.storage.model_file import find_model_file
 from discreta.didicm.prediction.classifier import CLASSIFIER, FILE_NAME
 
 SPARE_BYTES = 200_000_000
