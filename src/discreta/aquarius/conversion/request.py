@@ -2,14 +2,16 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from discreta.aquarius.config import Config
+from pydantic import Field
+
+from discreta.aquarius.config import Config, DiffusionSection, ModelSection, TrainSection
 from discreta.aquarius.storage.pretrained import INDEX, Pretrained
 from discreta.aquarius.storage.stored import StoredModel
-from discreta.config import chosen_keys
+from discreta.config import chosen_keys, flatten
 from discreta.data.captioned import clean_captions
 from discreta.errors import DiscretaError
 from discreta.files import existing, head, read_text
@@ -17,12 +19,25 @@ from discreta.hub import here_or_on_hub, is_hub_id
 from discreta.tensor_file import checksum
 
 SOURCE_DIGEST = "the source's digest"
-_NO_TRAINING = "train.steps=0"
-_THE_SOURCE_S = (
-    *("text.", "latents.", "diffusion.", "model.channels", "model.layers_per_block", "model.head"),
-    *("output_dir", "model.init_from", "teacher.path", "teacher.goal"),
-)
+_NOT_THE_USER_S: dict[str, Any] = {
+    "output_dir": True,
+    "text": True,
+    "latents": True,
+    "diffusion": DiffusionSection.model_fields.keys() - {"caption_dropout"},
+    "model": ModelSection.model_fields.keys() - {"mode", "group_size", "gradient_checkpointing"},
+    "teacher": {"path", "goal"},
+}
 _FOR_DRAWING = ("conversion.samples", "teacher.guidance_scale")
+
+
+class _Train(TrainSection):
+    steps: int | None = Field(None, ge=0)
+
+
+class _Asked(Config):
+    """A config in which `train.steps=0` leaves out the training."""
+
+    train: _Train = _Train()
 
 
 @dataclass(frozen=True)
@@ -38,16 +53,15 @@ class Request:
     def check(
         cls, source: str, prompts: Path | None, recipe: str | None, overrides: Sequence[str]
     ) -> Self:
-        words = [word for word in overrides if word.replace(" ", "") != _NO_TRAINING]
-        config, trains = Config.load(recipe, words), len(words) == len(overrides)
+        config: Config = _Asked.load(recipe, overrides)
+        if not (trains := config.train.steps != 0):
+            config = config.updated({"train.steps": None})
         chosen = chosen_keys(config)
-        for key in chosen.keys() - {"diffusion.caption_dropout"}:
-            if key.startswith(_THE_SOURCE_S):
+        for key, _ in flatten(config.model_dump(include=_NOT_THE_USER_S)):
+            if key in chosen:
                 raise DiscretaError(f"convert sets {key} itself, from the source or from --out")
         if config.model.mode == "float":
             raise DiscretaError("convert makes a model ternary or binary, and model.mode is float")
-        if not trains and any(w.startswith(("train.minutes", "train.epochs")) for w in words):
-            raise DiscretaError(f"{_NO_TRAINING} leaves out the training, so give it no length")
         if config.data.path and (prompts or chosen.keys() & set(_FOR_DRAWING)):
             raise DiscretaError(
                 f"with data.path the teacher draws nothing, so --prompts, {_FOR_DRAWING[0]} and "
@@ -101,9 +115,6 @@ class Request:
             self.source.write(folder)
         else:
             self.source.encoders.write_folder(self.source.packed(), folder)
-
-    def with_defaults(self, values: dict[str, Any]) -> Self:
-        return replace(self, config=self.config.with_defaults(values))
 
 
 def _open(name: str) -> Pretrained | StoredModel:

@@ -1,17 +1,31 @@
-"""The config of a run of `distill`."""
+"""`distill`: a student learns to draw its teacher's pictures in a few steps."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
 from discreta.aquarius.config import Config
+from discreta.aquarius.diffusion.distillation import Teacher, student_points
 from discreta.aquarius.diffusion.samplers import DISTILLED
+from discreta.aquarius.networks.unet import predict
+from discreta.aquarius.run.plan import Plan
+from discreta.aquarius.run.task import DiffusionTask, TaskMaker, Workflow
+from discreta.aquarius.run.teacher import load_teacher
 from discreta.aquarius.storage.stored import StoredModel
 from discreta.errors import DiscretaError
 from discreta.files import PathLike, existing
 from discreta.training.checkpoints import Checkpoints
+from discreta.training.task import Batch
 
 MOST_STEPS = 4
+_TEXT = ("context", "mask")
 
 
 def student_config(teacher: PathLike, out: Path, steps: int, overrides: Sequence[str]) -> Config:
@@ -48,3 +62,67 @@ def student_config(teacher: PathLike, out: Path, steps: int, overrides: Sequence
     if Checkpoints(out).steps():  # it resumes with its own
         usual = {}
     return asked.with_defaults(kept).with_defaults(usual).updated(fixed)
+
+
+def _task_maker(plan: Plan, device: torch.device) -> TaskMaker:
+    config, sampling = plan.config, plan.config.sampling
+    if plan.earlier is None or config.model.init_from != config.teacher.path:
+        raise DiscretaError(
+            "a student starts from its teacher: set model.init_from to teacher.path"
+        )
+    if sampling.solver != DISTILLED or sampling.guidance_scale != 1:
+        raise DiscretaError(f"a student needs sampling.solver={DISTILLED}, and no guidance")
+    if plan.earlier.encoders.settings.sampling.solver == DISTILLED:
+        raise DiscretaError(f"{config.teacher.path} is a student itself; distil its teacher")
+    return partial(DistillationTask, teacher=load_teacher(plan, device))
+
+
+DISTILLING = Workflow(_task_maker, keeps_inputs=True)
+
+
+@dataclass(eq=False)
+class DistillationTask(DiffusionTask):
+    teacher: Teacher
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        empty = self.batches.data.embeddings[np.array([0])]
+        self._empty = {
+            name: torch.tensor(empty[name].copy(), device=self.world.device) for name in _TEXT
+        }
+
+    def _losses(self, model: nn.Module, batch: Batch) -> Tensor:
+        settings = self.plan.encoders.settings
+        process, steps = settings.diffusion.process, settings.sampling.steps
+        timesteps = process.timesteps(steps, trailing=True)
+        levels = [*map(process.level, timesteps)]
+        missing = batch["mask"].shape[1] - self._empty["mask"].shape[1]
+        empty_context = F.pad(self._empty["context"], (0, 0, 0, missing))
+        empty_mask = F.pad(self._empty["mask"], (0, missing))
+        wanted, shown = batch["context"].float(), batch["mask"]
+        context = torch.stack([wanted, empty_context.float().expand_as(wanted)])
+        mask = torch.stack([shown, empty_mask.expand_as(shown)])
+        masks = mask if settings.text.mask else None
+
+        def call(network: Any, x: Tensor, at: Sequence[int]) -> Tensor:
+            """Return the output for len(`at`) batches of the prompts, each at its timestep."""
+            when = torch.tensor(at, device=x.device).repeat_interleave(len(x) // len(at))
+            text = context[0].repeat(len(at), 1, 1)
+            shown = None if masks is None else masks[0].repeat(len(at), 1)
+            return predict(network, x, when, text, shown).float()
+
+        walker: Any = self.model if model.training else model  # without DDP's wrapper
+
+        def denoise(x: Tensor, step: int) -> Tensor:
+            return process.to_clean(x, call(walker, x, [timesteps[step]]), levels[step])
+
+        with torch.no_grad():
+            points = student_points(denoise, batch["noise"], levels)
+            with torch.autocast(context.device.type, enabled=False):
+                goals = torch.stack(self.teacher.goals(points, context, masks))
+        torch.clear_autocast_cache()  # it holds casts of the weights that have no gradient
+        outputs = call(model, torch.cat(points), timesteps).chunk(steps)
+        found = torch.stack([*map(process.to_clean, points, outputs, levels)])
+        if walker.config.get("bounded"):
+            goals = goals.clamp(-1, 1)
+        return (found - goals).square().mean((0, 2, 3, 4))

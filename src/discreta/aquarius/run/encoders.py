@@ -58,7 +58,9 @@ def _inherited(config: Config, part: str, given: Source | None) -> Source:
     return given
 
 
-def with_words(sources: Sources, config: Config, splits: Splits, scratch: Path) -> Sources:
+def with_words(
+    sources: Sources, config: Config, splits: Splits, scratch: Path, keeps_words: bool
+) -> Sources:
     """Return `sources` with a seeded encoder, new or inherited, that knows the data's words."""
     data, given = config.data, sources.get(_TEXT)
     unseen = {caption_for(name, data.caption_template) for name in data.unseen_classes}
@@ -68,7 +70,7 @@ def with_words(sources: Sources, config: Config, splits: Splits, scratch: Path) 
     elif (
         given
         and config.text.encoder == INHERITED
-        and not (config.teacher.path or _is_resuming(config))
+        and not (keeps_words or _is_resuming(config))
         and extend_seeded_encoder(Path(given.name), scratch, captions, config.seed)
     ):
         note("the seeded text encoder gains the words of these captions")

@@ -33,7 +33,8 @@ from discreta.errors import DiscretaError
 from discreta.training.resuming import range_to_train_in, resumed
 from discreta.training.run_folder import with_paths
 
-_HEAD_CHANNELS, _LARGEST_WEIGHT = 32, 4
+_HEAD_CHANNELS = 32
+_LARGEST_WEIGHT = 4
 _SHAPE = {
     "channels": "block_out_channels",
     "layers_per_block": "layers_per_block",
@@ -98,15 +99,28 @@ class Plan:
         return blueprint_header(self.blueprint) | {"pipeline": pipeline, "training": self.training}
 
 
+def resumed_config(config: Config, has_datasets: bool = False) -> Config:
+    """Return `config` with its paths, and with the values of the run that it resumes.
+
+    Encoders that came with an earlier model are found through it, and a revision means nothing
+    under another name, so those keys are found anew. The run's identity holds the encoders.
+    """
+    names = ["text.encoder", "latents.vae"] if config.model.init_from else []
+    config = with_paths(config, "aquarius", config.data.path, has_datasets)
+    return resumed(config, anew=["model.init_from", "text.revision", "latents.revision", *names])
+
+
 def make_plan(
-    config: Config, given: Mapping[str, Captioned] | None, device: torch.device, scratch: Path
+    config: Config,
+    given: Mapping[str, Captioned] | None,
+    device: torch.device,
+    scratch: Path,
+    keeps_inputs: bool = False,
 ) -> Plan:
     """Return the plan of a run. Nothing is written but a seeded encoder, to `scratch`."""
-    config = with_paths(config, "aquarius", config.data.path, bool(given))
-    config = resumed(config, anew=_found_anew(config))
     earlier = StoredModel.open(config.model.init_from) if config.model.init_from else None
     if earlier:
-        config = config.with_defaults(_inherited(earlier, bool(config.teacher.path)))
+        config = config.with_defaults(_inherited(earlier, keeps_inputs))
     if not (given or config.data.path):
         config = config.with_defaults(
             DEMO | DEMO_WITH_MUON if config.optimizer.name == "muon" else DEMO
@@ -114,7 +128,7 @@ def make_plan(
     config, sources = find_encoders(config, earlier)
     splits = make_splits(config, given, range_to_train_in(config, config.data.pixel_range))
     config = config.updated({"data.pixel_range": splits.train.images.pixel_range})
-    sources = with_words(sources, config, splits, scratch)
+    sources = with_words(sources, config, splits, scratch, keeps_inputs)
     text = load_text(sources.get("text_encoder"), config.text, device)
     longest = text.check_captions(_captions(splits))
     if not config.text.max_tokens:
@@ -125,7 +139,7 @@ def make_plan(
     if device.type == "cpu" and fastest_dtype(device) == torch.bfloat16:
         config = config.with_defaults({"train.precision": "bf16"})
     buckets = _buckets(splits.train, config, codec)
-    width, height = _sample_size(config, buckets, earlier)
+    width, height = _sample_size(config, buckets, earlier if keeps_inputs else None)
     sections = config.model_dump(include={"text", "latents", "diffusion", "sampling"})
     sizes = [bucket.size for bucket in buckets]
     encoders = FrozenEncoders(
@@ -138,17 +152,7 @@ def make_plan(
     )
 
 
-def _found_anew(config: Config) -> list[str]:
-    """Return the keys that a resume must not take from its record.
-
-    Encoders that came with an earlier model are found through it, and a revision means nothing
-    under another name. The run's identity holds the encoders to what they were.
-    """
-    names = ["text.encoder", "latents.vae"] if config.model.init_from else []
-    return ["model.init_from", "text.revision", "latents.revision", *names]
-
-
-def _inherited(earlier: StoredModel, has_teacher: bool) -> dict[str, Any]:
+def _inherited(earlier: StoredModel, keeps_inputs: bool) -> dict[str, Any]:
     """Return the defaults that fine-tuning takes from the earlier model."""
     blueprint, settings = earlier.file.blueprint, earlier.encoders.settings
     kind = {"mode": blueprint.mode, "group_size": blueprint.group_size}
@@ -156,7 +160,7 @@ def _inherited(earlier: StoredModel, has_teacher: bool) -> dict[str, Any]:
     text = settings.text.model_dump(exclude={"encoder", "revision"})
     if not settings.text.encoder:
         text["encoder"] = None
-    elif not has_teacher:  # new captions are read whole, even if the earlier ones were cut
+    elif not keeps_inputs:  # new captions are read whole, even if the earlier ones were cut
         length = settings.text.max_tokens or settings.text.tokens
         text |= {"max_tokens": None, "tokens": length if settings.text.sees_padding else None}
     process = {"schedule", "betas", "prediction", "clip"}
@@ -224,10 +228,10 @@ def _sample_size(config: Config, buckets: list[Bucket], earlier: StoredModel | N
     if data.min_side:
         typical = data.bucket_step * round(0.8 * data.image_size / data.bucket_step)
         return max(data.min_side, typical), max(data.min_side, typical)
-    if earlier and config.teacher.path:
-        taught = earlier.encoders.settings.width, earlier.encoders.settings.height
-        if max(taught) == data.image_size:
-            return taught
+    if earlier:
+        size = earlier.encoders.settings.width, earlier.encoders.settings.height
+        if max(size) == data.image_size:
+            return size
     return max(buckets, key=lambda bucket: len(bucket.members)).size
 
 

@@ -1,23 +1,21 @@
-"""Aquarius as a task for the trainer."""
+"""Aquarius as a task for the trainer, and what a workflow may change of it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from discreta.aquarius.config import TrainSection
 from discreta.aquarius.data.batches import CachedBatches
 from discreta.aquarius.lowbit.layers import quantized_ahead
 from discreta.aquarius.networks.unet import predict
 from discreta.aquarius.run.monitors import CodeWatch, enforce_guards, probe
+from discreta.aquarius.run.plan import Plan
 from discreta.aquarius.run.previews import Previews
-from discreta.aquarius.storage.frozen_encoders import FrozenEncoders
 from discreta.aquarius.storage.model_file import ModelFile
 from discreta.devices import autocast, autocast_dtype
 from discreta.training.task import Batch, Row, Task
@@ -29,18 +27,15 @@ _MOST_UNFUSED_POSITIONS = 1024
 @dataclass(eq=False)
 class DiffusionTask(Task):
     model: nn.Module
-    encoders: FrozenEncoders
+    plan: Plan
     batches: CachedBatches
     validation: CachedBatches
-    train: TrainSection
     world: World
-    guards: bool
     previews: Previews | None
     """The first rank alone has them."""
-    training: dict[str, Any]
-    """What the exported model records of its run."""
 
     def __post_init__(self) -> None:
+        self.train = self.plan.config.train
         self.codes = CodeWatch(self.model)
         self.example = self.batches.load(0, self.batches.order.indices(0), slice(0, 1))
 
@@ -48,7 +43,7 @@ class DiffusionTask(Task):
         return self._losses(model, batch).mean()
 
     def _losses(self, model: nn.Module, batch: Batch) -> Tensor:
-        settings = self.encoders.settings
+        settings = self.plan.encoders.settings
         context, mask = batch["context"].float(), batch["mask"] if settings.text.mask else None
         return settings.diffusion.process.loss(
             lambda noisy, t: predict(model, noisy, t, context, mask),
@@ -72,7 +67,7 @@ class DiffusionTask(Task):
 
     def inspect(self, history: Sequence[Row]) -> Row:
         row = probe(self.model, self.example["latents"].shape[1:], self.example["context"])
-        if self.guards:
+        if self.plan.config.evaluation.guards:
             enforce_guards([*history[-2:], row])
         return row | self.codes.measure()
 
@@ -97,8 +92,8 @@ class DiffusionTask(Task):
         return np.concatenate(losses)
 
     def export(self, model: nn.Module, folder: Path, step: int) -> None:
-        file = replace(self._packed(model), training={**self.training, "step": step})
-        self.encoders.write_folder(file, folder)
+        file = replace(self._packed(model), training={**self.plan.training, "step": step})
+        self.plan.encoders.write_folder(file, folder)
 
     def _packed(self, model: nn.Module) -> ModelFile:
         return ModelFile.from_unet(model)
@@ -108,3 +103,14 @@ class DiffusionTask(Task):
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self.codes.previous = {name: codes.clone() for name, codes in state.items()}
+
+
+TaskMaker = Callable[..., DiffusionTask]
+
+
+@dataclass(frozen=True)
+class Workflow:
+    task_maker: Callable[[Plan, torch.device], TaskMaker] = lambda plan, device: DiffusionTask
+    """Checks the plan, and loads what the task needs, before the run's folder is made."""
+    keeps_inputs: bool = False
+    """Whether the run reads text, and draws at a size, exactly as `model.init_from` does."""

@@ -19,9 +19,9 @@ from discreta.aquarius.evaluation.scoring import generate, grid_prompts, prompt_
 from discreta.aquarius.evaluation.seen import record_training_images
 from discreta.aquarius.lowbit import backends
 from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
-from discreta.aquarius.run.plan import Plan, make_plan
+from discreta.aquarius.run.choosing import choose_workflow
+from discreta.aquarius.run.plan import Plan, make_plan, resumed_config
 from discreta.aquarius.run.previews import Previews
-from discreta.aquarius.run.teaching import task_maker
 from discreta.aquarius.storage.model_file import FILE_NAME
 from discreta.config import as_config
 from discreta.console import is_main_process, note
@@ -65,10 +65,12 @@ def fit(
 ) -> tuple[Path, Config, Splits]:
     """Train or resume, and pack. Return the run's folder, its whole config and its splits."""
     with join_world(config.device) as world, tempfile.TemporaryDirectory() as scratch:
-        plan = make_plan(config, given, world.device, Path(scratch))
+        config = resumed_config(config, bool(given))
+        workflow = choose_workflow(config)
+        plan = make_plan(config, given, world.device, Path(scratch), workflow.keeps_inputs)
         config = plan.config
         backends.choose(_final_backend(config), config.model.mode, world.device, None)  # or refuse
-        make_task = task_maker(plan, world.device)
+        make_task = workflow.task_maker(plan, world.device)
         note(f"{plan.splits}; {config.data.image_size} px; text encoder {config.text.encoder}")
         with open_run(config, world, plan.identity, plan.counts, aquarius=plan.header) as run:
             world.on_first(lambda: plan.encoders.copy_encoders(run / "model"))
@@ -77,22 +79,11 @@ def fit(
             previews = world.keep_on_first(lambda: _previews(plan, unet, run))
             batches, validation = cached_batches(plan, unet, world, run)
             plan.text.release()
-            task = make_task(
-                unet,
-                plan.encoders,
-                batches,
-                validation,
-                config.train,
-                world,
-                config.evaluation.guards,
-                previews,
-                plan.training,
-            )
+            task = make_task(unet, plan, batches, validation, world, previews)
             if config.train.minutes:
                 config = fitted_to_budget(task, config, world, run)
-                plan = replace(plan, config=config)
-                task.training = plan.training
-                world.on_first(lambda: amend_record(run, config, aquarius=plan.header))
+                task.plan = replace(plan, config=config)
+                world.on_first(lambda: amend_record(run, config, aquarius=task.plan.header))
             Trainer(task, config, world, run).fit()
     return run, config, plan.splits
 
