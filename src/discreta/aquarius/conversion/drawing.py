@@ -13,7 +13,8 @@ from discreta.console import progress
 from discreta.files import replacing, write_text
 from discreta.training.world import World
 
-USUAL_COUNT, _FEWEST = 1024, 32
+USUAL_COUNT = 1024
+_FEWEST = 32
 _SHARE_OF_BUDGET = 0.08
 # Far from the seeds that users try, so that their pictures are new to the student, and below 2**32,
 # because the CPU's generator drops the higher bits.

@@ -21,9 +21,11 @@ from discreta.aquarius.storage.model_file import CODES_PER_BYTE, ModelFile
 from discreta.console import note, progress
 from discreta.errors import DiscretaError, first_few
 
-_SCAN_BATCHES, _SCAN_BATCH_SIZE = 8, 2
+_SCAN_BATCHES = 8
+_SCAN_BATCH_SIZE = 2
 _FRAGILE = 50  # times the mean harm of a weight, so that such layers hold 2% of the weights at most
-_HEADER_BYTES, _HEADER_BYTES_A_TENSOR = 8000, 170
+_HEADER_BYTES = 8000
+_HEADER_BYTES_A_TENSOR = 170
 
 
 def spare_bytes(blueprint: Blueprint, max_mb: float) -> float:

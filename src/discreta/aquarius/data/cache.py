@@ -21,7 +21,8 @@ from discreta.errors import DiscretaError
 from discreta.files import nearest_existing, replacing, writable_folder
 
 VERSION = 1
-SHARD_ROWS, SHARD_BYTES = 4096, 2**28
+SHARD_ROWS = 4096
+SHARD_BYTES = 2**28
 _SHARD_NAME = re.compile(r"v\d+-[0-9a-f]{24}\.npy")
 
 

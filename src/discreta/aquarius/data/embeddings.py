@@ -10,7 +10,8 @@ import numpy as np
 from discreta.aquarius.data.cache import Compute, Shards, records
 from discreta.aquarius.encoders.text import USUAL_TOKENS, TextEncoder
 
-_FEWEST_TOKENS, _TOKENS_AT_ONCE = 8, 4096
+_FEWEST_TOKENS = 8
+_TOKENS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)

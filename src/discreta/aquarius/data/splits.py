@@ -18,7 +18,8 @@ from discreta.data.ranging import Setting, in_range
 from discreta.data.summary import announced
 from discreta.errors import DiscretaError, first_few
 
-_VALIDATION_SHARE, _VALIDATION_MOST = 0.05, 500
+_VALIDATION_SHARE = 0.05
+_VALIDATION_MOST = 500
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,9 @@ from discreta.aquarius.lowbit.packing import pack_base3, unpack_base3
 from discreta.aquarius.networks.unet import predict, residual_blocks
 from discreta.errors import DiscretaError
 
-MAX_ACTIVATION, MIN_DEPENDENCE, STRIKES = 1e4, 1e-4, 3
+MAX_ACTIVATION = 1e4
+MIN_DEPENDENCE = 1e-4
+STRIKES = 3
 
 
 class CodeWatch:

@@ -34,7 +34,8 @@ _UNET_NEEDS = {
     "time_cond_proj_dim": None,
     "time_embedding_type": "positional",
 }
-_SAMPLING_STEPS, _STABLE_DIFFUSION_GUIDANCE = 20, 7.5
+_SAMPLING_STEPS = 20
+_STABLE_DIFFUSION_GUIDANCE = 7.5
 
 
 @dataclass(frozen=True)
