@@ -5,8 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from discreta.aquarius.diffusion.process import TRAIN_STEPS, USUAL_BETAS, Process
+from discreta.aquarius.diffusion.ddpm import USUAL_BETAS, Ddpm
+from discreta.aquarius.diffusion.process import Process
 from discreta.aquarius.diffusion.samplers import SAMPLERS
+from discreta.aquarius.lowbit.backend_table import CHOICES
 from discreta.aquarius.migrations import CONFIG, REVISED_RECIPES
 from discreta.config import Section
 from discreta.data import config as reading
@@ -17,11 +19,12 @@ from discreta.versions import Format
 
 SEEDED = "seeded"
 INHERITED = "inherited"
+PROCESS_KEYS = {"schedule", "betas", "prediction", "clip"}
 MAX_SIDE = 4096
 MAX_TOKENS = 4096
 Channels = Annotated[int, Field(ge=1)]
 Beta = Annotated[float, Field(gt=0, lt=1)]
-Timestep = Annotated[int, Field(ge=0, lt=TRAIN_STEPS)]
+Timestep = Annotated[int, Field(ge=0, lt=Process.length)]
 
 DEMO: dict[str, Any] = {
     "data.image_size": 16,
@@ -153,7 +156,7 @@ class DiffusionSection(Section):
 
     @property
     def process(self) -> Process:
-        return Process(self.schedule, self.prediction, self.betas, self.clip)
+        return Ddpm(**self.model_dump(include=PROCESS_KEYS))
 
 
 class SamplingSection(Section):
@@ -206,7 +209,7 @@ class EvaluationSection(Section):
     """For the sample grids. By default the classes, or some validation captions."""
     count: int = Field(200, ge=1)
     """Images generated for prompt agreement, or at most for kernel_distance."""
-    backend: Literal["auto", "dense", "int4", "int8", "native", "unpack"] = "auto"
+    backend: Literal[CHOICES] = "auto"  # type: ignore[valid-type]
     """The backend for the samples at the end of training."""
     feature_model: str = "facebook/dinov2-small"
     """For kernel_distance: an image model of transformers, by hub name or folder."""

@@ -1,7 +1,6 @@
 """The formats that Aquarius stores, and how each earlier version becomes today's."""
 
 from discreta.data.config import BEFORE_VERSION_2
-from discreta.tensor_file import TensorFormat
 from discreta.versions import Format, added
 
 _CONFIG_1 = {
@@ -58,11 +57,4 @@ REVISED_RECIPES = {
 """The keys that each recipe has changed since its release. A resume keeps its own values."""
 
 CONFIG = Format("config", [[added(_CONFIG_1)]])
-PACKED = TensorFormat(
-    "discreta.aquarius",
-    [
-        [],  # it may hold other models than the UNet
-        [],  # its config and its pipeline's settings are of version 2
-    ],
-)
 CONVERSION = Format("discreta.conversion")

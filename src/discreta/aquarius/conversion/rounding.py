@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from discreta.aquarius.config import Config
-from discreta.aquarius.data.batches import CachedBatches
+from discreta.aquarius.data.batches import CachedBatches, conditioning
 from discreta.aquarius.diffusion.matching import picture_errors
 from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.lowbit.calibration import round_in_order
 from discreta.aquarius.lowbit.fitting import rounded
 from discreta.aquarius.lowbit.layers import Layer
+from discreta.aquarius.lowbit.packed_file import CODES_PER_BYTE
 from discreta.aquarius.lowbit.selection import swappable
-from discreta.aquarius.networks.unet import predict
-from discreta.aquarius.storage.model_file import CODES_PER_BYTE, ModelFile
+from discreta.aquarius.networks.conditioning import Conditioning
+from discreta.aquarius.networks.families import adapter_of
+from discreta.aquarius.storage.model_file import ModelFile
 from discreta.console import note, progress
 from discreta.errors import DiscretaError, first_few
 
@@ -63,12 +65,12 @@ def round_teacher(
             shapes = {name: list(layer.weight.shape) for name, layer in low_bit.items()}
             blueprint = replace(blueprint, layers=shapes)
     if layers and settings.calibration:
-        inputs = _inputs(batches, settings.calibration, 0, config, unet.device)
-        twice: list[Any] = [None if x is None else torch.cat([x, x]) for x in inputs]
+        x, timesteps, text = _inputs(batches, settings.calibration, 0, config, unet.device)
+        twice = torch.cat([x, x]), torch.cat([timesteps, timesteps]), text.repeat(2)
         refitted = {name: layer for name, layer in swappable(unet).items() if name not in weights}
         with progress(None, "rounding", total=len(layers)) as bar:
             weights |= round_in_order(
-                refitted, layers, lambda: predict(unet, *twice), *kind, bar.update
+                refitted, layers, lambda: adapter_of(unet).predict(unet, *twice), *kind, bar.update
             )
     else:
         weights |= {name: rounded(layer.weight, *kind) for name, layer in layers.items()}
@@ -80,14 +82,14 @@ def round_teacher(
 
 def _inputs(
     batches: CachedBatches, count: int, draw: int, config: Config, device: torch.device
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor, Conditioning]:
     """Return the UNet's arguments for `count` noised pictures, all of the commonest size."""
     members = max(batches.data.buckets.values(), key=len)
     chosen = np.resize(np.random.default_rng([config.seed, draw]).permutation(members), count)
     batch = {k: v.to(device) for k, v in batches.load(2**40 + draw, chosen, slice(None)).items()}
-    timesteps, mask = batch["timesteps"], batch["mask"] if config.text.mask else None
+    timesteps = batch["timesteps"]
     noisy, _ = config.diffusion.process.noised(batch["latents"].float(), batch["noise"], timesteps)
-    return noisy, timesteps, batch["context"].float(), mask
+    return noisy, timesteps, conditioning(batch, config.text)
 
 
 def _harm(
@@ -102,7 +104,8 @@ def _harm(
     errors = [(w.detach() - rounded(w, *kind).dequantize()).half() for w in weights]
     for draw in progress(range(1, _SCAN_BATCHES + 1), "scanning for fragile layers"):
         inputs = _inputs(batches, _SCAN_BATCH_SIZE, draw, config, unet.device)
-        output = picture_errors(process, predict(unet, *inputs), inputs[1], config.teacher.steps)
+        output = adapter_of(unet).predict(unet, *inputs)
+        output = picture_errors(process, output, inputs[1], config.teacher.steps)
         gradients = torch.autograd.grad(output, weights, torch.randn_like(output))
         for name, gradient, error in zip(layers, gradients, errors, strict=True):
             harm[name] += float((gradient * error).square().sum())

@@ -34,8 +34,10 @@ class Embeddings:
 
 def plan_embeddings(
     texts: list[str], folder: Path, encoder: TextEncoder
-) -> tuple[Embeddings, list[tuple[Shards, Compute]]]:
+) -> tuple[Embeddings | None, list[tuple[Shards, Compute]]]:
     """Return where the embeddings of `texts` will lie, and the jobs that put them there."""
+    if not encoder.takes_text:
+        return None, []
     lengths, group_of = np.unique(_padded_lengths(texts, encoder), return_inverse=True)
     unmasked = () if encoder.settings.encoder_mask else ("unmasked",)
     recipe = (encoder.source.identity, encoder.settings.normalize, *unmasked)

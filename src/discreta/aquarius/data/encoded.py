@@ -33,8 +33,8 @@ class Encoded:
     frames: list[Bucket]
     latents: list[Shards]
     """For each of `frames`."""
-    embeddings: Embeddings
-    """For each different caption. The first is the empty one."""
+    embeddings: Embeddings | None
+    """For each different caption. The first is the empty one. None if no text is taken."""
     caption_ids: np.ndarray
     """Rows of `embeddings`: the first image's captions, then the second's, and so on."""
     caption_starts: np.ndarray

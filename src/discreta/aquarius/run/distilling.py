@@ -6,15 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from discreta.aquarius.config import Config
+from discreta.aquarius.data.batches import conditioning
 from discreta.aquarius.diffusion.distillation import Teacher, student_points
 from discreta.aquarius.diffusion.samplers import DISTILLED
-from discreta.aquarius.networks.unet import predict
 from discreta.aquarius.run.plan import Plan
 from discreta.aquarius.run.task import DiffusionTask, TaskMaker, Workflow
 from discreta.aquarius.run.teacher import load_teacher
@@ -25,7 +23,6 @@ from discreta.training.checkpoints import Checkpoints
 from discreta.training.task import Batch
 
 MOST_STEPS = 4
-_TEXT = ("context", "mask")
 
 
 def student_config(teacher: PathLike, out: Path, steps: int, overrides: Sequence[str]) -> Config:
@@ -86,43 +83,34 @@ class DistillationTask(DiffusionTask):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        empty = self.batches.data.embeddings[np.array([0])]
-        self._empty = {
-            name: torch.tensor(empty[name].copy(), device=self.world.device) for name in _TEXT
-        }
+        self._empty = self.batches.empty_caption(self.world.device)
 
     def _losses(self, model: nn.Module, batch: Batch) -> Tensor:
         settings = self.plan.encoders.settings
         process, steps = settings.diffusion.process, settings.sampling.steps
         timesteps = process.timesteps(steps, trailing=True)
         levels = [*map(process.level, timesteps)]
-        missing = batch["mask"].shape[1] - self._empty["mask"].shape[1]
-        empty_context = F.pad(self._empty["context"], (0, 0, 0, missing))
-        empty_mask = F.pad(self._empty["mask"], (0, missing))
-        wanted, shown = batch["context"].float(), batch["mask"]
-        context = torch.stack([wanted, empty_context.float().expand_as(wanted)])
-        mask = torch.stack([shown, empty_mask.expand_as(shown)])
-        masks = mask if settings.text.mask else None
+        text = conditioning(batch, settings.text)
+        noise = batch["noise"]
+        empty = conditioning(self._empty, settings.text).repeat(len(noise))
 
-        def call(network: Any, x: Tensor, at: Sequence[int]) -> Tensor:
+        def call(network: nn.Module, x: Tensor, at: Sequence[int]) -> Tensor:
             """Return the output for len(`at`) batches of the prompts, each at its timestep."""
             when = torch.tensor(at, device=x.device).repeat_interleave(len(x) // len(at))
-            text = context[0].repeat(len(at), 1, 1)
-            shown = None if masks is None else masks[0].repeat(len(at), 1)
-            return predict(network, x, when, text, shown).float()
+            return self.adapter.predict(network, x, when, text.repeat(len(at))).float()
 
-        walker: Any = self.model if model.training else model  # without DDP's wrapper
+        walker = self.model if model.training else model  # without DDP's wrapper
 
         def denoise(x: Tensor, step: int) -> Tensor:
             return process.to_clean(x, call(walker, x, [timesteps[step]]), levels[step])
 
         with torch.no_grad():
-            points = student_points(denoise, batch["noise"], levels)
-            with torch.autocast(context.device.type, enabled=False):
-                goals = torch.stack(self.teacher.goals(points, context, masks))
+            points = student_points(denoise, noise, levels)
+            with torch.autocast(noise.device.type, enabled=False):
+                goals = torch.stack(self.teacher.goals(points, text, empty))
         torch.clear_autocast_cache()  # it holds casts of the weights that have no gradient
         outputs = call(model, torch.cat(points), timesteps).chunk(steps)
         found = torch.stack([*map(process.to_clean, points, outputs, levels)])
-        if walker.config.get("bounded"):
+        if self.adapter.ends(self.model).bounded:
             goals = goals.clamp(-1, 1)
         return (found - goals).square().mean((0, 2, 3, 4))

@@ -6,10 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from discreta.aquarius.data.batches import conditioning
 from discreta.aquarius.diffusion.distillation import Teacher
 from discreta.aquarius.diffusion.matching import picture_errors
 from discreta.aquarius.lowbit.layers import learn_scales
-from discreta.aquarius.networks.unet import predict
+from discreta.aquarius.networks.families import adapter_of
 from discreta.aquarius.run.plan import Plan
 from discreta.aquarius.run.task import DiffusionTask, TaskMaker, Workflow
 from discreta.aquarius.run.teacher import load_teacher
@@ -44,12 +45,13 @@ class MatchingTask(DiffusionTask):
     def _losses(self, model: nn.Module, batch: Batch) -> Tensor:
         process, timesteps = self.teacher.process, batch["timesteps"]
         noisy, _ = process.noised(batch["latents"].float(), batch["noise"], timesteps)
-        mask = batch["mask"] if self.plan.config.text.mask else None
         noisy = noisy.contiguous(memory_format=torch.channels_last)
-        inputs = noisy, timesteps, batch["context"].float(), mask
-        found = predict(model, *inputs).float()
+        inputs = noisy, timesteps, conditioning(batch, self.plan.config.text)
+        found = self.adapter.predict(model, *inputs).float()
         with torch.autocast(noisy.device.type, enabled=False):
-            errors = found - predict(self.teacher.unet, *inputs).float()
+            errors = (
+                found - adapter_of(self.teacher.unet).predict(self.teacher.unet, *inputs).float()
+            )
             errors = picture_errors(process, errors, timesteps, self.teacher.steps)
         return errors.square().mean((1, 2, 3))
 

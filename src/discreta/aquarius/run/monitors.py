@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from discreta.aquarius.diffusion.process import TRAIN_STEPS
+from discreta.aquarius.diffusion.process import Process
 from discreta.aquarius.lowbit.layers import low_bit_layers
 from discreta.aquarius.lowbit.packing import pack_base3, unpack_base3
-from discreta.aquarius.networks.unet import predict, residual_blocks
+from discreta.aquarius.networks.conditioning import Conditioning
+from discreta.aquarius.networks.families import adapter_of
 from discreta.errors import DiscretaError
 
 MAX_ACTIVATION = 1e4
@@ -42,15 +43,19 @@ class CodeWatch:
         }
 
 
-def probe(unet: Any, shape: torch.Size, context: Tensor) -> dict[str, float]:
+def probe(network: nn.Module, shape: torch.Size, context: Tensor | None) -> dict[str, float]:
     """Return the largest activation, and how far two inputs' outputs differ, for fixed noise."""
-    noise = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)).to(unet.device)
+    adapter = adapter_of(network)
+    noise = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
+    noise = noise.to(adapter.device(network))
+    timesteps = torch.full((2,), Process.length // 4, device=noise.device)
+    text = Conditioning(context).map(lambda part: part.to(noise)).repeat(2)
     peaks: list[Tensor] = []
     with ExitStack() as hooks:
-        for block in residual_blocks(unet).values():
+        for block in adapter.blocks(network):
             hook = block.register_forward_hook(lambda _, __, out: peaks.append(out.abs().max()))
             hooks.enter_context(hook)
-        first, second = predict(unet, noise, TRAIN_STEPS // 4, context.to(noise).expand(2, -1, -1))
+        first, second = adapter.predict(network, noise, timesteps, text)
     dependence = (first - second).norm() / first.norm().clamp_min(1e-12)
     return {
         "max_activation": float(torch.stack(peaks).max().nan_to_num(3e38)),

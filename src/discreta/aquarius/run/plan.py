@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from discreta.aquarius.config import (
     DEMO,
     DEMO_WITH_MUON,
+    PROCESS_KEYS,
     Config,
     ModelSection,
     PipelineConfig,
@@ -21,9 +22,9 @@ from discreta.aquarius.data.splits import Splits, make_splits
 from discreta.aquarius.encoders.codec import Codec, load_codec
 from discreta.aquarius.encoders.text import TextEncoder, load_text
 from discreta.aquarius.lowbit.blueprint import Blueprint
-from discreta.aquarius.networks.unet import architecture, family_of
+from discreta.aquarius.networks.adapter import Ends
+from discreta.aquarius.networks.families import FAMILIES, adapter_of
 from discreta.aquarius.run.encoders import find_encoders, recorded_revisions, with_words
-from discreta.aquarius.storage.families import blueprint_header
 from discreta.aquarius.storage.frozen_encoders import FrozenEncoders
 from discreta.aquarius.storage.stored import StoredModel
 from discreta.data.captioned import Captioned
@@ -31,15 +32,10 @@ from discreta.data.images import typical_side
 from discreta.devices import fastest_dtype
 from discreta.errors import DiscretaError
 from discreta.training.resuming import range_to_train_in, resumed
-from discreta.training.run_folder import with_paths
+from discreta.training.run_folder import differences, with_paths
 
 _HEAD_CHANNELS = 32
 _LARGEST_WEIGHT = 4
-_SHAPE = {
-    "channels": "block_out_channels",
-    "layers_per_block": "layers_per_block",
-    "heads": "attention_head_dim",
-}
 
 
 @dataclass(frozen=True)
@@ -63,7 +59,7 @@ class Plan:
         """What a resume may not change."""
         config = self.config
         return {
-            "model": blueprint_header(self.blueprint),
+            "model": self.blueprint.header(),
             "data": {
                 "fingerprint": self.fingerprint,
                 **config.data.model_dump(include={"image_size", "crop", *DECODING_KEYS}),
@@ -76,7 +72,7 @@ class Plan:
         }
 
     def buckets_of(self, data: Captioned) -> list[Bucket]:
-        return _buckets(data, self.config, self.codec)
+        return _buckets(data, self.config, self.codec, self.blueprint)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -96,7 +92,7 @@ class Plan:
     def header(self) -> dict[str, Any]:
         """A model file's header. With it and the encoders, any checkpoint can be packed."""
         pipeline = self.encoders.described(self.encoders.local)
-        return blueprint_header(self.blueprint) | {"pipeline": pipeline, "training": self.training}
+        return self.blueprint.header() | {"pipeline": pipeline, "training": self.training}
 
 
 def resumed_config(config: Config, has_datasets: bool = False) -> Config:
@@ -138,14 +134,15 @@ def make_plan(
     config = _with_defaults(config, splits, codec)
     if device.type == "cpu" and fastest_dtype(device) == torch.bfloat16:
         config = config.with_defaults({"train.precision": "bf16"})
-    buckets = _buckets(splits.train, config, codec)
+    ends = Ends(codec.channels, text.width, config.diffusion.prediction == "x0")
+    blueprint = _blueprint(config.model, ends, earlier)
+    buckets = _buckets(splits.train, config, codec, blueprint)
     width, height = _sample_size(config, buckets, earlier if keeps_inputs else None)
     sections = config.model_dump(include={"text", "latents", "diffusion", "sampling"})
     sizes = [bucket.size for bucket in buckets]
     encoders = FrozenEncoders(
         PipelineConfig(**sections, height=height, width=width, sizes=sizes), sources
     )
-    blueprint = _blueprint(config, text.width, codec.channels, earlier)
     fingerprint = splits.fingerprint()
     return Plan(
         config, splits, buckets, text, codec, encoders, blueprint, earlier, fingerprint, bool(given)
@@ -156,31 +153,28 @@ def _inherited(earlier: StoredModel, keeps_inputs: bool) -> dict[str, Any]:
     """Return the defaults that fine-tuning takes from the earlier model."""
     blueprint, settings = earlier.file.blueprint, earlier.encoders.settings
     kind = {"mode": blueprint.mode, "group_size": blueprint.group_size}
-    head = {"head_channels": blueprint.config.get("head_channels", 0)}
     text = settings.text.model_dump(exclude={"encoder", "revision"})
     if not settings.text.encoder:
         text["encoder"] = None
     elif not keeps_inputs:  # new captions are read whole, even if the earlier ones were cut
         length = settings.text.max_tokens or settings.text.tokens
         text |= {"max_tokens": None, "tokens": length if settings.text.sees_padding else None}
-    process = {"schedule", "betas", "prediction", "clip"}
     return {
-        "model": kind | head | _shape_keys(blueprint),
+        "model": kind | _shape_keys(blueprint),
         "text": text,
         "latents": settings.latents.model_dump(include={"patch", "grey"}),
-        "diffusion": settings.diffusion.model_dump(include=process),
+        "diffusion": settings.diffusion.model_dump(include=PROCESS_KEYS),
         "data": {"image_size": max(settings.height, settings.width)},
     }
 
 
 def _shape_keys(blueprint: Blueprint) -> dict[str, Any]:
-    """Return the `model` keys that state a UNet's shape, or none if they cannot state this one."""
-    found = {"layers_per_block": 2, **blueprint.config}
-    keys = {key: found.get(keyword) for key, keyword in _SHAPE.items()}
+    """Return the `model` keys that state a network's shape, or their defaults if none can."""
+    keys = adapter_of(blueprint.family.model_class).shape(blueprint.config)
     try:
         ModelSection.model_validate(keys)
     except ValidationError:
-        return {}
+        return ModelSection(head_channels=keys["head_channels"]).model_dump(include=set(keys))
     return keys
 
 
@@ -215,9 +209,8 @@ def _with_defaults(config: Config, splits: Splits, codec: Codec) -> Config:
     return config.updated(values)
 
 
-def _buckets(data: Captioned, config: Config, codec: Codec) -> list[Bucket]:
-    # diffusers' UNet without text cannot join its levels again after halving an odd side.
-    stride = 1 if config.text.encoder else 2 ** (len(config.model.channels) - 1)
+def _buckets(data: Captioned, config: Config, codec: Codec, blueprint: Blueprint) -> list[Bucket]:
+    stride = adapter_of(blueprint.family.model_class).stride(blueprint.config)
     return assign_buckets(data, config.data, codec.factor, stride)
 
 
@@ -235,30 +228,14 @@ def _sample_size(config: Config, buckets: list[Bucket], earlier: StoredModel | N
     return max(buckets, key=lambda bucket: len(bucket.members)).size
 
 
-def _blueprint(
-    config: Config, text_width: int, channels: int, earlier: StoredModel | None
-) -> Blueprint:
-    model = config.model
-    shape = {keyword: getattr(model, key) for key, keyword in _SHAPE.items()}
-    keywords = shape | {
-        "cross_attention_dim": text_width,
-        "in_channels": channels,
-        "out_channels": channels,
-    }
-    head = {"head_channels": model.head_channels, "bounded": config.diffusion.prediction == "x0"}
+def _blueprint(model: ModelSection, ends: Ends, earlier: StoredModel | None) -> Blueprint:
     if earlier is None:
-        unet = architecture(keywords | head if model.head_channels else keywords)
-        return Blueprint(family_of(unet), unet, model.mode, model.group_size)
+        return FAMILIES["unet"].blueprint(model.model_dump(), ends)
     blueprint = earlier.file.blueprint
-    before, keywords = (
-        {"head_channels": 0, "cross_attention_dim": 0, **blueprint.config},
-        keywords | head,
-    )
-    if not _shape_keys(blueprint):  # it keeps its shape, and the keys keep their defaults
-        before |= {keyword: getattr(ModelSection(), key) for key, keyword in _SHAPE.items()}
-    if changed := [key for key, value in keywords.items() if before.get(key, value) != value]:
-        raise DiscretaError(
-            f"model.init_from: the earlier UNet has {changed[0]} {before[changed[0]]}, "
-            f"and this config needs {keywords[changed[0]]}"
-        )
+    for change in differences(_shape_keys(blueprint), model.model_dump()).values():
+        raise DiscretaError(f"model.init_from: the network keeps its shape, but model.{change}")
+    try:
+        adapter_of(blueprint.family.model_class).check_ends(blueprint.config, ends)
+    except DiscretaError as error:
+        raise DiscretaError(f"model.init_from: {error}") from None
     return replace(blueprint, mode=model.mode, group_size=model.group_size)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from discreta.aquarius.data.batches import CachedBatches
+from discreta.aquarius.data.batches import CachedBatches, conditioning
 from discreta.aquarius.lowbit.layers import quantized_ahead
-from discreta.aquarius.networks.unet import predict
+from discreta.aquarius.networks.families import adapter_of
 from discreta.aquarius.run.monitors import CodeWatch, enforce_guards, probe
 from discreta.aquarius.run.plan import Plan
 from discreta.aquarius.run.previews import Previews
@@ -36,6 +36,7 @@ class DiffusionTask(Task):
 
     def __post_init__(self) -> None:
         self.train = self.plan.config.train
+        self.adapter = adapter_of(self.model)
         self.codes = CodeWatch(self.model)
         self.example = self.batches.load(0, self.batches.order.indices(0), slice(0, 1))
 
@@ -44,9 +45,9 @@ class DiffusionTask(Task):
 
     def _losses(self, model: nn.Module, batch: Batch) -> Tensor:
         settings = self.plan.encoders.settings
-        context, mask = batch["context"].float(), batch["mask"] if settings.text.mask else None
+        text = conditioning(batch, settings.text)
         return settings.diffusion.process.loss(
-            lambda noisy, t: predict(model, noisy, t, context, mask),
+            lambda noisy, t: self.adapter.predict(model, noisy, t, text),
             batch["latents"].float(),
             batch["noise"],
             batch["timesteps"],
@@ -66,7 +67,7 @@ class DiffusionTask(Task):
             yield
 
     def inspect(self, history: Sequence[Row]) -> Row:
-        row = probe(self.model, self.example["latents"].shape[1:], self.example["context"])
+        row = probe(self.model, self.example["latents"].shape[1:], self.example.get("context"))
         if self.plan.config.evaluation.guards:
             enforce_guards([*history[-2:], row])
         return row | self.codes.measure()

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from discreta.aquarius.evaluation.report import write_results
 from discreta.aquarius.evaluation.scoring import generate, grid_prompts, prompt_agreement
 from discreta.aquarius.evaluation.seen import record_training_images
 from discreta.aquarius.lowbit import backends
+from discreta.aquarius.networks.families import adapter_of
 from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 from discreta.aquarius.run.choosing import choose_workflow
 from discreta.aquarius.run.plan import Plan, make_plan, resumed_config
@@ -109,10 +111,11 @@ def cached_batches(
     train, validation = world.on_first(
         lambda: encode(wanted, config.data, run, plan.text, plan.codec, reserved)
     )
-    dropout, is_large = config.diffusion.caption_dropout, plan.codec.source is not None
+    cached = partial(CachedBatches, process=config.diffusion.process)
+    is_large = plan.codec.source is not None
     return (
-        CachedBatches(train, config.train, config.seed, dropout, reads_files=is_large),
-        CachedBatches(validation, config.train, config.seed),
+        cached(train, config.train, config.seed, config.diffusion.caption_dropout, is_large),
+        cached(validation, config.train, config.seed),
     )
 
 
@@ -122,7 +125,7 @@ def _initial_unet(plan: Plan) -> Any:
     if plan.earlier:
         unet.load_state_dict(plan.earlier.weights_for(plan.blueprint))
     if plan.config.model.gradient_checkpointing:
-        unet.enable_gradient_checkpointing()
+        adapter_of(unet).checkpoint_gradients(unet)
     return unet
 
 

@@ -14,7 +14,8 @@ from discreta.aquarius.encoders.codec import VaeCodec
 from discreta.aquarius.encoders.own_files import Content, shareable_files
 from discreta.aquarius.encoders.sources import Source
 from discreta.aquarius.encoders.text import TextEncoder
-from discreta.aquarius.storage.model_file import ATTACHED, FILE_NAME, ModelFile
+from discreta.aquarius.lowbit.packed_file import ATTACHED
+from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile
 from discreta.aquarius.storage.provenance import shareable, with_paths
 from discreta.config import explain, merge
 from discreta.errors import DiscretaError

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from discreta.aquarius.lowbit.blueprint import Blueprint
-from discreta.aquarius.lowbit.scales import LOG_SCALES
+from discreta.aquarius.lowbit.packed_file import ATTACHED
 from discreta.aquarius.storage.frozen_encoders import FrozenEncoders
-from discreta.aquarius.storage.model_file import ATTACHED, FILE_NAME, ModelFile, find_model_file
+from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile, find_model_file
 from discreta.errors import DiscretaError
 from discreta.files import PathLike, existing
 from discreta.training.checkpoints import Checkpoint, Checkpoints
@@ -55,7 +55,7 @@ class StoredModel:
 
     def latent_weights(self) -> dict[str, Tensor]:
         """Return weights to train on from. Learned scales pass into the weights' sizes."""
-        if self.latent and any(key.endswith(LOG_SCALES) for key in self.latent):
+        if self.latent and not self.file.blueprint.trains_on(self.latent):
             return self.packed().latent_weights()
         return self.latent or self.file.latent_weights()
 
