@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from discreta.aquarius.storage import packed_model  # noqa: F401  saved pipelines name it
+
 if TYPE_CHECKING:
     from discreta.aquarius.config import Config as Config
     from discreta.aquarius.lowbit.packing import pack_base3 as pack_base3

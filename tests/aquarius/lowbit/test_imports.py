@@ -5,6 +5,7 @@ SCRIPT = """
 import sys
 from discreta.aquarius.lowbit.backend_table import CHOICES
 assert "torch" not in sys.modules
+assert "discreta.aquarius.storage.packed_model" in sys.modules  # where diffusers looks
 
 import torch
 from discreta import DiscretaError, aquarius

@@ -66,7 +66,7 @@ def load_packed(
     target = resolve_device(device)
     file = ModelFile.read(location := model_here_or_on_hub(path, with_encoders=False))
     if into is None or "diffusers" in sys.modules:  # `into` may then hold blocks that it fuses
-        from discreta.aquarius.storage.packed_model import PackedModel
+        from discreta.aquarius.storage.packed_classes import PackedModel
     if into is None:
         return PackedModel.build(file, backend, target, dtype)
     if state_of(into):

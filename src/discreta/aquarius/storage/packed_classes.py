@@ -1,0 +1,132 @@
+"""Models that run from their packed file, and never exist dense unless their backend is."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor, nn
+
+from discreta.aquarius.lowbit.backends.low_rank import CALL
+from discreta.aquarius.lowbit.casting import callers_type, cast
+from discreta.aquarius.lowbit.packed_state import PackedState
+from discreta.aquarius.networks import fused_decoder, fused_unet  # noqa: F401  for `native`
+from discreta.aquarius.storage import packed_model
+from discreta.aquarius.storage.any_model import as_model_file, load_packed
+from discreta.aquarius.storage.families import OWN, family_named
+from discreta.aquarius.storage.lora import TakesLora
+from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile
+from discreta.console import note
+from discreta.errors import DiscretaError
+from discreta.files import PathLike
+
+
+class PackedModel(TakesLora, nn.Module):
+    """What a packed model adds to its own class, of which it remains an instance."""
+
+    _packed_state: PackedState
+
+    @staticmethod
+    def build(
+        file: ModelFile, backend: str, device: torch.device, dtype: torch.dtype | None
+    ) -> Any:
+        family = file.blueprint.family
+        model = file.blueprint.shell(family.model_class and _packed_class(family.model_class))
+        model._packed_state = PackedState(file, model, family.is_foreign, note)
+        model._packed_state.fill(model, backend, device, dtype)
+        return model.eval()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        path: PathLike,
+        torch_dtype: torch.dtype | None = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> Any:
+        """Open what `save_pretrained` wrote. A stock pipeline calls this for its own folder."""
+        hints = ("low_cpu_mem_usage", "use_safetensors")  # which always hold
+        if asked := [key for key, value in options.items() if value and key not in hints]:
+            raise DiscretaError(f"a packed model takes no {asked[0]}; open it with load_packed")
+        return load_packed(path, dtype=dtype or torch_dtype)
+
+    def save_pretrained(self, save_directory: PathLike, **_: Any) -> None:
+        as_model_file(self).write(Path(save_directory, FILE_NAME))
+
+    @property
+    def file(self) -> ModelFile:
+        return self._packed_state.file  # type: ignore[return-value]
+
+    @property
+    def backend(self) -> str:
+        """The backend in use, which is never "auto"."""
+        return self._packed_state.backend
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that the model computes in."""
+        return self._packed_state.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._packed_state.device
+
+    @property
+    def adaptations(self) -> int:
+        """A count that rises whenever the LoRAs in effect change."""
+        return self._packed_state.adaptations
+
+    def accelerate(self, model: nn.Module) -> None:
+        """Give a VAE's decoder the backend's own blocks, if it has any."""
+        self._packed_state.accelerate(model)
+
+    def resident_bytes(self) -> int:
+        """Return the size of the weights that this backend keeps on its device."""
+        hidden = sum(getattr(module, "opaque_bytes", 0) for module in self.modules())
+        return hidden + sum(tensor.nbytes for tensor in (*self.parameters(), *self.buffers()))
+
+    def fuse_qkv_projections(self) -> NoReturn:
+        raise DiscretaError(
+            "fuse_qkv_projections joins dense weights, and a packed model's projections stay "
+            "apart; leave the call out, as it would change no output"
+        )
+
+    def enable_layerwise_casting(self, *_: Any, **__: Any) -> NoReturn:
+        raise DiscretaError(
+            "a packed model's weights cannot be cast or offloaded layer by layer, and are smaller "
+            "than 8-bit ones already; move the whole model with .to"
+        )
+
+    enable_group_offload = enable_layerwise_casting
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return self._packed_state.move(self, fn)
+
+
+@cache
+def _packed_class(stock: Any) -> type:
+    @wraps(stock.forward)  # some pipelines read its signature
+    def forward(self: PackedModel, *args: Any, **kwargs: Any) -> Any:
+        asked = callers_type([*args, *kwargs.values()])
+        args, kwargs = self._packed_state.cast(self, args, kwargs)
+        options = [value for key, value in kwargs.items() if key.endswith("attention_kwargs")]
+        scales = [option["scale"] for option in options if option and "scale" in option]
+        outer = CALL.scale
+        CALL.scale = scales[0] if scales else 1.0
+        try:
+            with torch.no_grad():
+                output = stock.forward(self, *args, **kwargs)
+        finally:
+            CALL.scale = outer
+        # A scheduler passes the type on to the pipeline's other models.
+        return output if asked in (None, self._packed_state.dtype) else cast(output, asked)
+
+    members = {"forward": forward, "__init__": stock.__init__, "__module__": packed_model.__name__}
+    return type(f"Packed{stock.__name__}", (PackedModel, stock), members)
+
+
+def class_named(name: str) -> type:
+    """Return the packed form of the model class of this name."""
+    own = {family.model_class.__name__: family for family in OWN if family.model_class}
+    return _packed_class((own.get(name) or family_named(name, {})).model_class)
