@@ -5,7 +5,7 @@ import torch
 from discreta.aquarius.diffusion.distillation import Teacher
 from discreta.aquarius.diffusion.guidance import Guidance
 from discreta.aquarius.run.plan import Plan
-from discreta.aquarius.storage.packed_model import PackedModel
+from discreta.aquarius.storage.packed_classes import PackedModel
 from discreta.aquarius.storage.stored import StoredModel
 from discreta.devices import autocast_dtype
 from discreta.errors import DiscretaError
