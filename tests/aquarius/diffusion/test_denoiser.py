@@ -6,8 +6,8 @@ from support import DEVICES, TINY_UNET, relative_error
 
 from discreta import aquarius
 from discreta.aquarius.diffusion.cuda_graphs import GraphKeeper
+from discreta.aquarius.diffusion.ddpm import Ddpm
 from discreta.aquarius.diffusion.denoiser import Denoiser
-from discreta.aquarius.diffusion.process import Process
 from discreta.aquarius.networks.conditioning import Conditioning
 
 
@@ -21,7 +21,7 @@ def test_the_denoiser_is_the_plain_call_across_prompts_sizes_and_batches(device,
     for batch, side, steps in [(2, 8, 3), (2, 8, 2), (1, 8, 2), (1, 5, 2), (2, 8, 2)]:
         x, context = torch.randn(batch, 4, side, 8).to(device), torch.randn(batch, 5, 32).to(device)
         mask = (torch.arange(5) < torch.randint(1, 6, (batch, 1))).to(device)
-        timesteps = Process().timesteps(steps)
+        timesteps = Ddpm().timesteps(steps)
         eager = Denoiser(unet, timesteps, Conditioning(context, mask))
         with graphs.lend(eager, x) if x.is_cuda else nullcontext(eager) as denoiser:
             for step, t in enumerate(timesteps):

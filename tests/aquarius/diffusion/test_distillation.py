@@ -5,12 +5,13 @@ import torch
 from support import relative_error
 
 from discreta.aquarius.diffusion import guidance
+from discreta.aquarius.diffusion.ddpm import Ddpm
 from discreta.aquarius.diffusion.distillation import Teacher, student_points
-from discreta.aquarius.diffusion.process import CLEAN, Process
+from discreta.aquarius.diffusion.process import CLEAN
 from discreta.aquarius.diffusion.samplers import ddim
 from discreta.aquarius.networks.conditioning import Conditioning
 
-DEVIATION, PROCESS = 0.4, Process()
+DEVIATION, PROCESS = 0.4, Ddpm()
 
 
 def exact_denoiser(_, timesteps, text):

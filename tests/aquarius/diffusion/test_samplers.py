@@ -3,7 +3,8 @@ import torch
 from diffusers import DDIMScheduler, DPMSolverMultistepScheduler
 from support import relative_error, seeded
 
-from discreta.aquarius.diffusion.process import CLEAN, Process
+from discreta.aquarius.diffusion.ddpm import Ddpm
+from discreta.aquarius.diffusion.process import CLEAN
 from discreta.aquarius.diffusion.samplers import SAMPLERS
 
 MEAN, DEVIATION = 0.5, 0.4
@@ -17,7 +18,7 @@ def assert_samples_as(theirs, name, prediction):
     def network(x, timestep):
         return torch.sin(x + timestep)
 
-    process, timesteps = Process(prediction=prediction), theirs.timesteps.tolist()
+    process, timesteps = Ddpm(prediction=prediction), theirs.timesteps.tolist()
     levels = [*map(process.level, timesteps), CLEAN]
     noise = expected = torch.randn(1, 4, 3, 3)
     their_draws, our_draws = seeded(), seeded()
@@ -50,7 +51,7 @@ def test_the_multistep_solvers_are_diffusers_own(name, algorithm, steps, predict
         **COSINE, algorithm_type=algorithm, prediction_type=kind, timestep_spacing="trailing"
     )
     theirs.set_timesteps(steps)
-    assert theirs.timesteps.tolist() == Process().timesteps(steps, SAMPLERS[name].trailing)
+    assert theirs.timesteps.tolist() == Ddpm().timesteps(steps, SAMPLERS[name].trailing)
     assert_samples_as(theirs, name, prediction)
 
 
@@ -69,7 +70,7 @@ def from_a_gaussian(name, noise, levels):
 
 @pytest.mark.parametrize("name", list(SAMPLERS))
 def test_with_the_exact_denoiser_of_a_gaussian_a_sampler_draws_from_it(name):
-    process = Process()
+    process = Ddpm()
     levels = [*map(process.level, process.timesteps(200, SAMPLERS[name].trailing)), CLEAN]
     found = from_a_gaussian(name, torch.randn(50_000), levels)
     assert [found.mean(), found.std()] == pytest.approx([MEAN, DEVIATION], abs=0.015)
@@ -77,7 +78,7 @@ def test_with_the_exact_denoiser_of_a_gaussian_a_sampler_draws_from_it(name):
 
 @pytest.mark.parametrize(("name", "order"), [("ddim", 1), ("dpmpp_2m", 2)])
 def test_halving_the_stride_cuts_the_error_by_the_solver_s_order(name, order):
-    process, noise = Process(), torch.randn(100, dtype=torch.float64)
+    process, noise = Ddpm(), torch.randn(100, dtype=torch.float64)
 
     def exact(timestep):
         alpha, sigma = process.level(timestep)

@@ -16,8 +16,8 @@ from support import relative_error, seeded
 from torch import nn
 
 from discreta import aquarius
+from discreta.aquarius.diffusion.ddpm import Ddpm
 from discreta.aquarius.diffusion.guidance import Guidance
-from discreta.aquarius.diffusion.process import Process
 from discreta.aquarius.diffusion.samplers import SAMPLERS
 from discreta.aquarius.export.draw import Model
 from discreta.aquarius.export.graphs import write_graph
@@ -89,7 +89,7 @@ def test_codes_and_scales_are_exact_where_groups_cross_rows_and_end_short(mode, 
 @pytest.mark.parametrize(("prediction", "clip"), [("x0", False), ("v", False), ("epsilon", True)])
 @pytest.mark.parametrize("solver", list(SAMPLERS))
 def test_the_table_takes_each_solver_s_steps(solver, prediction, clip):
-    steps = SolverSteps(Process(prediction=prediction, clip=clip), SAMPLERS[solver], 6)
+    steps = SolverSteps(Ddpm(prediction=prediction, clip=clip), SAMPLERS[solver], 6)
     x = torch.randn(9)
     expected = steps.run(lambda x, step: (x + step).sin(), x, lambda x, _: x, seeded())
     estimates, generator = [], seeded()

@@ -13,7 +13,7 @@ from support import picture, seeded
 
 from discreta import DiscretaError
 from discreta.aquarius import AquariusPipeline, load_packed
-from discreta.aquarius.diffusion.process import Process
+from discreta.aquarius.diffusion.ddpm import Ddpm
 from discreta.aquarius.pipeline.stepping import SchedulerSteps, describing_scheduler
 from discreta.aquarius.storage.model_file import ModelFile
 
@@ -105,7 +105,7 @@ def test_an_assigned_scheduler_gives_what_diffusers_own_loop_gives(pipeline, kin
     ],
 )
 def test_any_schedule_and_prediction_type_lead_to_a_gaussian_s_own_distribution(make, prediction):
-    process = Process(prediction=prediction)
+    process = Ddpm(prediction=prediction)
     steps = SchedulerSteps(process, make(describing_scheduler(process).config), 60, 0, "cpu")
     assert drawn_gaussian(process, steps) == pytest.approx(GAUSSIAN, abs=0.05)
 
@@ -116,9 +116,9 @@ def test_any_schedule_and_prediction_type_lead_to_a_gaussian_s_own_distribution(
 def test_karras_sigmas_that_repeat_a_timestep_lead_to_the_gaussian(pipeline, kind):
     make = getattr(diffusers, f"{kind}Scheduler").from_config
     pipeline.scheduler = scheduler = make(pipeline.scheduler.config, use_karras_sigmas=True)
-    steps = SchedulerSteps(Process(), scheduler, 60, 0, "cpu")
+    steps = SchedulerSteps(Ddpm(), scheduler, 60, 0, "cpu")
     assert len(set(steps.timesteps)) < len(steps.timesteps)
-    assert drawn_gaussian(Process(), steps) == pytest.approx(GAUSSIAN, abs=0.1)
+    assert drawn_gaussian(Ddpm(), steps) == pytest.approx(GAUSSIAN, abs=0.1)
     assert latents(pipeline, num_inference_steps=16, guidance_scale=1).isfinite().all()
 
 
@@ -190,7 +190,7 @@ def test_an_image_is_noised_to_its_strength_and_takes_only_the_last_steps(pipeli
     hook.remove()
     assert ([i.size for i in drawn], len(seen)) == ([image.size] * 2, 3)
     (x, timestep), pixels = seen[0], torch.tensor(np.array(image)).permute(2, 0, 1) / 127.5 - 1
-    alpha, sigma = Process().level(int(timestep))
+    alpha, sigma = Ddpm().level(int(timestep))
     noise = torch.randn(x.shape, generator=seeded())
     assert 200 < timestep < 300
     torch.testing.assert_close(x, alpha * pipeline.codec.encode(pixels[None]) + sigma * noise)

@@ -25,7 +25,7 @@ class CachedBatches:
         caption_dropout: float = 0,
         reads_files: bool = False,
         *,
-        process: Process = Process(),  # noqa: B008
+        process: Process,
     ) -> None:
         self.data = data
         self.seed = seed

@@ -25,13 +25,6 @@ class Teacher:
 
     def goals(self, points: list[Tensor], text: Conditioning, empty: Conditioning) -> list[Tensor]:
         """Return for each point of a student the x0 whose DDIM step ends where the teacher does."""
-        if isinstance(text, Tensor):  # TRANSITION
-            text, empty = (
-                Conditioning(
-                    text[i] if text.shape[-1] else None, None if empty is None else empty[i]
-                )
-                for i in (0, 1)
-            )
         stride = -(-self.steps // len(points))
         timesteps = self.process.timesteps(stride * len(points), trailing=True)
         levels = [*map(self.process.level, timesteps), CLEAN]

@@ -17,11 +17,14 @@ _POWER = 0.75  # with 1, errors of fine detail at high noise cost too little, an
 
 def picture_errors(process: Process, errors: Tensor, timesteps: Tensor, steps: int) -> Tensor:
     """Return errors [B, C, H, W] of the network as they last in a picture that takes `steps`."""
-    alpha_bars = process.alpha_bars(errors.device)
-    noise = ((1 - alpha_bars) / alpha_bars).sqrt()  # relative to the signal
+    signal_power, noise_power = process.powers_at(
+        torch.arange(process.length, device=errors.device)
+    )
+    noise = (noise_power / signal_power).sqrt()  # relative to the signal
     following = timesteps - process.length // steps
-    now, then = noise[timesteps], noise[following.clamp_min(0)] * (following >= 0)
-    sigma = (1 - alpha_bars[timesteps]).sqrt()
+    now = noise[timesteps]
+    then = noise[following.clamp_min(0)] * (following >= 0)
+    sigma = noise_power[timesteps].sqrt()
     gain = {"x0": torch.ones_like(now), "v": sigma, "epsilon": now}[process.prediction]
     moved = (gain.clamp_max(_LARGEST_GAIN) * (1 - then / now)).view(-1, 1, 1, 1)
     height, width = errors.shape[2:]

@@ -230,10 +230,6 @@ class NoText(TextEncoder):
             raise DiscretaError("this model is unconditional, and takes no prompt")
         return Conditioning()
 
-    def __call__(self, texts: Sequence[str], length: int | None = None) -> tuple[Tensor, Tensor]:
-        mask = torch.ones(len(texts), length or self.length, dtype=torch.bool).to(self.device)
-        return torch.zeros(*mask.shape, 0, device=self.device), mask
-
 
 def load_text(source: Source | None, settings: TextSection, device: torch.device) -> TextEncoder:
     return TextEncoder(source, settings, device) if source else NoText(settings, device)

@@ -8,7 +8,6 @@ from diffusers import UNet2DConditionModel
 from torch import Tensor, nn
 
 from discreta.aquarius.lowbit.blueprint import Blueprint, Family
-from discreta.aquarius.lowbit.layers import low_bit_layers
 from discreta.aquarius.networks.adapter import Adapter, Ends, Keywords, Network
 from discreta.aquarius.networks.conditioning import Conditioning
 from discreta.aquarius.networks.pixel_unet import PixelUNet
@@ -39,22 +38,8 @@ def build_unet(
         raise DiscretaError(f"cannot build this UNet: {first_line(error)}") from error
 
 
-def describe(unet: UNet2DConditionModel) -> Blueprint:
-    """Return the blueprint of a UNet that holds latent weights."""
-    config = {key: value for key, value in unet.config.items() if not key.startswith("_")}
-    layer = next(iter(low_bit_layers(unet).values()), None)
-    kind = (layer.mode, layer.group_size) if layer else ("float", 128)
-    return Blueprint(family_of(config), config, *kind)
-
-
 def family_of(config: Keywords) -> Family:
     return PIXEL_UNET if "head_channels" in config else UNET
-
-
-def predict(unet: Any, x: Tensor, at: Any, context: Tensor, mask: Tensor | None = None) -> Tensor:
-    if not context.shape[-1]:
-        return unet(x, at).sample
-    return unet(x, at, context, encoder_attention_mask=mask).sample
 
 
 def residual_blocks(unet: nn.Module) -> dict[str, Network]:

@@ -17,20 +17,15 @@ from diffusers import DDIMScheduler
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
-from discreta.aquarius.diffusion.process import (
-    CLEAN,
-    PREDICTIONS,
-    SCHEDULES,
-    Level,
-    Process,
-)
+from discreta.aquarius.diffusion.ddpm import PREDICTIONS, SCHEDULES, Ddpm
+from discreta.aquarius.diffusion.process import CLEAN, Level, Process
 from discreta.aquarius.diffusion.samplers import AfterStep, Denoise, Sampler
 from discreta.errors import DiscretaError
 
 _IN_USE: WeakKeyDictionary[Any, threading.RLock] = WeakKeyDictionary()
 
 
-def describing_scheduler(process: Process) -> Any:
+def describing_scheduler(process: Ddpm) -> Any:
     """Return a scheduler whose config states the process, to make other schedulers from."""
     return DDIMScheduler(
         num_train_timesteps=process.length,
@@ -81,7 +76,7 @@ class SchedulerSteps:
         if hasattr(self.scheduler, "set_begin_index"):
             self.scheduler.set_begin_index(first)
         theirs = self.scheduler.alphas_cumprod.double().cpu().numpy()
-        ours = process.alpha_bars().double().numpy()
+        ours = process.powers()[0].numpy()
         self.timesteps: list[Any] = self._own.tolist()
         ratios = np.interp(self.timesteps, np.arange(len(theirs)), _log_noise(theirs))
         if theirs.shape != ours.shape or not np.allclose(theirs, ours, rtol=1e-3, atol=0):

@@ -6,7 +6,7 @@ from typing import Any
 
 import diffusers
 
-from discreta.aquarius.diffusion.process import PREDICTIONS, SCHEDULES, USUAL_BETAS, Process
+from discreta.aquarius.diffusion.ddpm import PREDICTIONS, SCHEDULES, USUAL_BETAS, Ddpm
 from discreta.errors import DiscretaError
 
 SAMPLERS_OF_DDPM = (
@@ -31,7 +31,7 @@ SAMPLERS_OF_DDPM = (
 """These sample one and the same kind of model. Others have betas too, and another process."""
 
 _NEEDS = {
-    "num_train_timesteps": Process.length,
+    "num_train_timesteps": Ddpm.length,
     "trained_betas": None,
     "rescale_betas_zero_snr": False,
     "thresholding": False,
