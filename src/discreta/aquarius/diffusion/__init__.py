@@ -1,4 +1,4 @@
-"""The method: the noising process, the samplers, guidance, the UNet, and how samplers call it.
+"""The method: the processes, the samplers, guidance, and how samplers call a network.
 
-It imports `lowbit` alone, and knows nothing of configs, runs or the terminal.
+It imports `networks` and `lowbit` alone, and knows nothing of configs, runs or the terminal.
 """

@@ -22,7 +22,9 @@ class PixelCodec:
     source = None
 
     def __init__(self, patch: int, grey: bool = False) -> None:
-        self.factor, self.channels, self.grey = patch, (1 if grey else 3) * patch**2, grey
+        self.factor = patch
+        self.channels = (1 if grey else 3) * patch**2
+        self.grey = grey
 
     def encode(self, images: Tensor) -> Tensor:
         return F.pixel_unshuffle(images.mean(1, True) if self.grey else images, self.factor)
@@ -42,11 +44,10 @@ class VaeCodec:
         self.source = source
         self.vae = source.load_weights(diffusers.AutoencoderKL, low_cpu_mem_usage=False)
         config = self.vae.config
-        self.factor, self.channels = (
-            2 ** (len(config.block_out_channels) - 1),
-            config.latent_channels,
-        )
-        self._scale, self._shift = config.scaling_factor, config.shift_factor or 0.0
+        self.factor = 2 ** (len(config.block_out_channels) - 1)
+        self.channels = config.latent_channels
+        self._scale = config.scaling_factor
+        self._shift = config.shift_factor or 0.0
 
     @torch.no_grad()
     def encode(self, images: Tensor) -> Tensor:
@@ -60,7 +61,8 @@ class VaeCodec:
 
     def check_unchanged(self) -> None:
         """Raise if the weights are no longer the source's, which is all that a model stores."""
-        stored, now = VaeCodec(self.source).vae.state_dict(), self.vae.state_dict()
+        stored = VaeCodec(self.source).vae.state_dict()
+        now = self.vae.state_dict()
         if stored.keys() != now.keys() or not all(
             torch.equal(t, stored[k].to(t)) for k, t in now.items()
         ):
@@ -73,7 +75,8 @@ class VaeCodec:
         """Decode one image at a time, in overlapping tiles of `side` pixels."""
         self.vae.enable_slicing()
         self.vae.enable_tiling()
-        self.vae.tile_sample_min_size, self.vae.tile_latent_min_size = side, side // self.factor
+        self.vae.tile_sample_min_size = side
+        self.vae.tile_latent_min_size = side // self.factor
 
     def to(self, device: torch.device) -> Self:
         # diffusers' own `to` warns of any cast.

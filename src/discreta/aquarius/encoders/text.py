@@ -4,7 +4,6 @@ import re
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +33,9 @@ class TextEncoder:
     takes_text = True
 
     def __init__(self, source: Source, settings: TextSection, device: torch.device) -> None:
-        self.source, self.settings, self.device = source, settings, device
+        self.source = source
+        self.settings = settings
+        self.device = device
         self.config = source.load(transformers.AutoConfig)
         self.width: int = self.config.get_text_config().hidden_size
         self.tokenizer = source.load(transformers.AutoTokenizer)
@@ -49,7 +50,7 @@ class TextEncoder:
         self.tokenizer.padding_side = self.tokenizer.truncation_side = "right"
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
-        self._model: Any = None
+        self._model: transformers.PreTrainedModel | None = None
         readable = self._readable_tokens()
         for key, tokens in (("max_tokens", settings.max_tokens), ("tokens", settings.tokens)):
             if tokens and tokens > readable:
@@ -93,7 +94,9 @@ class TextEncoder:
 
     def warn_of_losses(self, texts: Sequence[str]) -> list[int]:
         """Warn of texts that `max_tokens` cuts, and of unknown words. Return what `count` does."""
-        counts, cut, words = [], [], dict[str, None]()
+        counts = []
+        cut = []
+        words = dict[str, None]()
         for text, count, has_unknown in self._survey(texts):
             counts.append(count)
             if count > self.limit:
@@ -138,12 +141,14 @@ class TextEncoder:
         context, mask = self(texts)
         return Conditioning(context, mask if self.settings.mask else None)
 
-    def model(self) -> Any:
+    def model(self) -> transformers.PreTrainedModel:
         with _ONE_AT_A_TIME:
             self._model = model = self._load() if self._model is None else self._model
         return model
 
-    def embed(self, model: Any, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    def embed(
+        self, model: transformers.PreTrainedModel, ids: Tensor, mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
         # To many tokenizers the empty caption is no token at all.
         mask = F.pad(mask[:, 1:], (1, 0), value=1)
         shown = mask if self.settings.encoder_mask else None
@@ -183,7 +188,7 @@ class TextEncoder:
     def _start_of(self, text: str) -> str:
         return text[: _LONGEST_TOKEN * (self.limit + 1)]
 
-    def _tokenize(self, texts: Sequence[str], **options: Any) -> Any:
+    def _tokenize(self, texts: Sequence[str], **options: object) -> transformers.BatchEncoding:
         texts = [self._start_of(text) for text in texts]
         if broken := [text for text in texts if _SURROGATE.search(text)]:
             raise DiscretaError(
@@ -193,7 +198,7 @@ class TextEncoder:
         with _ONE_AT_A_TIME:
             return self.tokenizer(texts, truncation=True, **options)
 
-    def _load(self) -> Any:
+    def _load(self) -> transformers.PreTrainedModel:
         kind = type(self.config)
         if kind in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
             loader = transformers.AutoModelForTextEncoding
@@ -218,7 +223,9 @@ class NoText(TextEncoder):
     takes_text = False
 
     def __init__(self, settings: TextSection, device: torch.device) -> None:
-        self.source, self.settings, self.device = Source("text encoder", "", ""), settings, device
+        self.source = Source("text encoder", "", "")
+        self.settings = settings
+        self.device = device
         self.width = 0
         self.limit = settings.max_tokens or 1
 

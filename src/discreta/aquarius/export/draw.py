@@ -38,9 +38,11 @@ class Model:
         if negative and all(step["guidance"] == 1 for step in self.sampling["steps"]):
             raise ValueError("a negative prompt needs an export with a guidance scale above 1")
         texts = [self.tokenize(text) for text in (prompt, negative)]
-        ids, present = np.array([t.ids for t in texts]), np.array([t.attention_mask for t in texts])
+        ids = np.array([t.ids for t in texts])
+        present = np.array([t.attention_mask for t in texts])
         context, mask = self.text_encoder.run(None, {"input_ids": ids, "attention_mask": present})
-        x, estimates = noise((1, *self.sampling["latents"])), list[np.ndarray]()
+        x = noise((1, *self.sampling["latents"]))
+        estimates = list[np.ndarray]()
         for step in self.sampling["steps"]:
             passes = 1 if step["guidance"] == 1 else 2
             inputs = {

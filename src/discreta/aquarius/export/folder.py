@@ -133,7 +133,8 @@ def _sides(asked: list[int | None], usual: list[int], factor: int) -> list[int]:
 
 def _write_text_encoder(encoder: TextEncoder, folder: Path) -> None:
     """Write it with its tokenizer, and try both: a trace can freeze what depends on the text."""
-    theirs, length = encoder.tokenizer, encoder.length
+    theirs = encoder.tokenizer
+    length = encoder.length
     if not hasattr(theirs, "backend_tokenizer"):
         raise DiscretaError(f"'{encoder.source.name}' has no tokenizer that runs without torch")
     tokenizer = Tokenizer.from_str(theirs.backend_tokenizer.to_str())
@@ -144,11 +145,13 @@ def _write_text_encoder(encoder: TextEncoder, folder: Path) -> None:
 
     def tokenize(texts: list[str]) -> dict[str, Tensor]:
         rows = tokenizer.encode_batch(texts)
-        ids, mask = [row.ids for row in rows], [row.attention_mask for row in rows]
+        ids = [row.ids for row in rows]
+        mask = [row.attention_mask for row in rows]
         return {"input_ids": torch.tensor(ids), "attention_mask": torch.tensor(mask)}
 
     note("exporting the text encoder")
-    expected, path = encoder(_TRIED, length)[0], folder / "text_encoder.onnx"
+    expected = encoder(_TRIED, length)[0]
+    path = folder / "text_encoder.onnx"
     write_graph(path, encoder.model(), encoder.embed, tokenize(_TRACED), ["context", "mask"])
     encoder.release()
     inputs = {name: tensor.numpy() for name, tensor in tokenize(_TRIED).items()}

@@ -22,7 +22,9 @@ class _Call(nn.Module):
         self, model: nn.Module, function: Callable[..., Any], axes: list[list[str]]
     ) -> None:
         super().__init__()
-        self.model, self.function, self.axes = model, function, axes
+        self.model = model
+        self.function = function
+        self.axes = axes
 
     def forward(self, *inputs: Tensor) -> Any:
         sizes: dict[str, int] = {}
@@ -86,7 +88,7 @@ def write_graph(
     program.save(path)
 
 
-def _dequantized(graph: Any, name: str, weight: Quantized) -> list[Any]:
+def _dequantized(graph: ir.Graph, name: str, weight: Quantized) -> list[ir.Node]:
     """Return standard operators that give the weight, from 4-bit codes and a scale a group."""
     groups = as_groups(weight.codes, weight.group_size)
     low, high = as_groups(groups.view(torch.uint8) & 15, 2).unbind(1)
@@ -108,7 +110,7 @@ def _dequantized(graph: Any, name: str, weight: Quantized) -> list[Any]:
     return nodes
 
 
-def _narrow(graph: Any, value: Any) -> None:
+def _narrow(graph: ir.Graph, value: ir.Value) -> None:
     """Store a float32 constant in 16 bits, if that loses nothing."""
     if value.dtype != ir.DataType.FLOAT or value.const_value.size < _SMALL or not value.uses():
         return
@@ -125,14 +127,15 @@ def _narrow(graph: Any, value: Any) -> None:
             return
 
 
-def _constant(graph: Any, name: str, tensor: Any) -> Any:
-    kind, tensor.name = ir.TensorType(tensor.dtype), name
+def _constant(graph: ir.Graph, name: str, tensor: ir.TensorProtocol) -> ir.Value:
+    kind = ir.TensorType(tensor.dtype)
+    tensor.name = name
     value = ir.Value(name=name, shape=tensor.shape, type=kind, const_value=tensor)
     graph.register_initializer(value)
     return value
 
 
-def _replace(value: Any, nodes: list[Any]) -> None:
+def _replace(value: ir.Value, nodes: list[ir.Node]) -> None:
     """Give the users of `value` the last node's output, computed just before the first of them."""
     if not (users := set(value.consumers())):
         return

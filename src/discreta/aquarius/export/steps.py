@@ -22,7 +22,8 @@ def step_table(steps: SolverSteps, guidance: Guidance) -> list[dict[str, Any]]:
     rows = []
 
     def record(x: Tensor, step: int) -> Tensor:
-        timestep, (of_latents, of_noise, *of_estimates) = steps.timesteps[step], x.tolist()
+        timestep = steps.timesteps[step]
+        (of_latents, of_noise, *of_estimates) = x.tolist()
         clean = linear.to_clean(latents, noise, steps.levels[step])
         rows.append(
             {

@@ -7,9 +7,9 @@ diverge on some noise schedules. A few milliseconds tell them apart, with no lis
 import copy
 import math
 from contextlib import suppress
-from typing import Any
 
 import torch
+from diffusers import SchedulerMixin
 from torch import Tensor
 
 from discreta.aquarius.diffusion.process import Process
@@ -27,7 +27,7 @@ _WIDEST = _DEVIATION * 1.5
 _ADVICE = "try DPMSolverMultistepScheduler with its defaults, or None for our own solvers"
 
 
-def rehearse(process: Process, scheduler: Any, steps: int, skipped: int) -> None:
+def rehearse(process: Process, scheduler: SchedulerMixin, steps: int, skipped: int) -> None:
     """Raise unless the scheduler can take these steps, and leads to the right distribution."""
     process.timesteps(steps)  # or refuse
     name = type(scheduler).__name__
@@ -60,7 +60,7 @@ def _is_sound(drawn: Tensor) -> bool:
     return is_centred and _NARROWEST < float(drawn.std()) < _WIDEST
 
 
-def _draw(process: Process, scheduler: Any, steps: int, skipped: int) -> Tensor:
+def _draw(process: Process, scheduler: SchedulerMixin, steps: int, skipped: int) -> Tensor:
     trial = SchedulerSteps(process, copy.deepcopy(scheduler), steps, skipped, torch.device("cpu"))
 
     def network(x: Tensor, step: int) -> Tensor:

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from diffusers import DDIMScheduler
+from diffusers import DDIMScheduler, SchedulerMixin
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
@@ -22,10 +22,11 @@ from discreta.aquarius.diffusion.process import CLEAN, Level, Process
 from discreta.aquarius.diffusion.samplers import AfterStep, Denoise, Sampler
 from discreta.errors import DiscretaError
 
-_IN_USE: WeakKeyDictionary[Any, threading.RLock] = WeakKeyDictionary()
+Generators = torch.Generator | list[torch.Generator] | None
+_IN_USE: WeakKeyDictionary[SchedulerMixin, threading.RLock] = WeakKeyDictionary()
 
 
-def describing_scheduler(process: Ddpm) -> Any:
+def describing_scheduler(process: Ddpm) -> SchedulerMixin:
     """Return a scheduler whose config states the process, to make other schedulers from."""
     return DDIMScheduler(
         num_train_timesteps=process.length,
@@ -42,7 +43,8 @@ class SolverSteps:
     """`skipped` steps are left out at the noisy end, to start from an image."""
 
     def __init__(self, process: Process, sampler: Sampler, steps: int, skipped: int = 0) -> None:
-        self.process, self.sampler = process, sampler
+        self.process = process
+        self.sampler = sampler
         self.timesteps = process.timesteps(steps, sampler.trailing)[skipped:]
         self.levels = [*map(process.level, self.timesteps), CLEAN]
 
@@ -50,7 +52,9 @@ class SolverSteps:
         alpha, sigma = self.levels[0]
         return noise if clean is None else alpha * clean + sigma * noise
 
-    def run(self, network: Denoise, x: Tensor, after_step: AfterStep, generator: Any) -> Tensor:
+    def run(
+        self, network: Denoise, x: Tensor, after_step: AfterStep, generator: Generators
+    ) -> Tensor:
         def denoise(x: Tensor, step: int) -> Tensor:
             return self.process.to_clean(x, network(x, step), self.levels[step])
 
@@ -64,7 +68,12 @@ class SchedulerSteps:
     """The scheduler's schedule and prediction type need not be the model's: both are translated."""
 
     def __init__(
-        self, process: Process, scheduler: Any, steps: int, skipped: int, device: torch.device
+        self,
+        process: Process,
+        scheduler: SchedulerMixin,
+        steps: int,
+        skipped: int,
+        device: torch.device,
     ) -> None:
         process.timesteps(steps)  # or refuse
         self.process = process
@@ -77,7 +86,7 @@ class SchedulerSteps:
             self.scheduler.set_begin_index(first)
         theirs = self.scheduler.alphas_cumprod.double().cpu().numpy()
         ours = process.powers()[0].numpy()
-        self.timesteps: list[Any] = self._own.tolist()
+        self.timesteps: list[int] = self._own.tolist()
         ratios = np.interp(self.timesteps, np.arange(len(theirs)), _log_noise(theirs))
         if theirs.shape != ours.shape or not np.allclose(theirs, ours, rtol=1e-3, atol=0):
             nearest = np.interp(ratios, _log_noise(ours), np.arange(len(ours)))
@@ -90,8 +99,11 @@ class SchedulerSteps:
             return noise * self.scheduler.init_noise_sigma
         return self.scheduler.add_noise(clean, noise, self._own[:1].repeat(len(noise)))
 
-    def run(self, network: Denoise, x: Tensor, after_step: AfterStep, generator: Any) -> Tensor:
-        scheduler, options = self.scheduler, _step_options(self.scheduler, generator)
+    def run(
+        self, network: Denoise, x: Tensor, after_step: AfterStep, generator: Generators
+    ) -> Tensor:
+        scheduler = self.scheduler
+        options = _step_options(self.scheduler, generator)
         for step, timestep in enumerate(self._own):
             seen = scheduler.scale_model_input(x, timestep)
             output = self._translated(seen, network(seen, step), self._levels[step])
@@ -109,13 +121,13 @@ class SchedulerSteps:
 
 
 @contextmanager
-def alone_with(scheduler: Any) -> Iterator[None]:
+def alone_with(scheduler: SchedulerMixin) -> Iterator[None]:
     """A scheduler keeps the state of one call, so threads that share it take turns."""
     with _IN_USE.setdefault(scheduler, threading.RLock()):
         yield
 
 
-def check_scheduler(scheduler: Any) -> None:
+def check_scheduler(scheduler: SchedulerMixin) -> None:
     needs = ("alphas_cumprod", "set_timesteps", "scale_model_input", "step", "add_noise", "config")
     is_fit = all(hasattr(scheduler, name) for name in needs)
     if not is_fit or scheduler.config.get("use_flow_sigmas"):
@@ -125,7 +137,7 @@ def check_scheduler(scheduler: Any) -> None:
         )
 
 
-def _clipping_as(process: Process, scheduler: Any) -> Any:
+def _clipping_as(process: Process, scheduler: SchedulerMixin) -> SchedulerMixin:
     """Return the scheduler, or its twin if it clips only because that is its class's default."""
     is_default = "clip_sample" in scheduler.config.get("_use_default_values", ())
     if is_default and scheduler.config.clip_sample and not process.clip:
@@ -133,11 +145,12 @@ def _clipping_as(process: Process, scheduler: Any) -> Any:
     return scheduler
 
 
-def _working(scheduler: Any, steps: int) -> Any:
+def _working(scheduler: SchedulerMixin, steps: int) -> SchedulerMixin:
     """Return the scheduler, or if it cannot take x0, as several cannot, its twin that takes v."""
     if scheduler.config.get("prediction_type") != "sample":
         return scheduler
-    trial, x = type(scheduler).from_config(copy.copy(scheduler.config)), torch.zeros(1, 1, 2, 2)
+    trial = type(scheduler).from_config(copy.copy(scheduler.config))
+    x = torch.zeros(1, 1, 2, 2)
     try:
         trial.set_timesteps(steps)
         trial.scale_model_input(x, trial.timesteps[0])
@@ -151,7 +164,7 @@ def _working(scheduler: Any, steps: int) -> Any:
     return scheduler
 
 
-def _step_options(scheduler: Any, generator: Any) -> dict[str, Any]:
+def _step_options(scheduler: SchedulerMixin, generator: Generators) -> dict[str, Any]:
     is_random = "generator" in inspect.signature(scheduler.step).parameters
     return {"return_dict": False, **({"generator": generator} if is_random else {})}
 

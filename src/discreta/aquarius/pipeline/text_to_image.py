@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from diffusers import DiffusionPipeline, ImagePipelineOutput
+from diffusers import DiffusionPipeline, ImagePipelineOutput, SchedulerMixin
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
@@ -22,12 +22,13 @@ from discreta.aquarius.diffusion.guidance import (
 from discreta.aquarius.diffusion.samplers import DISTILLED, find_sampler
 from discreta.aquarius.encoders.codec import Codec, VaeCodec, load_codec, to_images
 from discreta.aquarius.encoders.text import TextEncoder, load_text
-from discreta.aquarius.networks.adapter import Ends
+from discreta.aquarius.networks.adapter import Ends, Network
 from discreta.aquarius.networks.families import adapter_of
 from discreta.aquarius.pipeline.img2img import as_pictures, resized, steps_to_skip
 from discreta.aquarius.pipeline.prompts import EncodedPrompts, Text, encode_prompts, gather_prompts
 from discreta.aquarius.pipeline.rehearsal import rehearse
 from discreta.aquarius.pipeline.stepping import (
+    Generators,
     SchedulerSteps,
     SolverSteps,
     alone_with,
@@ -54,7 +55,7 @@ class AquariusPipeline(DiffusionPipeline):
     """
 
     def __init__(
-        self, unet: Any, text_encoder: TextEncoder, codec: Codec, encoders: FrozenEncoders
+        self, unet: Network, text_encoder: TextEncoder, codec: Codec, encoders: FrozenEncoders
     ) -> None:
         super().__init__()
         self.register_to_config(**encoders.settings.model_dump(mode="json"))
@@ -68,7 +69,7 @@ class AquariusPipeline(DiffusionPipeline):
         self._graphs = {1: GraphKeeper(), 2: GraphKeeper()}
         self._graphs_key: object = None
         self._own_scheduler = describing_scheduler(encoders.settings.diffusion.process)
-        self._assigned_scheduler: Any = None
+        self._assigned_scheduler: SchedulerMixin | None = None
         self._progress_bar_config: dict[str, Any] = {}
 
     @classmethod
@@ -82,7 +83,7 @@ class AquariusPipeline(DiffusionPipeline):
         torch_dtype: torch.dtype | None = None,
         text_encoder: str | None = None,
         vae: str | None = None,
-        scheduler: Any = None,
+        scheduler: SchedulerMixin | None = None,
         revision: str | None = None,
     ) -> Self:
         """Open a run's folder, its `model/` folder or a file from `pack`, here or on the hub.
@@ -112,7 +113,7 @@ class AquariusPipeline(DiffusionPipeline):
         return self.encoders.settings
 
     @property
-    def scheduler(self) -> Any:
+    def scheduler(self) -> SchedulerMixin:
         """Assign one of diffusers' schedulers to sample with it, and None for our solvers again.
 
         Until then it only describes the model, for `SomeScheduler.from_config`.
@@ -120,7 +121,7 @@ class AquariusPipeline(DiffusionPipeline):
         return self._own_scheduler if self._assigned_scheduler is None else self._assigned_scheduler
 
     @scheduler.setter
-    def scheduler(self, scheduler: Any) -> None:
+    def scheduler(self, scheduler: SchedulerMixin | None) -> None:
         if scheduler is not None:
             check_scheduler(scheduler)
         self._assigned_scheduler = None if scheduler is self._own_scheduler else scheduler
@@ -142,7 +143,11 @@ class AquariusPipeline(DiffusionPipeline):
     def components(self) -> dict[str, Any]:
         return {"unet": self.unet, "text_encoder": self.text_encoder, "codec": self.codec}
 
-    def to(self, device: Any = None, dtype: torch.dtype | None = None) -> Self:
+    def to(
+        self,
+        device: str | torch.device | torch.dtype | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Self:
         """Move to a device, compute in another type, or both."""
         if isinstance(device, torch.dtype):
             device, dtype = None, device
@@ -211,7 +216,7 @@ class AquariusPipeline(DiffusionPipeline):
         image: Any = None,
         strength: float | None = None,
         num_images_per_prompt: int = 1,
-        generator: torch.Generator | list[torch.Generator] | None = None,
+        generator: Generators = None,
         latents: Tensor | None = None,
         output_type: str = "pil",
         return_dict: bool = True,
@@ -274,7 +279,8 @@ class AquariusPipeline(DiffusionPipeline):
     def _stepping(
         self, solver: str | None, steps: int, skipped: int
     ) -> Iterator[SolverSteps | SchedulerSteps]:
-        process, scheduler = self.settings.diffusion.process, self._assigned_scheduler
+        process = self.settings.diffusion.process
+        scheduler = self._assigned_scheduler
         own = self.settings.sampling
         is_as_taught = scheduler is None and steps == own.steps and solver in (None, DISTILLED)
         if own.solver == DISTILLED and not is_as_taught:
@@ -292,18 +298,20 @@ class AquariusPipeline(DiffusionPipeline):
             rehearse(process, scheduler, steps, skipped)
             yield SchedulerSteps(process, scheduler, steps, skipped, self.device)
 
-    def _current_graphs(self, timesteps: list[Any]) -> dict[int, GraphKeeper]:
+    def _current_graphs(self, timesteps: list[int]) -> dict[int, GraphKeeper]:
         """A capture holds the LoRAs that were active, and timesteps of one type."""
         key = (getattr(self.unet, "adaptations", 0), type(timesteps[0]))
         if key != self._graphs_key:
-            self._graphs, self._graphs_key = {n: GraphKeeper() for n in self._graphs}, key
+            self._graphs = {n: GraphKeeper() for n in self._graphs}
+            self._graphs_key = key
         return self._graphs
 
     def _image_latents(
         self, image: Any, prompts: int, height: int | None, width: int | None
     ) -> Tensor:
         """Return latents for each prompt or image, by default at the first image's size."""
-        pictures, factor = as_pictures(image), self.codec.factor
+        pictures = as_pictures(image)
+        factor = self.codec.factor
         if 1 not in (len(pictures), prompts) and len(pictures) != prompts:
             raise DiscretaError(f"{prompts} prompts, but {len(pictures)} images")
         own = [max(factor, side - side % factor) for side in pictures[0].shape[1:]]
@@ -318,9 +326,10 @@ class AquariusPipeline(DiffusionPipeline):
             self.unet.accelerate(self.vae.decoder)
 
     def _guidance(
-        self, scale: float | None, interval: Any, timesteps: list[int], has_negative: bool
+        self, scale: float | None, interval: object, timesteps: list[int], has_negative: bool
     ) -> Guidance:
-        own, dropout = self.settings.sampling, self.settings.diffusion.caption_dropout
+        own = self.settings.sampling
+        dropout = self.settings.diffusion.caption_dropout
         is_asked_for = scale is not None or interval is not None or has_negative
         scale = own.guidance_scale if scale is None else scale
         if not 0 <= scale < math.inf:
@@ -347,7 +356,7 @@ class AquariusPipeline(DiffusionPipeline):
         count: int,
         height: int | None,
         width: int | None,
-        generator: Any,
+        generator: Generators,
         given: Tensor | None,
     ) -> Tensor:
         sides = picture_size(self, height, width)
@@ -373,7 +382,8 @@ class AquariusPipeline(DiffusionPipeline):
 
 def picture_size(pipeline: AquariusPipeline, height: int | None, width: int | None) -> list[int]:
     """Return the height and width that were asked for, or else the model's own."""
-    settings, factor = pipeline.settings, pipeline.codec.factor
+    settings = pipeline.settings
+    factor = pipeline.codec.factor
     sides = [settings.height if height is None else height]
     sides.append(settings.width if width is None else width)
     if any(side % factor or not 0 < side <= MAX_SIDE for side in sides):
