@@ -24,7 +24,7 @@ from support import (
 
 from discreta import DiscretaError, aquarius
 from discreta.aquarius import AquariusPipeline
-from discreta.aquarius.diffusion.process import Process
+from discreta.aquarius.diffusion.ddpm import Ddpm
 from discreta.aquarius.lowbit.layers import weight_layers
 from discreta.aquarius.run.workflow import fit
 from discreta.aquarius.serving.studio import Studio
@@ -307,12 +307,14 @@ def test_each_scheduler_of_diffusers_is_reproduced_with_its_own_defaults_or_refu
     taken = set()
     for name in (name for name in dir(diffusers) if name.endswith("Scheduler")):
         try:
-            process = Process(**with_scheduler(source, name, {}))
+            process = Ddpm(**with_scheduler(source, name, {}))
         except DiscretaError as error:
             assert name in str(error)
             continue
         theirs = getattr(diffusers, name)()
-        torch.testing.assert_close(process.alpha_bars(), theirs.alphas_cumprod, rtol=1e-4, atol=0)
+        torch.testing.assert_close(
+            process.powers()[0].float(), theirs.alphas_cumprod, rtol=1e-4, atol=0
+        )
         assert process.clip == theirs.config.get("clip_sample", False)
         taken.add(name.removesuffix("Scheduler"))
     assert taken >= {"DDPM", "DDIM", "PNDM", "EulerDiscrete", "HeunDiscrete", "UniPCMultistep"}

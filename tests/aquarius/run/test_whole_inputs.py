@@ -9,7 +9,7 @@ from PIL import Image
 from support import aquarius_config, picture, seeded
 
 from discreta import DiscretaError, aquarius
-from discreta.aquarius.diffusion.process import Process
+from discreta.aquarius.diffusion.ddpm import Ddpm
 from discreta.aquarius.encoders.codec import PixelCodec
 from discreta.aquarius.run.task import DiffusionTask
 from discreta.aquarius.run.workflow import fit
@@ -116,5 +116,5 @@ def test_samples_have_the_shape_that_most_images_trained_in(crop, size):
 def test_padding_has_no_part_in_the_loss():
     clean, noise, output = torch.randn(3, 2, 3, 4, 6)
     region, timesteps = (torch.arange(6) < 2).expand(2, 1, 4, 6), torch.tensor([5, 700])
-    found = Process().loss(lambda *_: output, clean, noise, timesteps, region=region)
+    found = Ddpm().loss(lambda *_: output, clean, noise, timesteps, region=region)
     torch.testing.assert_close(found, (output - clean)[..., :2].square().mean((1, 2, 3)))

@@ -21,11 +21,12 @@ from discreta.aquarius.encoders.codec import Codec, load_codec
 from discreta.aquarius.encoders.text import TextEncoder
 from discreta.aquarius.export.graphs import write_graph
 from discreta.aquarius.export.steps import step_table
+from discreta.aquarius.lowbit.packed_file import stored_tensors
 from discreta.aquarius.networks.conditioning import Conditioning
 from discreta.aquarius.networks.families import adapter_of
 from discreta.aquarius.pipeline.stepping import SolverSteps
 from discreta.aquarius.storage.frozen_encoders import FrozenEncoders
-from discreta.aquarius.storage.model_file import ModelFile, stored_tensors
+from discreta.aquarius.storage.model_file import ModelFile
 from discreta.console import note
 from discreta.errors import DiscretaError
 from discreta.files import filling
