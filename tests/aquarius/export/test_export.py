@@ -71,7 +71,7 @@ def test_a_full_disk_is_a_clear_error_that_leaves_nothing(aquarius_run, cli, mon
 
     monkeypatch.setattr("discreta.aquarius.export.folder.write_graph", fill_the_disk)
     status, _, error = cli("aquarius", "export", aquarius_run, "--out", "onnx")
-    assert (status, list(Path("onnx").iterdir())) == (2, [])
+    assert (status, Path("onnx").exists()) == (2, False)
     assert "onnx: cannot write: No space left" in error
 
 

@@ -152,7 +152,7 @@ def test_a_scheduler_clips_only_if_the_model_or_the_user_asks_for_it(pipeline):
         "yes": {"clip_sample": True},
     }.items():
         pipeline.scheduler = diffusers.DDIMScheduler(**options)
-        found[name] = latents(pipeline, guidance_scale=500, guidance_interval=(0, 999))
+        found[name] = latents(pipeline, guidance_scale=1e5, guidance_interval=(0, 999))
     assert torch.equal(found["own"], found["no"])
     assert found["yes"].abs().max() <= 1 < found["no"].abs().max()
 
