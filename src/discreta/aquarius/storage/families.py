@@ -83,6 +83,3 @@ def _whole_numbers(value: Any) -> Iterator[int]:
             yield from _whole_numbers(item)
     elif isinstance(value, int):
         yield value
-
-
-blueprint_header = Blueprint.header

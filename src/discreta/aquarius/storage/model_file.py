@@ -9,13 +9,7 @@ from torch import nn
 
 from discreta.aquarius.lowbit.backends.base import PackedLayer
 from discreta.aquarius.lowbit.blueprint import ANY_MODULE, Blueprint, Family
-from discreta.aquarius.lowbit.packed_file import (  # noqa: F401
-    ATTACHED,
-    CODES_PER_BYTE,
-    PACKED,
-    PackedFile,
-    stored_tensors,
-)
+from discreta.aquarius.lowbit.packed_file import PackedFile, stored_tensors
 from discreta.errors import DiscretaError
 from discreta.files import PathLike, existing, head
 
