@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
@@ -155,10 +156,22 @@ class Document(Section):
 
 
 D = TypeVar("D", bound=Document)
+Overrides = Mapping[str, Any] | Sequence[str]
+"""Keys with their values, which may be dotted, or words as the command line takes them."""
 
 
-def as_config(kind: type[D], given: Any) -> D:
+def as_config(kind: type[D], given: object, overrides: Overrides | None = None) -> D:
     """Return a config from itself, a file, a recipe's name, a mapping of keys, or None."""
+    config = _as_config(kind, given)
+    if isinstance(overrides, Mapping):
+        return config.updated(overrides)
+    words = [overrides] if isinstance(overrides, str) else overrides or []
+    if not isinstance(words, Sequence) or not all(isinstance(word, str) for word in words):
+        raise DiscretaError("overrides must be a mapping of keys, or a list of 'key=value'")
+    return config.updated(reduce(merge, map(_parse_override, words), {})) if words else config
+
+
+def _as_config(kind: type[D], given: object) -> D:
     if isinstance(given, kind):
         return given
     if given is None or isinstance(given, str | os.PathLike):

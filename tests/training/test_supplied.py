@@ -61,14 +61,16 @@ def from_cell(text):
     ],
 )
 def test_an_edit_to_a_notebook_s_cell_makes_another_network(old, new):
-    assert identity_of(from_cell(CELL)) != identity_of(from_cell(CELL.replace(old, new)))
+    assert identity_of(from_cell(CELL), is_network=True) != identity_of(
+        from_cell(CELL.replace(old, new)), is_network=True
+    )
 
 
 def test_comments_weights_use_and_unread_settings_leave_it_the_same_network():
     edited = CELL.replace("def helper(x):", '\n# Why.\ndef helper(x):\n    "Add one."')
     used = from_cell(edited.replace('"epochs": 5', '"epochs": 9')).eval()
     used(torch.ones(1, 3))
-    assert identity_of(used) == identity_of(from_cell(CELL))
+    assert identity_of(used, is_network=True) == identity_of(from_cell(CELL), is_network=True)
 
 
 def layers():
@@ -164,3 +166,10 @@ def test_ranks_train_a_user_s_module_that_leaves_a_parameter_unused():
 def test_what_is_no_module_is_refused():
     with pytest.raises(DiscretaError, match="network must be a torch module"):
         Supplied.of("network", "resnet18", 0)
+
+
+def test_a_loss_is_known_by_the_values_of_its_tensors():
+    def weighted(last):
+        return nn.CrossEntropyLoss(torch.tensor([1.0] * 9 + [last]))
+
+    assert identity_of(weighted(2)) == identity_of(weighted(2)) != identity_of(weighted(3))

@@ -38,8 +38,11 @@ _MOST_SETTINGS = 4  # a tensor of so few values is a setting, such as a mean; a 
 _WRITING_METHODS = {"append", "extend", "add", "update", "setdefault"}
 
 
-def identity_of(supplied: object) -> dict[str, str]:
-    """Return the digests that a run records of `supplied`. Weights count by their shapes alone.
+def identity_of(supplied: object, is_network: bool = False) -> dict[str, str]:
+    """Return the digests that a run records of `supplied`.
+
+    A network's tensors may be drawn at random, so they count by their shapes alone. Any other's,
+    such as a loss's class weights or a quantizer's thresholds, count by their values.
 
     Bytecode changes with Python, and a layer's attributes with torch. Those digests have the
     versions in their keys, so after an upgrade only the kinds of torch's layers are compared.
@@ -48,15 +51,17 @@ def identity_of(supplied: object) -> dict[str, str]:
     layers = [(n, type(m).__name__) for n, m in modules if type(m).__module__.startswith("torch.")]
     library = f"torch {torch.__version__.partition('+')[0]}"
     python = sys.implementation.cache_tag
+    describe = partial(_Description, with_values=not is_network)
     return {
-        LAYERS: _Description(layers, with_code=False).digest(),
-        f"attributes in {library}": _Description(supplied, with_code=False).digest(),
-        f"code in {library}, {python}": _Description(supplied, with_code=True).digest(),
+        LAYERS: describe(layers, with_code=False).digest(),
+        f"attributes in {library}": describe(supplied, with_code=False).digest(),
+        f"code in {library}, {python}": describe(supplied, with_code=True).digest(),
     }
 
 
 class _Description:
-    def __init__(self, value: object, with_code: bool) -> None:
+    def __init__(self, value: object, with_code: bool, with_values: bool) -> None:
+        self._with_values = with_values
         self._with_code = with_code
         self._hash = hashlib.sha256()
         # Places tell which layers are shared. Holding an object keeps its id from being reused.
@@ -73,7 +78,8 @@ class _Description:
         if isinstance(value, _PLAIN):
             self._write(repr(value))
         elif isinstance(value, set | frozenset):
-            self._write(str(sorted(_Description(item, self._with_code).digest() for item in value)))
+            items = (_Description(item, self._with_code, self._with_values) for item in value)
+            self._write(str(sorted(item.digest() for item in items)))
         elif isinstance(value, tuple):
             self._write(f"{len(value)} items")
             for item in value:
@@ -86,7 +92,7 @@ class _Description:
 
     def _parts(self, value: object) -> tuple[object, ...]:
         if isinstance(value, Tensor | np.ndarray):
-            return _of_array(value)
+            return _of_array(value, self._with_values)
         if isinstance(value, list):
             return tuple(value)
         if isinstance(value, Mapping):
@@ -114,13 +120,14 @@ class _Description:
         return (getattr(value, "__qualname__", None),)
 
 
-def _of_array(array: Tensor | np.ndarray) -> tuple[object, ...]:
+def _of_array(array: Tensor | np.ndarray, with_values: bool) -> tuple[object, ...]:
     if isinstance(array, Tensor) and nn.parameter.is_lazy(array):
         return ()
     shape = tuple(array.shape)
     if isinstance(array, nn.Parameter):
         return shape, array.dtype, array.requires_grad
-    return shape, str(array.dtype), array.tolist() if np.prod(shape) <= _MOST_SETTINGS else None
+    is_setting = with_values or np.prod(shape) <= _MOST_SETTINGS
+    return shape, str(array.dtype), repr(array.tolist()) if is_setting else None
 
 
 def _of_module(module: nn.Module) -> tuple[object, ...]:

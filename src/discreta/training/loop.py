@@ -3,7 +3,7 @@
 import math
 import signal
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from discreta.callbacks import Callback
 from discreta.console import note, progress, warn
 from discreta.devices import autocast, autocast_dtype
 from discreta.errors import DiscretaError, StoppedError
@@ -46,8 +47,19 @@ class Progress:
 
 
 class Trainer:
-    def __init__(self, task: Task, config: RunConfig, world: World, run: Path) -> None:
-        self.task, self.config, self.world, self.run = task, config, world, run
+    def __init__(
+        self,
+        task: Task,
+        config: RunConfig,
+        world: World,
+        run: Path,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        self.task = task
+        self.config = config
+        self.world = world
+        self.run = run
+        self.callbacks = callbacks
         assert not config.train.minutes, "budget.fitted_to_budget turns minutes into steps"
         per_epoch = task.batches.order.steps_per_epoch
         self.steps = config.train.steps or math.ceil((config.train.epochs or 1) * per_epoch)
@@ -72,6 +84,7 @@ class Trainer:
             self.history = self.world.on_first(self._open_log)
             if self.progress.unevaluated:
                 self._evaluate()
+            self._heed_callbacks()
             if self.progress.step < self.steps:
                 self._train()
         finally:
@@ -108,6 +121,19 @@ class Trainer:
                     message = f"stopped and saved at step {step}; the same command resumes"
                     raise StoppedError(message, stop)
                 bar.update()
+                if evaluating or step % train.log_every == 0:
+                    self._heed_callbacks()
+                if step == self.steps:
+                    break
+
+    def _heed_callbacks(self) -> None:
+        """If one asks to stop, end at the first step that is evaluated: this one, or the next."""
+        if self.callbacks and self.world.largest(bool(self._log and self._log.should_stop)):
+            step = self.progress.step
+            row = self.history[-1] if self.history else {}
+            is_evaluated = row.get("step") == step and any(key.startswith("val_") for key in row)
+            self.steps = min(self.steps, step if is_evaluated else step + 1)
+            note(f"a callback ends the run at step {self.steps:,}")
 
     def take_steps(self) -> Generator[int, None, None]:
         """Optimize up to the last step, and yield the count after each. Nothing is written."""
@@ -250,7 +276,7 @@ class Trainer:
         note(f"resuming {self.run} at step {step:,} of {self.steps:,}{rate}")
 
     def _open_log(self) -> list[Row]:
-        self._log = Log(self.run, self.progress.step, self.config.train.tensorboard)
+        self._log = Log(self.run, self.progress.step, self.config, self.callbacks)
         return self._log.rows
 
     def _export(self) -> None:

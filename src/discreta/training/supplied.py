@@ -47,7 +47,7 @@ class Supplied:
         seed_globals(seed, Stream.WEIGHTS)
         given = _built(name, source)
         module = independent_copy(name, given)
-        identity = identity_of(given)
+        identity = identity_of(given, is_network=True)
         allow_unused_parameters(module)  # it may branch on its data
         if given is source and (kept := _redraw(given, module, seed)):
             note(
@@ -78,7 +78,8 @@ class Supplied:
 def module_to_load(name: str, source: ModuleSource, trained: Mapping[str, str]) -> nn.Module:
     """Return a copy of the user's module, for the weights of one whose identity was `trained`."""
     given = _built(name, source)
-    changed = [key for key, value in identity_of(given).items() if trained.get(key, value) != value]
+    found = identity_of(given, is_network=True)
+    changed = [key for key, value in found.items() if trained.get(key, value) != value]
     if LAYERS in changed:
         raise DiscretaError(f"{name} has other layers than the one that was trained")
     if changed:  # an edit need not change the outputs, and the weights must stay within reach

@@ -4,15 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from torch import Tensor, nn
 
+from discreta.callbacks import Row
 from discreta.data.order import Order
 
 Batch = dict[str, Tensor]
-Row = dict[str, Any]
 
 
 class Batches(Protocol):

@@ -155,7 +155,7 @@ def fit_frozen(untrained: Classifier, splits: Splits, run: Path) -> None:
         outcomes, _ = _scored(classifier, held, validation.labels, validation.labels, "validating")
     row = {f"val_{key}": value for key, value in outcomes.summary().items()}
     row["wrong_labels"] = probe.review.estimate / len(train)
-    with closing(Log(run, -1, config.train.tensorboard)) as log:
+    with closing(Log(run, -1, config)) as log:
         log.append({"step": 0, **({"penalty": probe.penalty} if probe.penalty else {}), **row})
     FOLDS.write(run / FIT, vars(logits), {"data_fingerprint": splits.fingerprint()})
     remove(Checkpoints(run).path(0))  # where an earlier release kept the folds
