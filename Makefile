@@ -25,7 +25,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-examples: .venv/installed  ## the notebooks and the README's Python, at reduced size
+examples: .venv/installed  ## the notebooks, examples/ and the README's Python, at reduced size
 	$(BIN)/python .ci/examples.py
 
 test-cuda: .venv/installed  ## on a machine with a GPU: its tests, then its benchmarks

@@ -1,4 +1,4 @@
-"""Run the notebooks and the README's Python examples, with fewer steps and samples."""
+"""Run the notebooks, the files in `examples/` and the README's Python, with fewer steps and samples."""
 
 import re
 import subprocess
@@ -10,6 +10,7 @@ import nbclient
 import nbformat
 
 ROOT = Path(__file__).resolve().parents[1]
+SHORT = ["train.steps=6"]
 
 
 def reduced(code: str) -> str:
@@ -19,12 +20,17 @@ def reduced(code: str) -> str:
 def main() -> None:
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     notebooks = sorted(ROOT.glob("notebooks/*.ipynb"))
-    if not blocks or not notebooks:
+    scripts = sorted(ROOT.glob("examples/*.py"))
+    if not blocks or not notebooks or not scripts:
         sys.exit("found no examples to run")
     for number, block in enumerate(blocks, 1):
         with tempfile.TemporaryDirectory() as folder:
             subprocess.run([sys.executable, "-c", reduced(block)], cwd=folder, check=True)
         print(f"README example {number} ran")
+    for path in scripts:
+        with tempfile.TemporaryDirectory() as folder:
+            subprocess.run([sys.executable, path, *SHORT], cwd=folder, check=True)
+        print(f"examples/{path.name} ran")
     for path in notebooks:
         notebook = nbformat.read(path, as_version=4)
         for cell in notebook.cells:
