@@ -28,6 +28,10 @@ FIT = "fit.safetensors"
 RUN = Format("discreta.run", [[added({"counts": {}, "budget": None})]])
 _LIBRARIES = {"torch", "torchvision", "timm", "diffusers", "transformers", "numpy", "pillow"}
 _CHANGED_PARTS = {
+    "backbone": "the backbone has other layers, settings or code",
+    "loss": "the loss has other settings or code",
+    "process": "the forward process has other rates",
+    "quantizer": "the quantizer has other settings or code",
     "network": "the network has other layers, settings or code",
     "source": "the model that this run started from, or learns from, has changed",
 }
@@ -175,8 +179,10 @@ def _check_resume(
         if any(run.glob("model/*.safetensors")):
             raise DiscretaError(f"{run}: it holds a model, but no checkpoint to resume. {advice}")
         return
-    changes = differences(config.upgraded(record["config"]), config.model_dump(mode="json"))
-    if conflicts := _conflicts(record["identity"], identity):
+    had = config.upgraded(record["config"])
+    changes = differences(had, config.model_dump(mode="json"))
+    # Of a key that came into the identity later, the config tells what the run had.
+    if conflicts := _conflicts(dict(flatten(had)) | dict(flatten(record["identity"])), identity):
         if "data.fingerprint" in conflicts:
             conflicts["data.fingerprint"] = _change_of_data(record["counts"], counts)
         found = "".join(f"\n  {line}" for line in (conflicts | changes).values())
