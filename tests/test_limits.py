@@ -26,7 +26,7 @@ def test_the_cap_admits_a_small_picture_and_stops_one_at_the_limit(didicm_run):
     Image.new("1", (100, 100)).save("a.png")
     assert run_process(*arguments, spare_bytes=SPARE_BYTES)[0] == 0
     Image.new("1", (12_000, 10_000)).save("a.png")
-    assert "MemoryError" in run_process(*arguments, spare_bytes=SPARE_BYTES)[1]
+    assert "a.png: not enough memory" in run_process(*arguments, spare_bytes=SPARE_BYTES)[1]
 
 
 @pytest.mark.parametrize("side", [11_000, 60_000])

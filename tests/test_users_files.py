@@ -12,7 +12,7 @@ from aquarius.storage.test_model_file import write_as_the_original
 from didicm.networks.test_authors import authors_style_run
 from support import TINY_DDPM, TINY_UNET, aquarius_config, didicm_config
 
-from discreta import aquarius
+from discreta import aquarius, didicm
 from discreta.cli import build_parser
 
 CONVERT = (
@@ -31,6 +31,7 @@ WRITERS = {
     "aquarius eval": "in/aquarius --out out --count 3 --backend dense",
     "aquarius convert": f"in/ddpm --out out {CONVERT} train.steps={{steps}}",
     "aquarius distill": "in/aquarius --out out --steps 1 train.steps=1 train.batch_size=2",
+    "aquarius study": "--config in/aquarius-study.yaml output_dir=out",
     "aquarius pack": "in/aquarius --out out/model.safetensors",
     "aquarius export": "in/aquarius --out out --steps 1",
     "aquarius import": "in/original.safetensors --out out",
@@ -49,15 +50,17 @@ def test_every_command_is_held_to_the_rule():
 
 
 @pytest.fixture(scope="module")
-def inputs(tmp_path_factory, classes, didicm_run, aquarius_run):
+def inputs(tmp_path_factory, classes, aquarius_run):
     folder = tmp_path_factory.mktemp("inputs")
-    shutil.copytree(didicm_run, folder / "didicm")
+    didicm.train(didicm_config(folder / "didicm", classes, {"sampler.steps": 1}))
     shutil.copytree(aquarius_run, folder / "aquarius")
     for name, config in (("didicm", didicm_config), ("aquarius", aquarius_config)):
         values = config("out", classes).model_dump(mode="json", exclude_unset=True)
         (folder / f"{name}.yaml").write_text(json.dumps(values))
     base = {"data.path": str(classes), "train.steps": 1, "model.width": 8, "train.workers": 0}
     (folder / "study.yaml").write_text(json.dumps({"base": base, "models": {"ours": None}}))
+    study = {"recipe": str(folder / "aquarius.yaml"), "models": {"ours": None}}
+    (folder / "aquarius-study.yaml").write_text(json.dumps(study))
     unet = diffusers.UNet2DModel(**TINY_DDPM)
     diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(folder / "ddpm")
     unet = aquarius.build_unet("ternary", **TINY_UNET)

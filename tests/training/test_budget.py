@@ -42,8 +42,8 @@ def clock(monkeypatch):
 
 def contents(run):
     """Return the run's files. safetensors writes its metadata in any order, so that is parsed."""
-    found = {path.relative_to(run): path.read_bytes() for path in run.glob("*.*")}
-    for path in run.glob("*/*.safetensors"):
+    found = {path.relative_to(run): path.read_bytes() for path in run.glob("[!.]*.*")}
+    for path in run.rglob("*.safetensors"):
         with safe_open(path, "np") as file:
             tensors = {key: file.get_tensor(key).tobytes() for key in file.keys()}  # noqa: SIM118
             found[path.relative_to(run)] = file.metadata(), tensors

@@ -12,6 +12,7 @@ from discreta.console import duration, note
 from discreta.training.config import RunConfig
 from discreta.training.loop import Trainer
 from discreta.training.run_folder import amend_record
+from discreta.training.supplied import independent_copy
 from discreta.training.task import Task
 from discreta.training.world import World
 
@@ -33,7 +34,7 @@ def fitted_to_budget(task: Task, config: C, world: World, run: Path) -> C:
     assert minutes is not None
     note(f"timing some steps, to fit the run to train.minutes={minutes:g}")
     stand_in = copy.copy(task)
-    stand_in.model = copy.deepcopy(task.model)
+    stand_in.model = independent_copy("the model", task.model)
     trial = Trainer(stand_in, config.updated({"train.steps": _ENDLESS}), world, run)
     pace = _seconds_a_step(trial, min(_TRIAL_SHARE * 60 * minutes, _LONGEST_TRIAL_SECONDS))
     steps = max(1, round(60 * minutes / pace))

@@ -1,9 +1,9 @@
 """An exponential moving average of a model's weights and batch statistics."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
+
+from discreta.training.supplied import independent_copy
 
 
 class Average:
@@ -11,7 +11,9 @@ class Average:
 
     def __init__(self, source: nn.Module, decay: float) -> None:
         self.decay = decay
-        self.model = copy.deepcopy(source).requires_grad_(False) if decay else source
+        self.model = (
+            independent_copy("the model", source).requires_grad_(False) if decay else source
+        )
         self._averaged, self._current = _floats(self.model), _floats(source)
 
     @torch.no_grad()
