@@ -1,4 +1,4 @@
-"""Run the notebooks, the files in `examples/` and the README's Python, with fewer steps and samples."""
+"""Run the notebooks, `examples/` and the README's Python, with fewer steps and samples."""
 
 import re
 import subprocess

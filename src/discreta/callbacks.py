@@ -36,7 +36,7 @@ class EarlyStopping(Callback):
     metric: str
     patience: int = 3
     mode: Literal["min", "max"] | None = None
-    """Which way is better. By default up for an accuracy, such as `val_top1`, and otherwise down."""
+    """Which way is better. By default up for an accuracy, such as `val_top1`, and else down."""
     _values: list[float] = field(default_factory=list, init=False, repr=False)
 
     def __post_init__(self) -> None:
