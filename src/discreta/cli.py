@@ -108,7 +108,12 @@ def _add_didicm(add: Callable[[str, str], Parser]) -> None:
     evaluate.add_argument("--data", metavar="PATH", help="use every labelled image under PATH")
     evaluate.add_argument("--out", type=_path, metavar="DIR", help="the folder for the report")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
-    _reading_arguments(evaluate)
+    evaluate.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="key=value",
+        help="a corruption, as in degrade.noise=0.1; or how to read --data, as in data.page=0",
+    )
 
     predict = _run_arguments(add("predict", "classes and probabilities for files or folders"))
     predict.add_argument("paths", nargs="+", metavar="PATH", help="images, or folders of them")
@@ -151,9 +156,16 @@ def _add_didicm(add: Callable[[str, str], Parser]) -> None:
 def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
     _config_arguments(add("train", "train or resume, pack and sample; alone, the demo"))
 
-    sample = _run_arguments(add("sample", "one PNG for each prompt; RUN may be a packed file"))
+    sample = _run_arguments(add("sample", "PNGs for prompts or captions; RUN may be a packed file"))
     sample.set_defaults(unneeded=("scipy", "sklearn", "torchvision"))
     sample.add_argument("prompts", nargs="*", metavar="PROMPT", help="none if it is unconditional")
+    sample.add_argument(
+        "--prompts",
+        dest="prompts_file",
+        type=_path,
+        metavar="FILE",
+        help="one on each line; or a table, or COCO's JSON",
+    )
     sample.add_argument("--count", type=_count, default=1, metavar="N", help="of each prompt (1)")
     sample.add_argument("--out", type=_path, default="samples", metavar="DIR", help="(samples)")
     sample.add_argument("--negative-prompt", metavar="TEXT", help="what guidance steers away from")
@@ -169,6 +181,10 @@ def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
     evaluate.add_argument("--count", type=_count, metavar="N", help="images to generate")
     evaluate.add_argument("--feature-model", metavar="NAME", help="a hub name or a folder")
     evaluate.add_argument("--clip-model", metavar="NAME", help="a hub name or a folder")
+    evaluate.add_argument("--fid", action="store_true", help="FID and KID, through torch-fidelity")
+    evaluate.add_argument(
+        "--inception-weights", type=_path, metavar="FILE", help="for --fid, instead of a download"
+    )
     evaluate.add_argument("--out", type=_path, metavar="DIR", help="the folder for the report")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     _reading_arguments(evaluate)

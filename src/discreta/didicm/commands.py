@@ -19,6 +19,7 @@ from discreta.didicm.config import Config, DataSection
 from discreta.didicm.data.preprocessing import Preprocessing
 from discreta.didicm.data.splits import CROSS_VALIDATION, make_splits
 from discreta.didicm.evaluation.audit import Audit
+from discreta.didicm.evaluation.corruption import described, read_corruption
 from discreta.didicm.evaluation.metrics import TOP, on_seen_images
 from discreta.didicm.evaluation.other_data import score_other_data
 from discreta.didicm.evaluation.scoring import evaluate, evaluate_run, knows_its_data, own_splits
@@ -59,16 +60,23 @@ def train(arguments: Namespace) -> None:
 def eval_(arguments: Namespace) -> None:
     trained = Classifier.load(arguments.run, arguments.device)
     classifier = _with_sampler(trained, arguments)
-    usual = classifier is trained and not arguments.data
+    damage = [word for word in arguments.overrides if word.startswith("degrade.")]
+    reading = [word for word in arguments.overrides if word not in damage]
+    corruption = read_corruption(damage)
+    usual = classifier is trained and not arguments.data and not corruption
     report = report_folder(arguments.run, arguments.out, usual, pictures=["trajectories.png"])
     run = enclosing_run(arguments.run)
+    if corruption and run and report.resolve() == (run / "report").resolve():
+        raise DiscretaError(f"{report} holds the run's own report; choose another --out")
     if arguments.data:
-        scored = score_other_data(classifier, run, arguments.data, arguments.overrides)
+        scored = score_other_data(classifier, run, arguments.data, reading, corruption)
         metrics = evaluate(classifier, scored, report)
-    elif arguments.overrides:
-        raise DiscretaError(f"'{arguments.overrides[0]}' needs --data: a run keeps its own keys")
+    elif reading:
+        raise DiscretaError(
+            f"'{reading[0]}' needs --data: a run keeps its own keys, except for those of degrade"
+        )
     else:
-        metrics = evaluate_run(classifier, own_splits(classifier), run, report)
+        metrics = evaluate_run(classifier, own_splits(classifier), run, report, corruption)
     if arguments.json and arguments.data and (seen := on_seen_images(metrics)):
         note(seen)
     print_results(metrics, _summary(metrics), report, arguments.json)
@@ -256,6 +264,8 @@ def _summary(metrics: Mapping[str, Any]) -> str:
         f"NLL {metrics['nll']:.3f}, Brier {metrics['brier']:.3f}, "
         f"ECE {metrics['ece']:.3f}, NFE {metrics['nfe']:.3g}"
     ]
+    if corruption := metrics.get("corruption"):
+        lines.append(described(corruption))
     if metrics["temperature"] != 1:
         raw = metrics["uncalibrated"]
         lines.append(

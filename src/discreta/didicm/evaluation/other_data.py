@@ -19,6 +19,7 @@ from discreta.data.labelled import Labelled
 from discreta.data.ranging import in_range
 from discreta.data.summary import announced
 from discreta.didicm.data.splits import Splits, make_splits
+from discreta.didicm.evaluation.corruption import Corruption, check_corruption, corrupted
 from discreta.didicm.evaluation.folds import out_of_fold
 from discreta.didicm.evaluation.scoring import Scored, knows_its_data, sampled_each
 from discreta.didicm.prediction.classifier import Classifier
@@ -33,26 +34,37 @@ def learned_digests(splits: Splits) -> np.ndarray:
 
 
 def score_other_data(
-    classifier: Classifier, run: Path | None, path: str, overrides: Sequence[str] = ()
+    classifier: Classifier,
+    run: Path | None,
+    data: str | Labelled,
+    overrides: Sequence[str] = (),
+    corruption: Corruption | None = None,
 ) -> Scored:
-    """Score the labelled images under `path`.
+    """Score the labelled images under a path, or those of a data set.
 
     One that the model has learned from, or a copy of one, is scored by the head of the fold that
-    left it out. If the `run` has no such head, the image is left out.
+    left it out. If the `run` has no such head, the image is left out. Under a `corruption` it
+    always is, because what the run keeps of its folds is of clean images.
     """
-    parts = _read(path, classifier, classifier.config.data.for_other_data(overrides))
+    corruption = corruption or {}
+    check_corruption(corruption, classifier.config)
+    if isinstance(data, Labelled):
+        scored = Scored("data set", None, corruption=corruption)
+        parts = [data.matched_to(classifier.classes, "the data set")]
+    else:
+        scored = Scored(data, data, corruption=corruption)
+        parts = _read(data, classifier, classifier.config.data.for_other_data(overrides))
     own = _own_splits(classifier)
     learned, is_exact = _learned(classifier, own)
-    folds = out_of_fold(classifier, run) if is_exact else None
+    folds = out_of_fold(classifier, run) if is_exact and not corruption else None
     candidates = [*(own.parts.values() if own else ()), *parts]
     originals = [part.subset(np.isin(part.digests, learned)) for part in candidates]
     is_of_dataset = classifier.data_fingerprint is None and len(learned) > 0
-    scored = Scored(path, path)
     for part in parts:
         digests = _digests_as_items(part) if is_of_dataset else part.digests
         origin = _origins(part, digests, learned, originals)
         if new := part.subset(origin < 0):
-            scored.add(new, infer_each(classifier, new))
+            scored.add(new, infer_each(corrupted(classifier, corruption), new))
         has_fold = (origin >= 0) & (origin < (0 if folds is None else len(folds)))
         if folds is not None and has_fold.any():
             logits = _batches_at(folds, origin[has_fold])
@@ -61,8 +73,9 @@ def score_other_data(
         scored.left_out += int(((origin >= 0) & ~has_fold).sum())
     if not scored.parts:
         raise DiscretaError(
-            f"{path}: the model has learned from all {scored.left_out:,} of these images, or from "
-            "copies of them, so they cannot measure it; give images that it has not seen"
+            f"{scored.split}: the model has learned from all {scored.left_out:,} of these images, "
+            "or from copies of them, "
+            "so they cannot measure it; give images that it has not seen"
         )
     return scored
 

@@ -14,6 +14,7 @@ from discreta.didicm.data.preprocessing import Preprocessing, to_pixels
 from discreta.didicm.data.splits import CROSS_VALIDATION
 from discreta.didicm.evaluation import plots
 from discreta.didicm.evaluation.audit import SHOWN, Audit, thumbnail
+from discreta.didicm.evaluation.corruption import described
 from discreta.didicm.evaluation.metrics import TOP, Outcomes, on_seen_images
 from discreta.didicm.networks.conditioning import BayesHead, ConditionedHead
 from discreta.didicm.prediction.classifier import Classifier
@@ -86,6 +87,8 @@ def _summary(metrics: Mapping[str, Any]) -> Part:
         )
     elif seen := on_seen_images(metrics):
         text += f" {seen}"
+    if corruption := metrics.get("corruption"):
+        text += f" {described(corruption)}"
     results = []
     for key, (name, style, meaning) in _FIGURES.items():
         if key == "top5" and len(metrics["per_class"]) <= TOP:

@@ -14,6 +14,7 @@ from discreta.console import progress, warn
 from discreta.data.labelled import Labelled
 from discreta.didicm.data.splits import CROSS_VALIDATION, Splits, make_splits
 from discreta.didicm.evaluation.audit import Audit
+from discreta.didicm.evaluation.corruption import Corruption, check_corruption, corrupted
 from discreta.didicm.evaluation.folds import out_of_fold
 from discreta.didicm.evaluation.metrics import Outcomes, paired
 from discreta.didicm.networks.conditioning import BayesHead
@@ -43,19 +44,33 @@ class Scored:
     """How many trained the model, and were scored by a head that was fitted without them."""
     left_out: int = 0
     """How many trained the model, and are not among the `parts`."""
+    corruption: Corruption = field(default_factory=dict)
 
     def add(self, part: Labelled, results: Iterable[Inference]) -> None:
         self.parts.append(part)
         self.results.append(results)
 
+    @property
+    def is_a_measure(self) -> bool:
+        """Cross-validation says nothing if every class has one image, and copies of that."""
+        return self.split != CROSS_VALIDATION or any(
+            len(np.unique(part.groups)) > len(np.unique(part.labels)) for part in self.parts
+        )
+
 
 def evaluate_run(
-    classifier: Classifier, splits: Splits, run: Path | None, report: Path | None = None
+    classifier: Classifier,
+    splits: Splits,
+    run: Path | None,
+    report: Path | None = None,
+    corruption: Corruption | None = None,
 ) -> dict[str, Any]:
     """Evaluate a model on the final split of its own data, with what its `run` has kept."""
+    corruption = corruption or {}
+    check_corruption(corruption, classifier.config, splits)
     name = splits.final_name
     data = splits.final.matched_to(classifier.classes, f"the {name} split")
-    scored = Scored(name, classifier.config.data.path)
+    scored = Scored(name, classifier.config.data.path, corruption=corruption)
     if name == CROSS_VALIDATION:
         if (logits := out_of_fold(classifier, run)) is None:
             raise DiscretaError(
@@ -64,12 +79,12 @@ def evaluate_run(
             )
         scored.add(data, sampled_each(classifier, batches(logits)))
         scored.out_of_fold = len(data)
-    elif classifier.config.model.frozen and run:
+    elif classifier.config.model.frozen and run and not corruption:
         values = cached_features(classifier, {name: data})[name]
         rows = batch_rows(len(values), len(classifier.classes))
         scored.add(data, classify_each(classifier, (values[part] for part in rows)))
     else:
-        scored.add(data, infer_each(classifier, data))
+        scored.add(data, infer_each(corrupted(classifier, corruption), data))
     return evaluate(classifier, scored, report, Audit.read(run) if report else None)
 
 
@@ -120,6 +135,8 @@ def evaluate(
     _, accuracy = outcomes.accuracy_by_coverage()
     metrics = {
         "split": scored.split,
+        **({"corruption": dict(scored.corruption)} if scored.corruption else {}),
+        "measured": scored.is_a_measure,
         **outcomes.summary(),
         "out_of_fold": scored.out_of_fold,
         "left_out": scored.left_out,
@@ -147,7 +164,8 @@ def evaluate(
 
         is_path = scored.split == scored.path
         public = metrics | {"split": public_name(scored.split)} if is_path else metrics
-        write_evaluation(report, classifier, scored.path, scored.parts, outcomes, public, audit)
+        shown = corrupted(classifier, scored.corruption)
+        write_evaluation(report, shown, scored.path, scored.parts, outcomes, public, audit)
         write_json(report / "metrics.json", public)
         _warn_of_missed_classes(metrics)
     return metrics
@@ -157,7 +175,7 @@ def _warn_of_missed_classes(metrics: Mapping[str, Any]) -> None:
     missed = [
         repr(e["class"]) for e in metrics["per_class"] if e["count"] and e["precision"] is None
     ]
-    if missed:
+    if missed and metrics["measured"] and "corruption" not in metrics:
         warn(
             f"the model never predicts {first_few(missed)}, although there are such images "
             f"({metrics['split']}). More training images of those classes would help"
