@@ -61,7 +61,7 @@ th:first-child, td:first-child { text-align: left; white-space: pre-wrap;
 {% if part.png %}<img alt="{{ part.heading }}" src="data:image/png;base64,{{ encode(part.png) }}">
 {% endif %}{% for caption, png in part.figures %}<figure>
 <img alt="" src="data:image/png;base64,{{ encode(png) }}"><figcaption>{{ caption }}</figcaption>
-</figure>{% endfor %}{% endfor %}</body></html>
+</figure>{% endfor %}{{ part.markup | safe }}{% endfor %}</body></html>
 """
 _COMMON_NAMES = ("model", "train", "val", "valid", "validation", "test", "images", "data")
 # For the scripts that matplotlib's own font lacks, on Linux, macOS and Windows.
@@ -90,6 +90,8 @@ class Part:
     figures: Sequence[tuple[str, bytes]] = ()
     """Small PNGs after their captions, which stand side by side."""
     results: Sequence[Result] = ()
+    markup: str = ""
+    """HTML that its maker has escaped, such as controls with their script."""
 
 
 def write_report(
