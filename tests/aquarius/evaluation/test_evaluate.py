@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,14 +9,14 @@ import timm
 import torch
 import transformers
 from PIL import Image
+from sklearn.metrics.pairwise import polynomial_kernel
 from support import aquarius_config, picture
+from torch_fidelity import feature_extractor_inceptionv3 as inception_v3
 
-from discreta import aquarius
+from discreta.aquarius.evaluation import distances, inception
 from discreta.aquarius.evaluation.judges import FeatureJudge
-from discreta.aquarius.evaluation.scoring import KernelTest
-from discreta.aquarius.evaluation.seen import record_training_images
+from discreta.aquarius.evaluation.seen import inherited, record_training_images
 from discreta.aquarius.run.workflow import fit
-from discreta.data.captioned import Captioned
 
 MEAN, SPREAD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
 
@@ -58,12 +59,14 @@ def test_a_model_of_timm_gives_its_pooled_features_of_the_whole_image():
     assert found == pytest.approx(model(pixels).detach().numpy(), abs=1e-4)
 
 
-def test_other_real_images_are_near_and_wrong_ones_far(run, backbone):
-    data = Captioned.from_dataset([(picture(i), "picture") for i in range(40)])
-    test = KernelTest(aquarius.AquariusPipeline.from_pretrained(run, "dense"), data, backbone, 30)
+def test_other_real_images_are_near_and_wrong_ones_far(backbone):
+    judge = FeatureJudge(backbone, torch.device("cpu"))
+    real = judge([picture(i) for i in range(30)])
     alike, green = (
-        test.score([picture(100 + i, channel=c).resize((8, 8)) for i in range(30)]) for c in (0, 1)
+        judge.distances(judge([picture(100 + i, channel=c) for i in range(30)]), real)
+        for c in (0, 1)
     )
+    assert green["feature_frechet_distance"] > 10 * alike["feature_frechet_distance"]
     assert alike["kernel_distance_low"] < 0 < alike["kernel_distance_high"]
     assert green["kernel_distance_low"] > 10 * alike["kernel_distance_high"]
 
@@ -100,6 +103,92 @@ def test_other_data_is_scored_without_the_training_images_even_once_they_have_mo
     assert "From 6 samples to 6 real images, in a pretrained model's features. Lower is" in out
     assert "left out 4 of 10 images" in error
     assert "Data: <b>moved</b>" in (run / "report/other/report.html").read_text()
+
+
+def test_the_images_of_earlier_models_are_left_out_even_once_those_are_gone(backbone, cli):
+    keys = {"evaluation.feature_model": backbone, "evaluation.clip_model": "./absent"}
+    keys["train.steps"] = 1
+    for name, first in (("grandparent", 100), ("parent", 200), ("child", 300)):
+        write_pictures(f"{name}_data", range(first, first + 4))  # two train, and two validate
+        write_pictures("all", range(first, first + 4))
+        fit(aquarius_config(name, f"{name}_data", keys))
+        keys["model.init_from"] = name
+
+    for run in ("grandparent", "parent"):
+        shutil.rmtree(run)
+        shutil.rmtree(f"{run}_data")
+    out = cli("aquarius", "eval", "child", "--data", "all", "--count", 12, "--json")[1]
+    assert (json.loads(out)["kernel_distance_count"], json.loads(out)["held_out"]) == (6, True)
+    Path("child/trained_on.safetensors").unlink()  # as in a run of an earlier release
+    assert not inherited(Path("child"), read_data=True).is_complete
+
+
+def test_fid_and_kid_are_the_textbook_ones_in_the_library_s_features(
+    run, backbone, cli, monkeypatch
+):
+    monkeypatch.setattr(inception, "LAYER", "64")  # the first block's features, which are quick
+    monkeypatch.setattr(distances, "_AT_ONCE", 4)
+    network = write_inception("weights.pth")
+    write_pictures("new", range(100, 106))
+    flags = ["--data", "new", "--count", 6, "--inception-weights", "weights.pth"]
+    status, out, _ = cli("aquarius", "eval", run, *flags, "--out", "report")
+    metrics = json.loads(Path("report/metrics.json").read_text())
+    assert (status, metrics["fid_count"], metrics["fid_real_count"]) == (0, 6, 6)
+    assert "not Inception's published weights" in out
+    assert f"Fréchet distance in {Path(backbone).name}: " in out
+
+    cli("aquarius", "sample", run, "a thing", "--count", 6)
+    drawn = [Image.open(path) for path in Path("samples").glob("*.png")]
+    real = [picture(seed).resize((8, 8)) for seed in range(100, 106)]
+    x, y = (
+        network(torch.tensor(np.stack(images)).permute(0, 3, 1, 2))[0].double().numpy()
+        for images in (drawn, real)
+    )
+    assert metrics["fid"] == pytest.approx(frechet(x, y), rel=1e-3)
+    within = sum(polynomial_kernel(z)[~np.eye(6, dtype=bool)].mean() for z in (x, y))
+    assert metrics["kid"] == pytest.approx(within - 2 * polynomial_kernel(x, y).mean(), rel=1e-3)
+    judge = FeatureJudge(backbone, torch.device("cpu"))
+    expected = frechet(judge(drawn), judge(real))
+    assert metrics["feature_frechet_distance"] == pytest.approx(expected, rel=1e-3)
+
+
+def write_inception(path):
+    """Write random weights of torch-fidelity's class, and return its first block."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(inception_v3, "load_state_dict_from_url", lambda *_, **__: {})
+        patch.setattr(inception_v3.FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
+        network = inception_v3.FeatureExtractorInceptionV3("local", ["64"])
+    for name, weight in network.named_parameters():
+        if name.startswith("Conv2d") and weight.ndim == 4:
+            torch.nn.init.kaiming_normal_(weight)
+    torch.save(network.state_dict(), path)
+    return network
+
+
+def frechet(x, y):
+    """The trace of the covariances' root product is a sum of singular values."""
+    a, b = ((z - z.mean(0)) / np.sqrt(len(z) - 1) for z in (x, y))
+    shift = np.square(x.mean(0) - y.mean(0)).sum()
+    return shift + np.square(a).sum() + np.square(b).sum() - 2 * np.linalg.norm(a @ b.T, "nuc")
+
+
+def test_fid_without_its_library_or_its_weights_is_refused_before_the_data_is_read(
+    run, cli, monkeypatch
+):
+    def refusal(*flags):
+        status, _, error = cli("aquarius", "eval", run, "--data", "absent", "--fid", *flags)
+        assert status == 2
+        return error
+
+    def no_network(*_, **__):
+        raise OSError("no route")
+
+    torch.save({"weight": Path("more than tensors")}, "other.pth")
+    assert "other.pth: these are not the weights" in refusal("--inception-weights", "other.pth")
+    monkeypatch.setattr(inception_v3, "load_state_dict_from_url", no_network)
+    assert "(no route). Download https://" in refusal()
+    monkeypatch.setitem(sys.modules, "torch_fidelity", None)
+    assert "pip install '.[fid]'" in refusal()
 
 
 def test_the_results_are_explained_and_unseen_classes_marked(classes, cli):

@@ -37,7 +37,8 @@ def test_the_frechet_distance_is_the_textbook_one():
     assert metrics.frechet_distance(first, second) == pytest.approx(expected.real)
 
 
-def test_the_kernel_distance_and_its_jackknife_are_their_definitions():
+def test_the_kernel_distance_and_its_jackknife_are_their_definitions(monkeypatch):
+    monkeypatch.setattr(metrics, "_ROWS_AT_ONCE", 3)
     x, y = np.random.default_rng(0).normal(size=(2, 7, 5)) + np.array([0, 0.5])[:, None, None]
     xx, yy, xy = polynomial_kernel(x), polynomial_kernel(y), polynomial_kernel(x, y)
 

@@ -12,12 +12,16 @@ from torch import Tensor, nn
 from discreta.aquarius.encoders.codec import to_tensor
 from discreta.aquarius.encoders.sources import Source
 from discreta.aquarius.evaluation.copying import as_trained
-from discreta.aquarius.evaluation.metrics import clip_ratio
+from discreta.aquarius.evaluation.metrics import clip_ratio, frechet_distance, kernel_distance
 from discreta.console import progress
 from discreta.data.labelled import Labelled
 from discreta.errors import DiscretaError, first_line
+from discreta.report import public_name
 
-_MOST_IMAGES, _MOST_SIDE, _BATCH, _EPOCHS = 20_000, 32, 64, 4
+_MOST_IMAGES = 20_000
+_MOST_SIDE = 32
+_BATCH = 64
+_EPOCHS = 4
 
 
 class LabelJudge:
@@ -29,7 +33,8 @@ class LabelJudge:
         self.crop = crop
         real = some_of(real, _MOST_IMAGES)
         images = torch.cat([self._pixels([real.load(i)]) for i in range(len(real))])
-        images, labels = images.to(device), torch.from_numpy(real.labels).to(device, torch.long)
+        images = images.to(device)
+        labels = torch.from_numpy(real.labels).to(device, torch.long)
         steps = max(200, _EPOCHS * len(real) // _BATCH)
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             torch.default_generator.manual_seed(0)
@@ -79,7 +84,9 @@ class FeatureJudge:
     """The pooled features of a pretrained image model, such as DINOv2."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        source, blank = Source.find("feature model", name), Image.new("RGB", (32, 32))
+        source = Source.find("feature model", name)
+        self.name = public_name(name) if source.folder else name
+        blank = Image.new("RGB", (32, 32))
         self.processor = source.load(transformers.AutoImageProcessor)
         config = source.load(transformers.AutoConfig)
         # timm saves this argument, and transformers would pass it a second time.
@@ -99,11 +106,20 @@ class FeatureJudge:
     def __call__(self, images: Sequence[Image.Image]) -> np.ndarray:
         """Return features [N, D] of the whole images."""
         features = []
-        for start in progress(range(0, len(images), 8), "computing features"):
+        for start in range(0, len(images), 8):
             pixels = self._pixels(images[start : start + 8])
             output = self.model(pixel_values=pixels.to(self.model.device))
             features.append(output.pooler_output.flatten(1).cpu())
         return torch.cat(features).numpy().astype(float)
+
+    def distances(self, generated: np.ndarray, real: np.ndarray) -> dict[str, float | str]:
+        """Row i of `generated` was drawn from the caption of row i of `real`."""
+        return {
+            **kernel_distance(generated, real),
+            "kernel_distance_count": len(real),
+            "feature_frechet_distance": frechet_distance(generated, real),
+            "feature_model": self.name,
+        }
 
     def _pixels(self, images: Sequence[Image.Image]) -> Tensor:
         """Return the model's input. Left to itself, the processor would cut the borders off."""
@@ -137,7 +153,8 @@ class ClipJudge:
         return clip_ratio(ours.numpy(), theirs.numpy())
 
     def _embed_texts(self, texts: Sequence[str]) -> Tensor:
-        model, limit = self.model, self.model.config.text_config.max_position_embeddings
+        model = self.model
+        limit = model.config.text_config.max_position_embeddings
         tokens = self.tokenizer(
             list(texts), padding=True, truncation=True, max_length=limit, return_tensors="pt"
         ).to(model.device)

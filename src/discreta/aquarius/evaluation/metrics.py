@@ -6,6 +6,7 @@ import numpy as np
 
 SATURATION_WINDOW = 8
 FEWEST_PAIRS = 3
+_ROWS_AT_ONCE = 256
 
 
 def clip_ratio(generated: np.ndarray, real: np.ndarray, resamples: int = 1000) -> dict[str, float]:
@@ -16,7 +17,8 @@ def clip_ratio(generated: np.ndarray, real: np.ndarray, resamples: int = 1000) -
     """
     count = len(real)
     mismatched = (real.sum(1) - real.diagonal()) / (count - 1)
-    gain, possible = generated.diagonal() - mismatched, real.diagonal() - mismatched
+    gain = generated.diagonal() - mismatched
+    possible = real.diagonal() - mismatched
     picks = np.random.default_rng(0).integers(count, size=(resamples, count))
 
     def ratio(rows: np.ndarray) -> np.ndarray:
@@ -36,7 +38,8 @@ def saturation(steps: Sequence[int], values: Sequence[float]) -> dict[str, float
     x, y = (np.array(v[-SATURATION_WINDOW:], dtype=float) for v in (steps, values))
     if len(x) < 3:
         return {}
-    x, y = (x - x.mean()) / 10_000, y - y.mean()
+    x = (x - x.mean()) / 10_000
+    y = y - y.mean()
     slope = x @ y / (x @ x)
     error = np.sqrt(np.square(y - slope * x).sum() / (len(x) - 2) / (x @ x))
     return {"saturation_slope": float(slope), "saturation_t": float(slope / max(error, 1e-12))}
@@ -51,7 +54,7 @@ def frechet_distance(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def kernel_distance(generated: np.ndarray, real: np.ndarray) -> dict[str, float]:
-    """Return KID (Bińkowski et al., 2018), with a 95% jackknife interval, from features [N, D].
+    """Return KID's statistic (Bińkowski et al., 2018) and a 95% jackknife interval, of [N, D].
 
     It is the squared maximum mean discrepancy under the kernel (x·y / D + 1)³. Row i of both sets
     may come from one caption, so a row is never compared with its partner: that would be a bias.
@@ -63,9 +66,13 @@ def kernel_distance(generated: np.ndarray, real: np.ndarray) -> dict[str, float]
     def kernel(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         return (x @ y.T / width + 1) ** 3
 
-    across = kernel(generated, real)
-    terms = kernel(generated, generated) + kernel(real, real) - across - across.T
-    rows = terms.sum(1) - terms.diagonal()
+    def row_sums(start: int) -> np.ndarray:
+        x = generated[start : start + _ROWS_AT_ONCE]
+        y = real[start : start + _ROWS_AT_ONCE]
+        terms = kernel(x, generated) + kernel(y, real) - kernel(x, real) - kernel(y, generated)
+        return terms.sum(1) - terms.diagonal(start)
+
+    rows = np.concatenate([row_sums(start) for start in range(0, count, _ROWS_AT_ONCE)])
     distance = rows.sum() / (count * (count - 1))
     without_each = (rows.sum() - 2 * rows) / ((count - 1) * (count - 2))
     margin = stdtrit(count - 1, 0.975) * np.sqrt((count - 1) * without_each.var())

@@ -27,7 +27,9 @@ _CURVES = {
 }
 _UNSEEN_COLOUR = "#b45309"
 _MOST_GRIDS = 8
-_SHOWN_SIDE, _MOST_SHOWN_SIDE, _GAP = 96, 224, 4
+_SHOWN_SIDE = 96
+_MOST_SHOWN_SIDE = 224
+_GAP = 4
 
 
 def write_grid(
@@ -39,9 +41,9 @@ def write_grid(
 ) -> None:
     """Write the images under their prompts, and mark those whose prompts are `unseen`."""
     small = max(images[0].size) <= 64
-    columns, side, wrap = (
-        (min(10, len(images)), 0.95, 16) if small else (min(4, len(images)), 2.4, 42)
-    )
+    columns = min(10 if small else 4, len(images))
+    side = 0.95 if small else 2.4
+    wrap = 16 if small else 42
     rows = -(-len(images) // columns)
     with plotting():
         figure = new_figure(side * columns, (side + 0.11 + 0.12 * (lines + bool(unseen))) * rows)
@@ -137,9 +139,10 @@ def _pair(left: Image.Image, right: Image.Image) -> bytes:
     zoom = max(_SHOWN_SIDE // side, min(1, _MOST_SHOWN_SIDE / side))
     width, height = (max(1, round(zoom * length)) for length in left.size)
     method = Image.Resampling.NEAREST if zoom >= 1 else Image.Resampling.LANCZOS
-    pair, out = Image.new("RGB", (2 * width + _GAP, height), "white"), io.BytesIO()
+    pair = Image.new("RGB", (2 * width + _GAP, height), "white")
     pair.paste(left.resize((width, height), method))
     pair.paste(right.resize((width, height), method), (width + _GAP, 0))
+    out = io.BytesIO()
     pair.save(out, "png")
     return out.getvalue()
 
@@ -161,7 +164,8 @@ def _curves(history: Sequence[Row]) -> bytes:
     height = -(-len(series) // 3)
     figure = new_figure(9.5, 2.3 * height)
     for index, (key, rows) in enumerate(series.items(), 1):
-        axes, steps = figure.add_subplot(height, 3, index), [row["step"] for row in rows]
+        axes = figure.add_subplot(height, 3, index)
+        steps = [row["step"] for row in rows]
         axes.plot(steps, [row[key] for row in rows], ".-" if len(rows) < 30 else "-")
         if key == "clip_ratio":
             low, high = ([row[f"{key}_{end}"] for row in rows] for end in ("low", "high"))

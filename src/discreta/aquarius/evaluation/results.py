@@ -16,7 +16,7 @@ _STAGES = {
 
 def results(metrics: Metrics) -> list[Result]:
     """Return each figure with what it means, which way is better, and what it rests on."""
-    found = [*_agreement(metrics), *_distances(metrics), *_stages(metrics)]
+    found = [*_agreement(metrics), *_inception(metrics), *_distances(metrics), *_stages(metrics)]
     if "val_loss" in metrics:
         images = f"{metrics['val_count']:,}" if "val_count" in metrics else "the"
         meaning = (
@@ -28,7 +28,8 @@ def results(metrics: Metrics) -> list[Result]:
 
 
 def copying_verdict(metrics: Metrics) -> str:
-    copies, count = metrics["copies"], metrics["copies_count"]
+    copies = metrics["copies"]
+    count = metrics["copies_count"]
     subject = f"{copies:,} of" if copies else "None of"
     verb = "look like copies" if copies > 1 else "looks like a copy"
     return (
@@ -69,10 +70,31 @@ def _agreement(metrics: Metrics) -> Iterator[Result]:
     )
 
 
+def _inception(metrics: Metrics) -> Iterator[Result]:
+    if "fid" not in metrics:
+        return
+    counts = f"From {metrics['fid_count']:,} samples to {_real(metrics['fid_real_count'], metrics)}"
+    caveat = ""
+    if not metrics["fid_published_weights"]:
+        caveat = " These are not Inception's published weights, so it compares with no paper's."
+    yield Result(
+        "FID",
+        f"{metrics['fid']:.4g}",
+        f"{counts}, by torch-fidelity. Lower is better, at equal counts: fewer images raise it, "
+        f"and papers take 10,000 or more.{caveat}",
+    )
+    yield Result(
+        "KID",
+        f"{metrics['kid']:.4g} ± {metrics['kid_std']:.2g}",
+        f"{counts}: the mean and standard deviation over random subsets of "
+        f"{metrics['kid_subset_size']:,}. Lower is better, and 0 is as real.{caveat}",
+    )
+
+
 def _distances(metrics: Metrics) -> Iterator[Result]:
     if "frechet_distance" in metrics:
         yield Result(
-            "Fréchet distance",
+            "the small judge's Fréchet distance (not FID)",
             f"{metrics['frechet_distance']:.3g}",
             f"From {metrics['count']:,} samples to {_real(metrics['judge_count'], metrics)}, in "
             "the small judge's features, so it is not FID. Lower is better, at equal counts.",
@@ -84,6 +106,12 @@ def _distances(metrics: Metrics) -> Iterator[Result]:
             _with_interval(metrics, "kernel_distance", ".3g"),
             f"From {count:,} samples to {_real(count, metrics)}, in a pretrained model's features. "
             "Lower is better, and 0 is as real.",
+        )
+        yield Result(
+            f"Fréchet distance in {metrics['feature_model']}",
+            f"{metrics['feature_frechet_distance']:.4g}",
+            f"From {count:,} samples to {_real(count, metrics)}, in that model's features and not "
+            "Inception's. Lower is better, at equal counts.",
         )
     if "clip_ratio" in metrics:
         count = f"{metrics['clip_count']:,}" if "clip_count" in metrics else "the"

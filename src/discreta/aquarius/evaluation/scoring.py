@@ -9,9 +9,8 @@ from PIL import Image
 
 from discreta.aquarius.config import DataSection, EvaluationSection
 from discreta.aquarius.data.splits import Splits
-from discreta.aquarius.evaluation.copying import as_trained
-from discreta.aquarius.evaluation.judges import ClipJudge, FeatureJudge, LabelJudge, some_of
-from discreta.aquarius.evaluation.metrics import FEWEST_PAIRS, frechet_distance, kernel_distance
+from discreta.aquarius.evaluation.judges import ClipJudge, LabelJudge, some_of
+from discreta.aquarius.evaluation.metrics import frechet_distance
 from discreta.aquarius.pipeline.prompts import EncodedPrompts
 from discreta.aquarius.pipeline.requests import seed_range
 from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
@@ -20,7 +19,8 @@ from discreta.data.captioned import Captioned, caption_for
 from discreta.data.labelled import Labelled
 from discreta.errors import DiscretaError
 
-GRID_MOST, _GRID_CAPTIONS = 30, 8
+GRID_MOST = 30
+_GRID_CAPTIONS = 8
 
 
 def generate(*arguments: Any, **options: Any) -> list[Image.Image]:
@@ -60,7 +60,7 @@ def grid_prompts(settings: EvaluationSection, data: DataSection, splits: Splits)
         return settings.prompts
     if splits.labelled:
         return class_prompts(splits.labelled[0].classes[:GRID_MOST], data)
-    captions = (splits.validation.captions[i][0] for i in _shuffled(splits.validation))
+    captions = (splits.validation.captions[i][0] for i in shuffled(splits.validation))
     different = list(dict.fromkeys(captions))[:_GRID_CAPTIONS]
     return different if any(different) else [""] * _GRID_CAPTIONS
 
@@ -99,41 +99,12 @@ def prompt_agreement(
     return metrics, images
 
 
-class KernelTest:
-    """kernel_distance between a fixed choice of images and the samples of their first captions."""
-
-    def __init__(
-        self,
-        pipeline: AquariusPipeline,
-        data: Captioned,
-        model: str,
-        count: int,
-        crop: bool = False,
-    ) -> None:
-        chosen = _shuffled(data)[:count]
-        if len(chosen) < FEWEST_PAIRS:
-            raise DiscretaError(
-                f"kernel_distance needs {FEWEST_PAIRS} or more images, and has {len(chosen)}"
-                + "; give --data images that did not train the model" * (len(data) < FEWEST_PAIRS)
-            )
-        self.judge = FeatureJudge(model, pipeline.device)
-        self.captions = [data.captions[i][0] for i in chosen]
-        # Detail that is finer than the model's pixels would count against it.
-        size = pipeline.settings.width, pipeline.settings.height
-        self.real = [as_trained(data.images.load(int(data.rows[i])), size, crop) for i in chosen]
-        self.prompts = pipeline.encode_prompt(self.captions)
-
-    def score(self, images: Sequence[Image.Image]) -> dict[str, float]:
-        distance = kernel_distance(self.judge(images), self.judge(self.real))
-        return distance | {"kernel_distance_count": len(images)}
-
-
 class ClipTest:
     """clip_ratio on a fixed choice of images and their first captions."""
 
     def __init__(self, pipeline: AquariusPipeline, data: Captioned, model: str, count: int) -> None:
         self.judge = ClipJudge(model, pipeline.device)
-        chosen = list({data.captions[i][0]: data.rows[i] for i in _shuffled(data)}.items())[:count]
+        chosen = list({data.captions[i][0]: data.rows[i] for i in shuffled(data)}.items())[:count]
         if len(chosen) < 2:
             raise DiscretaError("clip_ratio needs two or more different captions to compare")
         self.captions = [caption for caption, _ in chosen]
@@ -150,5 +121,5 @@ class ClipTest:
         return self.score(images), images
 
 
-def _shuffled(data: Captioned) -> np.ndarray:
+def shuffled(data: Captioned) -> np.ndarray:
     return np.random.default_rng(0).permutation(len(data))
