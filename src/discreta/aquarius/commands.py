@@ -3,6 +3,7 @@
 import importlib.util
 import shlex
 from argparse import Namespace
+from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,9 @@ from discreta.aquarius.pipeline.requests import seed_range, warn_of_new_size
 from discreta.aquarius.pipeline.text_to_image import AquariusPipeline, picture_size
 from discreta.aquarius.run import workflow
 from discreta.aquarius.run.distilling import student_config
+from discreta.aquarius.serving.caption_files import open_captions
 from discreta.aquarius.serving.records import file_name, recorded_png
+from discreta.aquarius.serving.sample_folder import check_captions, draw_captions
 from discreta.aquarius.serving.studio import Studio
 from discreta.aquarius.storage.model_file import find_model_file
 from discreta.aquarius.storage.original import import_original
@@ -72,21 +75,22 @@ def _print_run(run: Path) -> None:
 
 def sample(arguments: Namespace) -> None:
     writable_folder(arguments.out)
+    if arguments.prompts and arguments.prompts_file:
+        raise DiscretaError("give prompts after the model, or --prompts FILE, and not both")
+    for path in _sample_file(arguments) if arguments.prompts_file else _sample_prompts(arguments):
+        print(path, flush=True)
+
+
+def _sample_prompts(arguments: Namespace) -> Iterator[Path]:
     texts = arguments.prompts or [""]
     seeds = seed_range(arguments.seed, len(texts) * arguments.count)
-    backend = arguments.backend
-    if arguments.low_memory and backend == "auto":
-        backend = backends.for_low_memory(resolve_device(arguments.device))
-    pipeline = _open(arguments, backend)
-    if arguments.low_memory:
-        pipeline.enable_vae_tiling()
+    pipeline = _open_to_sample(arguments)
     if not arguments.prompts and pipeline.text_encoder.takes_text:
-        raise DiscretaError("this model draws from text; give a prompt after it")
+        raise DiscretaError("this model draws from text; give a prompt after it, or --prompts FILE")
     prompts = pipeline.encode_prompt(texts, arguments.negative_prompt)
     pipeline.release_text_encoder()
     asked = {"height": arguments.height, "width": arguments.width, **_sampling_options(arguments)}
-    warn_of_new_size(pipeline, *picture_size(pipeline, arguments.height, arguments.width))
-    _announce_long_work(pipeline, prompts, arguments)
+    _announce(pipeline, prompts, len(seeds), arguments)
     images = generate_each(
         pipeline, prompts, batch_size=arguments.batch_size, repeats=arguments.count, **asked
     )
@@ -95,8 +99,40 @@ def sample(arguments: Namespace) -> None:
     for index, image in enumerate(images):
         prompt = texts[index // arguments.count]
         png = recorded_png(image, pipeline, prompt, **asked | {"seed": seeds[index]})
-        names = (arguments.out / file_name(number, prompt) for number in numbers)
-        print(write_new(names, png), flush=True)
+        yield write_new((arguments.out / file_name(number, prompt) for number in numbers), png)
+
+
+def _sample_file(arguments: Namespace) -> Iterator[Path]:
+    with open_captions(arguments.prompts_file) as captions:
+        pipeline = _open_to_sample(arguments)
+        if not pipeline.text_encoder.takes_text:
+            raise DiscretaError("this model is unconditional, and takes no --prompts; use --count")
+        check_captions(pipeline, captions)
+        first = pipeline.encode_prompt(next(iter(captions))["text"], warn_of_losses=False)
+        pipeline.text_encoder.warn_of_losses([arguments.negative_prompt or ""])
+        _announce(pipeline, first, captions.count * arguments.count, arguments)
+        yield from draw_captions(
+            pipeline,
+            captions,
+            arguments.out,
+            repeats=arguments.count,
+            batch_size=arguments.batch_size,
+            low_memory=arguments.low_memory,
+            negative_prompt=arguments.negative_prompt,
+            height=arguments.height,
+            width=arguments.width,
+            **_sampling_options(arguments),
+        )
+
+
+def _open_to_sample(arguments: Namespace) -> AquariusPipeline:
+    backend = arguments.backend
+    if arguments.low_memory and backend == "auto":
+        backend = backends.for_low_memory(resolve_device(arguments.device))
+    pipeline = _open(arguments, backend)
+    if arguments.low_memory:
+        pipeline.enable_vae_tiling()
+    return pipeline
 
 
 def serve(arguments: Namespace) -> None:
@@ -124,6 +160,8 @@ def eval_(arguments: Namespace) -> None:
         arguments.feature_model,
         run=run,
         overrides=arguments.overrides,
+        fid=arguments.fid,
+        inception_weights=arguments.inception_weights,
         **_sampling_options(arguments),
     )
     history = read_rows(run) if run else []
@@ -197,15 +235,17 @@ def _sampling_options(arguments: Namespace) -> dict[str, Any]:
     }
 
 
-def _announce_long_work(
-    pipeline: AquariusPipeline, prompts: EncodedPrompts, arguments: Namespace
+def _announce(
+    pipeline: AquariusPipeline, prompts: EncodedPrompts, pictures: int, arguments: Namespace
 ) -> None:
+    """Say if the size is new to the model, or the work will be long."""
     settings = pipeline.settings
     height, width = picture_size(pipeline, arguments.height, arguments.width)
+    warn_of_new_size(pipeline, height, width)
     seconds = seconds_a_step(
         pipeline, prompts[:1], height * width, guidance_scale=arguments.guidance_scale
     )
-    steps = len(prompts) * arguments.count * (arguments.steps or settings.sampling.steps)
+    steps = pictures * (arguments.steps or settings.sampling.steps)
     if seconds and seconds * steps > _LONG_SECONDS:
         note(
             f"sampling at {width} x {height} px will take roughly {duration(seconds * steps)}: "

@@ -10,20 +10,29 @@ from PIL.PngImagePlugin import PngInfo
 
 from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 
-KEYWORD, VERSION = "discreta", 1
+KEYWORD = "discreta"
+VERSION = 1
 
 
 def recorded_png(
     image: Image.Image, pipeline: AquariusPipeline, prompt: str, seed: int, **options: Any
 ) -> bytes:
     """Return `image` as a PNG. `options` are the pipeline's keywords, with None for a default."""
+    record = {"version": VERSION, "prompt": prompt, "seed": seed}
+    record |= drawing_record(pipeline, **options)
+    text = PngInfo()
+    text.add_itxt(KEYWORD, json.dumps(record, ensure_ascii=False))
+    out = io.BytesIO()
+    image.save(out, "png", pnginfo=text)
+    return out.getvalue()
+
+
+def drawing_record(pipeline: AquariusPipeline, **options: Any) -> dict[str, Any]:
+    """Return what decides a picture, besides its prompt and seed."""
     asked = {key: value for key, value in options.items() if value is not None}
     is_tiled = pipeline.vae is not None and pipeline.vae.use_tiling
     file = pipeline.unet.file
-    record = {
-        "version": VERSION,
-        "prompt": prompt,
-        "seed": seed,
+    return {
         "settings": _defaults(pipeline) | asked,
         "model": {"mode": file.mode, "step": file.training.get("step")},
         "backend": pipeline.unet.backend,
@@ -31,14 +40,11 @@ def recorded_png(
         "device": pipeline.device.type,
         "vae_tile_size": pipeline.vae.tile_sample_min_size if is_tiled else None,
     }
-    text, out = PngInfo(), io.BytesIO()
-    text.add_itxt(KEYWORD, json.dumps(record, ensure_ascii=False))
-    image.save(out, "png", pnginfo=text)
-    return out.getvalue()
 
 
 def _defaults(pipeline: AquariusPipeline) -> dict[str, Any]:
-    settings, sampling = pipeline.settings, pipeline.settings.sampling
+    settings = pipeline.settings
+    sampling = settings.sampling
     return {
         "negative_prompt": "",
         "height": settings.height,
@@ -50,6 +56,6 @@ def _defaults(pipeline: AquariusPipeline) -> dict[str, Any]:
     }
 
 
-def file_name(number: int, prompt: str) -> str:
+def file_name(number: int, prompt: str, digits: int = 3) -> str:
     words = re.sub(r"[\W_]+", "-", prompt.lower())[:50].strip("-") or "image"
-    return f"{number:03d}-{words}.png"
+    return f"{number:0{digits}d}-{words}.png"
