@@ -1,6 +1,7 @@
 """What the `discreta aquarius` commands do, and print."""
 
 import importlib.util
+import re
 import shlex
 from argparse import Namespace
 from collections.abc import Iterator
@@ -77,6 +78,9 @@ def sample(arguments: Namespace) -> None:
     writable_folder(arguments.out)
     if arguments.prompts and arguments.prompts_file:
         raise DiscretaError("give prompts after the model, or --prompts FILE, and not both")
+    for prompt in arguments.prompts:
+        if re.fullmatch(r"\S{1,200}\.(txt|csv|tsv|jsonl?)", prompt) and Path(prompt).is_file():
+            raise DiscretaError(f"{prompt} is a file; to draw its captions, use --prompts {prompt}")
     for path in _sample_file(arguments) if arguments.prompts_file else _sample_prompts(arguments):
         print(path, flush=True)
 

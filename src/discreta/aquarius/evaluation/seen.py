@@ -67,15 +67,10 @@ def inherited(run: Path | None, read_data: bool, later: Sequence[Path] = ()) -> 
     lineage = [*later, run.resolve()]
     found = Seen(True)
     for model in _earlier_models(run):
-        earlier = enclosing_run(model) if model.exists() else None
-        if earlier is None or earlier.resolve() in lineage:
+        try:
+            found |= _trained_earlier(model, read_data, lineage)
+        except DiscretaError:  # it is gone, or damaged
             found |= Seen(False)
-            continue
-        splits = None
-        if read_data:
-            with suppress(DiscretaError):
-                splits = training_splits(_training(earlier))
-        found |= trained_on(earlier, splits) | inherited(earlier, read_data, lineage)
     recorded = _recorded(run, "inherited")
     return replace(found | recorded, is_complete=found.is_complete or recorded.is_complete)
 
@@ -108,6 +103,17 @@ def without_seen(splits: Splits, seen: Seen) -> Splits:
     note(f"left out {is_seen.sum():,} of {len(final):,} images, which trained {whose}")
     labelled = splits.labelled and (splits.labelled[0], splits.labelled[1].subset(~is_seen))
     return replace(splits, final=final.subset(~is_seen), labelled=labelled)
+
+
+def _trained_earlier(model: Path, read_data: bool, later: Sequence[Path]) -> Seen:
+    run = enclosing_run(model)
+    if run is None or run.resolve() in later:
+        return Seen(False)
+    splits = None
+    if read_data:
+        with suppress(DiscretaError):
+            splits = training_splits(_training(run))
+    return trained_on(run, splits) | inherited(run, read_data, later)
 
 
 def _recorded(run: Path | None, name: str) -> Seen:

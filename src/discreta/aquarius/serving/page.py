@@ -121,6 +121,7 @@ def _fields(studio: Studio) -> dict[str, gr.Textbox | gr.Number]:
 
 def _about(studio: Studio, name: str) -> str:
     pipeline = studio.pipeline
-    file, settings = pipeline.unet.file, pipeline.settings
+    file = pipeline.unet.file
+    settings = pipeline.settings
     megabytes = sum(tensor.nbytes for tensor in file.tensors.values()) / 1e6
     return f"{name} · {file.mode}, {megabytes:,.1f} MB · {settings.width} × {settings.height} px"
