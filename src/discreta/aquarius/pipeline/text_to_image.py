@@ -35,11 +35,13 @@ from discreta.aquarius.pipeline.stepping import (
     check_scheduler,
     describing_scheduler,
 )
+from discreta.aquarius.storage.diffusers_index import write_pipeline
 from discreta.aquarius.storage.frozen_encoders import FrozenEncoders
 from discreta.aquarius.storage.hub import model_here_or_on_hub
 from discreta.aquarius.storage.lora import Lora
 from discreta.aquarius.storage.model_file import ModelFile
 from discreta.aquarius.storage.packed_model import PackedModel, as_model_file
+from discreta.aquarius.storage.publishing import Publishes
 from discreta.console import progress, warn
 from discreta.devices import resolve_device
 from discreta.errors import DiscretaError
@@ -48,7 +50,7 @@ from discreta.files import PathLike
 StepCallback = Callable[[Any, int, int, dict[str, Tensor]], dict[str, Tensor] | None]
 
 
-class AquariusPipeline(DiffusionPipeline):
+class AquariusPipeline(Publishes, DiffusionPipeline):
     """Get one from `from_pretrained`, and call it as any diffusers text-to-image pipeline.
 
     Several threads may call one pipeline at the same time.
@@ -101,12 +103,12 @@ class AquariusPipeline(DiffusionPipeline):
         pipeline.scheduler = scheduler
         return pipeline
 
-    def save_pretrained(self, save_directory: PathLike, **_: Any) -> None:
+    def _write_files(self, folder: Path) -> list[Path]:
         if isinstance(self.codec, VaeCodec):
             self.codec.check_unchanged()
         if self._assigned_scheduler is not None:
             warn("a model stores no scheduler of diffusers; assign it again after loading")
-        self.encoders.write_folder(as_model_file(self.unet), Path(save_directory).expanduser())
+        return write_pipeline(self.encoders, as_model_file(self.unet), folder)
 
     @property
     def settings(self) -> PipelineConfig:

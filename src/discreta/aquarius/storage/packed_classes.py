@@ -17,12 +17,13 @@ from discreta.aquarius.storage.any_model import as_model_file, load_packed
 from discreta.aquarius.storage.families import OWN, family_named
 from discreta.aquarius.storage.lora import TakesLora
 from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile
+from discreta.aquarius.storage.publishing import Publishes
 from discreta.console import note
 from discreta.errors import DiscretaError
 from discreta.files import PathLike
 
 
-class PackedModel(TakesLora, nn.Module):
+class PackedModel(Publishes, TakesLora, nn.Module):
     """What a packed model adds to its own class, of which it remains an instance."""
 
     _packed_state: PackedState
@@ -51,8 +52,9 @@ class PackedModel(TakesLora, nn.Module):
             raise DiscretaError(f"a packed model takes no {asked[0]}; open it with load_packed")
         return load_packed(path, dtype=dtype or torch_dtype)
 
-    def save_pretrained(self, save_directory: PathLike, **_: Any) -> None:
-        as_model_file(self).write(Path(save_directory, FILE_NAME))
+    def _write_files(self, folder: Path) -> list[Path]:
+        as_model_file(self).write(folder / FILE_NAME)
+        return [folder / FILE_NAME]
 
     @property
     def file(self) -> ModelFile:
