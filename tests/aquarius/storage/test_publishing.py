@@ -75,11 +75,11 @@ def hub(monkeypatch, tmp_path, _seeded_and_out_of_the_checkout):
     hub = Hub()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(dynamic_modules_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
-    for module in (huggingface_hub, diffusers_loading, dynamic_modules_utils):
-        for name in vars(Hub):
-            if not name.startswith("_") and hasattr(module, name):
-                real = getattr(module, name)
-                monkeypatch.setattr(module, name, checked_as(real, getattr(hub, name)))
+    for name in (name for name in vars(Hub) if not name.startswith("_")):
+        mock = getattr(hub, name)
+        monkeypatch.setattr(huggingface_hub, name, checked_as(getattr(huggingface_hub, name), mock))
+        for module in (diffusers_loading, dynamic_modules_utils):
+            monkeypatch.setattr(module, name, mock, raising=False)
     return hub
 
 

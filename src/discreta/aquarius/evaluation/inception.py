@@ -34,7 +34,7 @@ class InceptionJudge:
     @torch.no_grad()
     def __call__(self, images: Sequence[Image.Image]) -> np.ndarray:
         """Return features [N, 2048] of images of one size."""
-        pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
+        pixels = torch.from_numpy(np.array(images)).permute(0, 3, 1, 2)
         features = [self.network(batch.to(self.device))[0].cpu() for batch in pixels.split(_BATCH)]
         return torch.cat(features).numpy()
 

@@ -126,7 +126,7 @@ class FeatureJudge:
         batch = [image.resize(self.size, Image.Resampling.BICUBIC) for image in images]
         if timm_config := getattr(self.processor, "data_config", None):  # timm's takes no options
             mean, deviation = (np.array(timm_config[key]) for key in ("mean", "std"))
-            pixels = (np.stack(batch) / 255 - mean) / deviation
+            pixels = (np.array(batch) / 255 - mean) / deviation
             return torch.from_numpy(pixels).permute(0, 3, 1, 2).float()
         options = {"do_resize": False, "do_center_crop": False}
         return self.processor(images=batch, return_tensors="pt", **options)["pixel_values"]
