@@ -1,5 +1,6 @@
 import io
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from discreta.aquarius.data.splits import make_splits as aquarius_splits
 from discreta.data import copies
 from discreta.data.copies import copies_among, group_copies
 from discreta.data.digits import digits
+from discreta.data.images import ArrayImages
 from discreta.data.labelled import Labelled
 from discreta.data.neighbours import nearest
 from discreta.didicm.data.splits import make_splits
@@ -144,6 +146,33 @@ def test_copies_share_a_carved_split_in_both_models_and_the_ratio_keeps_them_tog
     assert [len(group) for group in splits.copies.groups] == [3] * 40
     splits = aquarius_splits(aquarius_config("run", "data"))
     assert not photos_in(splits.train) & photos_in(splits.validation)
+
+
+def test_three_pictures_in_eight_copies_each_leave_two_to_train_on():
+    write("data", [0, 2, 4], lambda image: [image] * 8)
+    for path in Path("data").rglob("*.png"):
+        path.with_suffix(".txt").write_text("a view")
+    splits = aquarius_splits(aquarius_config("run", "data"))
+    assert (len(splits.train), len(splits.validation)) == (16, 8)
+
+
+def in_groups(sizes):
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+    images = ArrayImages(np.zeros((len(groups), 1, 1), np.uint8))
+    return replace(Labelled.of(images, [0] * len(groups), ["x"]), group_of_row=groups)
+
+
+def test_whatever_the_sizes_of_the_groups_a_carved_split_leaves_most_images():
+    generator = np.random.default_rng(0)
+    for seed in range(200):
+        data = in_groups(generator.choice([1, 2, 8, 100], generator.integers(2, 30)))
+        held, rest = data.divide(0.1, [seed], at_least=2)
+        assert 0 < len(held) <= len(rest)
+
+
+def test_a_placeholder_that_is_half_of_the_data_is_never_held_out():
+    data = in_groups([40, *[1] * 39])
+    assert {len(data.divide(0.1, [seed])[0]) for seed in range(50)} == {4}
 
 
 def test_without_the_search_the_splits_are_those_of_as_many_different_images():

@@ -18,7 +18,8 @@ from discreta.errors import DiscretaError
 from discreta.randomness import Stream
 
 CROSS_VALIDATION = "cross-validation"
-_DEFAULT_SHARE, _DEFAULT_MOST = 0.1, 5000
+_DEFAULT_SHARE = 0.1
+_DEFAULT_MOST = 5000
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,17 @@ class Splits:
 
 
 def make_splits(
-    config: Config, given: Mapping[str, Labelled] | None = None, pixel_range: Setting = None
+    config: Config,
+    given: Mapping[str, Labelled] | None = None,
+    pixel_range: Setting = None,
+    kept: np.ndarray | None = None,
 ) -> Splits:
-    """Return the splits of `given`, or of the config's data, by default in its pixel range."""
-    data, source = config.data, config.data.path or "the data"
+    """Return the splits of `given`, or of the config's data, by default in its pixel range.
+
+    Images with the digests `kept` are never carved out of training.
+    """
+    data = config.data
+    source = data.path or "the data"
     found = dict(given or (announced(read_labelled(data.path, data)) if data.path else digits()))
     found = in_range(found, pixel_range or data.pixel_range)
     for split in found.values():
@@ -83,9 +91,15 @@ def make_splits(
     if validating + calibrating >= 1:
         raise DiscretaError("data.validation_share and data.calibration_share leave no training")
     found = carve(
-        {**found, "train": train}, config.seed, validating, calibrating, int(validating > 0)
+        {**found, "train": train}, config.seed, validating, calibrating, int(validating > 0), kept
     )
     if not found["validation"] and not frozen:
+        if kept is not None and np.isin(train.digests, kept).any():
+            raise DiscretaError(
+                f"{source}: the model of model.init_from has trained on every image that could be "
+                "held out; add images or a val/ folder, or set data.carve_unseen=false for "
+                "flattering figures"
+            )
         raise DiscretaError(
             f"{source}: with one image in each class, not counting copies, none is left to "
             "validate on; add images or a val/ folder, raise data.ratio, "
@@ -98,7 +112,8 @@ def make_splits(
 def _with_wrong_labels(data: Labelled, share: float, seed: int) -> Labelled:
     if not share:
         return data
-    generator, labels = np.random.default_rng([seed, Stream.WRONG_LABELS]), data.labels.copy()
+    generator = np.random.default_rng([seed, Stream.WRONG_LABELS])
+    labels = data.labels.copy()
     wrong = generator.choice(len(data), round(share * len(data)), replace=False)
     labels[wrong] += generator.integers(1, len(data.classes), len(wrong))
     return replace(data, labels=labels % len(data.classes))
