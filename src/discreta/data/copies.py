@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -61,7 +62,8 @@ def without_leaks(
     last_rank = np.zeros(len(sizes), int)
     for name, numbers in groups.items():
         np.maximum.at(last_rank, numbers, _RANKS[name])
-    kept, listed = {}, defaultdict(list)
+    kept = {}
+    listed = defaultdict(list)
     for name, split in splits.items():
         numbers = groups[name]
         stays = last_rank[numbers] == _RANKS[name]
@@ -94,7 +96,7 @@ def _announce(copies: Copies, given: Split, kept: Split | None) -> None:
     )
     for name, word, later in (
         ("train", "training", "validation or test"),
-        ("validation",) * 2 + ("test",),
+        ("validation", "validation", "test"),
     ):
         if count := sum(c.left_out and c.split == name for group in copies.groups for c in group):
             note(f"left out {count:,} {word} images that have a copy in the {later} split")
@@ -180,8 +182,7 @@ class _Pool:
         for start in range(0, len(images), 4096):
             places, ranks = np.nonzero(found[start : start + 4096] >= 0)
             pairs = images[np.stack([start + places, found[start + places, ranks]])]
-            a, b = self._sketches[pairs]
-            agree = sketches_agree(a, b) | sketches_agree(a, b, mirrored=True)
+            agree = sketches_agree(*self._sketches[pairs]).any(axis=0)
             for one, other in pairs.T[agree].tolist():
                 neighbours[one].append(other)
                 neighbours[other].append(one)
@@ -191,7 +192,8 @@ class _Pool:
         self, image: int, neighbours: Mapping[int, list[int]], taken: set[int]
     ) -> list[int]:
         """Return the copies among an image's neighbours, among their neighbours, and so on."""
-        members, shots = [], []
+        members = []
+        shots = []
         tried = {image}
         waiting = list(neighbours[image])
         while waiting:
@@ -210,13 +212,13 @@ class _Pool:
         return members
 
     def _match(self, one: int, other: int) -> Match:
-        a, b = self._sketches[[[one], [other]]]
-        is_named_alike = self._any_label or self._target(one) == self._target(other)
-        for mirrored in (False, True) if is_named_alike else (False,):  # `b` is no copy of `d`
-            if sketches_agree(a, b, mirrored)[0]:
-                match = compare(self._picture(one), self._picture(other), mirrored)
-                if match is not Match.NONE:
-                    return match
+        as_it_is, as_mirrored = sketches_agree(*self._sketches[[[one], [other]]])[:, 0]
+        if as_mirrored and not self._any_label:  # `b` is no copy of `d`
+            as_mirrored = self._target(one) == self._target(other)
+        for mirrored in compress((False, True), (as_it_is, as_mirrored)):
+            match = compare(self._picture(one), self._picture(other), mirrored)
+            if match is not Match.NONE:
+                return match
         return Match.NONE
 
     def _place(self, image: int) -> tuple[Split, int]:

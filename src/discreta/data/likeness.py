@@ -18,6 +18,8 @@ SKETCHED_FROM = 256
 """A JPEG that is decoded at a fraction of its size grows by up to a pixel, which must not show."""
 COMPARED_FROM = 1024
 _COMPARED_SIDE = 256
+_AROUND = np.arange(-5, 6)[:, None]  # the offsets within which contrast is local
+_PATCHES_AT_ONCE = 128
 
 _SMALLEST_SIDE = 16  # below it, two digits differ no more than a JPEG does from its source
 
@@ -57,12 +59,12 @@ def folded(sketches: np.ndarray) -> np.ndarray:
     return np.concatenate([np.minimum(left, right), np.maximum(left, right)], axis=1)
 
 
-def sketches_agree(first: np.ndarray, second: np.ndarray, mirrored: bool = False) -> np.ndarray:
-    """Return which pairs of sketches are near enough to be of one image."""
+def sketches_agree(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return which pairs of sketches may be of one image, [2, N]: as they are, and mirrored."""
     a = first[:, :_CELLS].astype(np.float32)
-    b = (second[:, _MIRROR] if mirrored else second[:, :_CELLS]).astype(np.float32)
-    contrast = np.minimum(*(x[:, : _LUMA_SIDE**2].var(axis=1) for x in (a, b)))
-    error = np.square(a - b).mean(axis=1)
+    b = np.array([second[:, :_CELLS], second[:, _MIRROR]], np.float32)
+    contrast = np.minimum(*(x[:, : _LUMA_SIDE**2].var(axis=1) for x in (a, b[0])))
+    error = np.square(a - b).mean(axis=2)
     is_resized = (first[:, _CELLS:] != second[:, _CELLS:]).any(axis=1)
     rounding = np.minimum(1, contrast / 4)  # which is most of the error in a clear sky
     is_near = error <= _SKETCH_TOLERANCE**2 * contrast + rounding
@@ -94,7 +96,7 @@ class Match(Enum):
 
 def compare(first: Picture, second: Picture, mirrored: bool) -> Match:
     """Return whether resizing and compression explain all that differs between two pictures."""
-    width, height = np.min([first.size, second.size, (_COMPARED_SIDE,) * 2], axis=0).tolist()
+    width, height = map(min, first.size, second.size, (_COMPARED_SIDE,) * 2)
     is_resized = first.size != second.size
     filters = [Image.Resampling.BICUBIC]
     if is_resized and (width, height) in (first.size, second.size):
@@ -133,13 +135,26 @@ def _blurred(plane: np.ndarray, side: int) -> np.ndarray:
 
 def _stands_out(a: np.ndarray, b: np.ndarray, side: int, flat: float, edge: float) -> bool:
     """Return whether some patch differs by more than the contrast that both have around it."""
-    from scipy.ndimage import morphological_gradient
+    difference = a - b
+    if np.abs(difference).max() < flat:
+        return False
+    excess = np.abs(_blurred(difference, side)).ravel() - flat
+    places = np.flatnonzero(excess > 0)
+    places = places[np.argsort(-excess[places])]  # the worst patch mostly settles it
+    for start in range(0, len(places), _PATCHES_AT_ONCE):
+        some = places[start : start + _PATCHES_AT_ONCE]
+        if (excess[some] > edge * _contrast(a, b, some)).any():
+            return True
+    return False
 
-    excess = np.abs(_blurred(a - b, side)) - flat
-    if (most := excess.max()) <= 0 or most > edge * 255:
-        return bool(most > 0)
-    contrast = np.minimum(*(morphological_gradient(plane, 11) for plane in (a, b)))
-    return bool((excess > edge * contrast).any())
+
+def _contrast(a: np.ndarray, b: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Return the range of values around these pixels, in whichever plane has less."""
+    height, width = a.shape
+    rows = (places // width + _AROUND).clip(0, height - 1)
+    columns = (places % width + _AROUND).clip(0, width - 1)
+    windows = (rows[:, None] * width + columns).reshape(-1, len(places))
+    return np.minimum(*(np.ptp(plane.ravel()[windows], axis=0) for plane in (a, b)))
 
 
 def _is_edited(a: np.ndarray, b: np.ndarray) -> bool:
