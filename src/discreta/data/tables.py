@@ -80,11 +80,11 @@ def no_column(columns: Sequence[str], names: Names, role: str, source: str) -> D
     )
 
 
-def read_table(path: str, key: Names = FILE_COLUMNS) -> Table:
+def read_table(path: str, key: Names = FILE_COLUMNS, may_be_empty: bool = False) -> Table:
     """Return a table. A CSV file's header is the first line that has a `key` column."""
     readers = {".jsonl": _read_jsonl, ".parquet": _read_parquet, ".txt": _read_annotations}
     table = readers.get(Path(path).suffix.lower(), partial(_read_csv, key=key))(path)
-    if not table.lines:
+    if not (table.lines or may_be_empty):
         raise DiscretaError(f"{path}: the table has no rows")
     return table
 
