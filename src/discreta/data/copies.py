@@ -192,8 +192,8 @@ class _Pool:
         self, image: int, neighbours: Mapping[int, list[int]], taken: set[int]
     ) -> list[int]:
         """Return the copies among an image's neighbours, among their neighbours, and so on."""
-        members = []
-        shots = []
+        members: list[int] = []
+        shots: list[int] = []
         tried = {image}
         waiting = list(neighbours[image])
         while waiting:
