@@ -103,8 +103,13 @@ def test_layers_that_cannot_be_low_bit_are_left_and_listed_and_the_rest_train():
     before = dict(model.named_parameters())
     with pytest.warns(UserWarning, match="are left") as caught:
         assert aquarius.make_lowbit(model, "binary", 32, skip=["mix"]) is model
-    assert list(low_bit_layers(model)) == ["stem", "head"]
-    for name in ("depthwise (grouped)", "mirrored", "up (", "attention.out_proj", "tied", "read"):
+    assert list(low_bit_layers(model)) == [
+        "stem",
+        "attention.out_proj",
+        "attention.in_proj",
+        "head",
+    ]
+    for name in ("depthwise (grouped)", "mirrored", "up (", "tied", "read"):
         assert name in str(caught[0].message)
     assert all(value is before[key] for key, value in model.named_parameters())
     assert len(model.head.low_bit_weight()[0].unique()) == 2

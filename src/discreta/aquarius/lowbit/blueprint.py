@@ -8,6 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from discreta.aquarius.lowbit.custom import (
+    CustomQuantizer,
+    GroupFunction,
+    not_given,
+    quantizer_with,
+)
 from discreta.aquarius.lowbit.exact import exactly, own_group_size
 from discreta.aquarius.lowbit.layers import Layer, low_bit_layers, swap_layers, weight_layers
 from discreta.aquarius.lowbit.quantizer import MODES, Quantized, Quantizer
@@ -48,12 +54,16 @@ class Blueprint:
     group_size: int = 128
     layers: dict[str, list[int]] | None = None
     """The low-bit layers with their weights' shapes, if they are not the family's usual ones."""
+    quantizer: GroupFunction | None = None
+    """A user's own. Latent weights mean nothing without it; packed ones do not need it."""
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
             raise DiscretaError(f"unknown mode {self.mode!r}; choose {', '.join(MODES)}")
         if not 1 <= self.group_size <= MAX_GROUP_SIZE:
             raise DiscretaError(f"a group has from 1 to 65,536 weights, not {self.group_size}")
+        if self.quantizer is not None and self.mode == "float":
+            raise DiscretaError("a quantizer needs the mode ternary or binary, and this is float")
         if self.family.check_config:
             self.family.check_config(self.config)
 
@@ -65,18 +75,29 @@ class Blueprint:
         if len(kinds) > 1:
             raise DiscretaError(f"a file has one mode and group size, and this has {sorted(kinds)}")
         layers = {name: list(layer.weight.shape) for name, layer in low_bit.items()}
-        return cls(ANY_MODULE, {}, *kinds.pop(), layers) if kinds else cls(ANY_MODULE, {}, "float")
+        if not kinds:
+            return cls(ANY_MODULE, {}, "float")
+        functions = [getattr(layer.quantizer, "function", None) for layer in low_bit.values()]
+        is_one = all(function is functions[0] for function in functions)
+        return cls(ANY_MODULE, {}, *kinds.pop(), layers, functions[0] if is_one else not_given)
 
     def header(self) -> dict[str, Any]:
         """Return this as files and run records state it."""
         header = {"unet": self.config, "mode": self.mode, "group_size": self.group_size}
         listed = {} if self.layers is None else {"layers": self.layers}
-        return {**header, **self.family.header, **listed}
+        custom = {} if self.quantizer is None else {"quantizer": "custom"}
+        return {**header, **self.family.header, **listed, **custom}
 
-    def quantizer_of(self, weights: Mapping[str, Tensor], name: str) -> Quantizer:
+    @property
+    def layer_quantizer(self) -> Quantizer:
+        return quantizer_with(self.quantizer, self.mode, self.group_size)
+
+    def quantizer_of(self, weights: Mapping[str, Tensor], name: str, layer: Layer) -> Quantizer:
         """Return the quantizer with which the layer `name` had these latent `weights`."""
-        kind = LearnedScales if f"{name}.{LOG_SCALES}" in weights else Quantizer
-        return kind(self.mode, self.group_size)
+        if f"{name}.{LOG_SCALES}" in weights:
+            return LearnedScales(self.mode, self.group_size)
+        own = getattr(layer, "quantizer", None)
+        return own if isinstance(own, CustomQuantizer) else self.layer_quantizer
 
     def trains_on(self, weights: Mapping[str, Tensor]) -> bool:
         """Whether these latent `weights` mean the same in the model that `build` returns."""
@@ -85,7 +106,7 @@ class Blueprint:
     def build(self) -> Any:
         """Return the model to train, with fresh latent weights."""
         model = self._model_class()(**self.config)
-        swap_layers(self.low_bit(model).values(), Quantizer(self.mode, self.group_size))
+        swap_layers(self.low_bit(model).values(), self.layer_quantizer)
         return model
 
     def skeleton(self) -> Any:
@@ -129,7 +150,11 @@ class Blueprint:
     def latent(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return a float model's `weights` as latent ones, which keep the `exact` layers so."""
         exact = self.exact(weights)
-        return {**weights, **{f"{name}.weight": exact[name].latent_weight() for name in exact}}
+        latent = self.layer_quantizer.latent_weight
+        return {
+            **weights,
+            **{f"{name}.weight": latent(exact[name], torch.float32) for name in exact},
+        }
 
     def _model_class(self) -> Callable[..., Any]:
         if self.family.model_class is None:

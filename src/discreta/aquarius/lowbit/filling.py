@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from discreta.aquarius.lowbit.backend_table import BACKENDS
 from discreta.aquarius.lowbit.backends.base import HalfLayer, PackedLayer, WeightOutline
-from discreta.aquarius.lowbit.layers import Layer
+from discreta.aquarius.lowbit.layers import Layer, Projection, low_bit_layers, restore_layers
 from discreta.aquarius.lowbit.packed_file import PackedFile, stored_tensors
-from discreta.aquarius.lowbit.selection import swappable
+from discreta.aquarius.lowbit.selection import opened, swappable
 from discreta.errors import DiscretaError, first_few
 
 
@@ -20,11 +20,13 @@ class Filler:
     """It remembers a model as it was built, and so can fill it again for another device."""
 
     def __init__(self, file: PackedFile, model: nn.Module, is_foreign: bool) -> None:
-        low_bit = file.blueprint.low_bit(model)
+        with opened(model) as used:
+            low_bit = file.blueprint.low_bit(model)
+            used.update(low_bit.values())
         # Unknown code may cast its input to a weight's type, so its other layers stay torch's.
         replaced = low_bit if is_foreign else swappable(model) | low_bit
         self.is_foreign = is_foreign
-        self.stored = list(stored_tensors(model))
+        self.stored = [key for key in stored_tensors(model) if key in file.tensors]
         self.layers = {name: _hollow(layer) for name, layer in replaced.items()}
         self._low_bit = list(low_bit)
         self._tables = {k: t for k, t in model.named_buffers() if k not in file.tensors}
@@ -45,7 +47,10 @@ class Filler:
         hooks = {name: _hooks(model.get_submodule(name)) for name in self.layers}
         layers = {name: _hollow(layer) for name, layer in self.layers.items()}
         for name, layer in layers.items():
+            if isinstance(old := model.get_submodule(name), Projection):
+                old.release()
             model.set_submodule(name, layer)
+        restore_layers(layer for n, layer in low_bit_layers(model).items() if n not in layers)
         self._assign_the_rest(model, file, device, dtype)
         for name, built in self.stand_ins(layers, file, backend, device, dtype):
             vars(built).update(hooks[name])
@@ -110,6 +115,8 @@ def _hooks(layer: nn.Module) -> dict[str, object]:
 
 def _hollow(layer: Layer) -> Layer:
     """Return a copy of a layer with its parameters on the meta device, and without hooks."""
+    if isinstance(layer, Projection):
+        return nn.Linear(layer.in_features, layer.out_features, False, "meta").requires_grad_(False)
     twin = copy.copy(layer)
     vars(twin).update(_hooks(nn.Module()))
     twin._modules = {}

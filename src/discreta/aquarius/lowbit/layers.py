@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -41,6 +42,41 @@ class LowBitLinear(nn.Linear, LowBit):
 class LowBitConv2d(nn.Conv2d, LowBit):
     def forward(self, input: Tensor) -> Tensor:
         return self._conv_forward(input, self.low_bit_weight(), self.bias)
+
+
+class Projection(nn.Linear):
+    """A Linear without a bias, whose weight is its parent's parameter `<name>_weight`.
+
+    That is how `nn.MultiheadAttention` keeps its projections, whose names must not change.
+    """
+
+    def __init__(self, parent: nn.Module, name: str) -> None:
+        nn.Module.__init__(self)
+        self._held = parent._parameters
+        self._key = f"{name}_weight"
+        self.out_features, self.in_features = self.weight.shape
+        self.register_parameter("bias", None)
+
+    @property
+    def weight(self) -> Any:  # type: ignore[override]
+        return self._held[self._key]
+
+    def release(self) -> None:
+        """Take the weight from the parent, once a packed layer stands in for this one."""
+        self._held[self._key] = None
+
+
+class LowBitProjection(Projection, LowBitLinear):
+    pass
+
+
+LOW_BIT_FORMS = {Projection: LowBitProjection, nn.Linear: LowBitLinear, nn.Conv2d: LowBitConv2d}
+
+
+def key_of(name: str, layer: nn.Module, parameter: str = "weight") -> str:
+    """Return the key that a parameter of the layer `name` has in its model's state dict."""
+    is_parent_s = isinstance(layer, Projection) and parameter == "weight"
+    return f"{name}_weight" if is_parent_s else f"{name}.{parameter}"
 
 
 def weight_layers(model: nn.Module) -> dict[str, Layer]:
@@ -111,6 +147,13 @@ def _runs(layers: list[LowBit]) -> Iterator[list[LowBit]]:
 def swap_layers(layers: Iterable[Layer], quantizer: Quantizer) -> None:
     """Make `layers` low-bit, in place, with the same parameters."""
     for layer in layers:
-        layer.__class__ = LowBitLinear if isinstance(layer, nn.Linear) else LowBitConv2d
+        layer.__class__ = next(new for old, new in LOW_BIT_FORMS.items() if isinstance(layer, old))
         layer._parameters.pop(scales.LOG_SCALES, None)
         vars(layer)["quantizer"] = quantizer
+
+
+def restore_layers(layers: Iterable[nn.Module]) -> None:
+    """Make low-bit `layers` plain again, so that they compute with their latent weights."""
+    for layer in layers:
+        layer.__class__ = next(old for old in LOW_BIT_FORMS if isinstance(layer, old))
+        del layer.quantizer

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from discreta.aquarius.lowbit.blueprint import ANY_MODULE, Blueprint, Family
-from discreta.aquarius.lowbit.layers import low_bit_layers, weight_layers
+from discreta.aquarius.lowbit.custom import GroupFunction, not_given, quantizer_with
+from discreta.aquarius.lowbit.layers import key_of, low_bit_layers, weight_layers
 from discreta.aquarius.lowbit.packing import pack_base3, pack_signs, unpack_base3, unpack_signs
 from discreta.aquarius.lowbit.quantizer import Quantized
+from discreta.aquarius.lowbit.selection import in_torch_s_blocks, opened
 from discreta.errors import DiscretaError, first_few, first_line
 from discreta.tensor_file import TensorFormat
 
@@ -40,13 +42,14 @@ class PackedFile:
     ) -> Self:
         """Pack the weights of `model`, which is by default the blueprint's own."""
         model = blueprint.skeleton() if model is None else model
-        file = cls(blueprint, {})
+        file = cls(replace(blueprint, quantizer=None), {})
         rest = dict(weights)
-        for name in blueprint.low_bit(model):
-            quantizer = blueprint.quantizer_of(weights, name)
-            if f"{name}.weight" in rest:
-                latent = [rest.pop(f"{name}.{key}") for key in quantizer.reads]
-                file.store(name, quantizer.quantize(*latent))
+        with opened(model):
+            for name, layer in blueprint.low_bit(model).items():
+                quantizer = blueprint.quantizer_of(weights, name, layer)
+                if key_of(name, layer) in rest:
+                    latent = [rest.pop(key_of(name, layer, own)) for own in quantizer.reads]
+                    file.store(name, quantizer.quantize(*latent))
         types = _stored_types(model)
         for key, weight in rest.items():
             file.tensors[key] = weight.detach().to("cpu", types.get(key), copy=True)
@@ -65,9 +68,11 @@ class PackedFile:
 
     @classmethod
     def from_header(cls, header: Mapping[str, Any], tensors: dict[str, Tensor]) -> Self:
-        rest = {key: value for key, value in header.items() if key != "class"}
+        rest = {key: value for key, value in header.items() if key not in ("class", "family")}
         stated = [rest.pop(key) for key in ("unet", "mode", "group_size")]
         blueprint = Blueprint(cls.family_of(header), *stated, layers=rest.pop("layers", None))
+        if rest.pop("quantizer", None):
+            blueprint = replace(blueprint, quantizer=not_given)
         if tensors and blueprint.family.is_foreign and blueprint.mode != "float":
             blueprint = replace(blueprint, layers=blueprint.layers or _coded(blueprint, tensors))
         return cls(blueprint, tensors, **rest)
@@ -110,23 +115,40 @@ class PackedFile:
         scales = self.tensors.get(f"{key}_scales")
         return tensor if scales is None else (tensor * scales[:, None]).half()
 
-    def latent_weights(self) -> dict[str, Tensor]:
-        """Return weights to train on from, which pack to this file again."""
-        return self._weights(Quantized.latent_weight)
+    def latent_weights(
+        self, model: nn.Module | None = None, quantizer: GroupFunction | None = None
+    ) -> dict[str, Tensor]:
+        """Return weights to train on from, which pack to this file again.
 
-    def dense_weights(self) -> dict[str, Tensor]:
+        `model` is needed if the file names no class. A user's `quantizer` may move the weights.
+        """
+        taken = quantizer_with(quantizer, self.mode, self.blueprint.group_size)
+        return self._weights(lambda weight: taken.latent_weight(weight, torch.float32), model)
+
+    def dense_weights(self, model: nn.Module | None = None) -> dict[str, Tensor]:
         """Return the weights of a float model that computes what this one does."""
-        return self._weights(Quantized.dequantize)
+        return self._weights(Quantized.dequantize, model)
 
-    def _weights(self, expand: Callable[[Quantized], Tensor]) -> dict[str, Tensor]:
+    def _weights(
+        self, expand: Callable[[Quantized], Tensor], model: nn.Module | None
+    ) -> dict[str, Tensor]:
+        model = self.blueprint.skeleton() if model is None else model
+        packed = self._packed_keys(model)
         weights = {}
-        for key, tensor in stored_tensors(self.blueprint.skeleton()).items():
-            if key in self.tensors:
-                weights[key] = self.unquantized(key).float()
+        for key, tensor in stored_tensors(model).items():
+            if key in packed:
+                weights[key] = expand(
+                    self.quantized(packed[key], tensor.shape, torch.device("cpu"))
+                )
             else:
-                name = key.removesuffix(".weight")
-                weights[key] = expand(self.quantized(name, tensor.shape, torch.device("cpu")))
+                value = self.unquantized(key)
+                weights[key] = value.float() if value.is_floating_point() else value
         return weights
+
+    def _packed_keys(self, model: nn.Module) -> dict[str, str]:
+        """Return the names of the low-bit layers, by the keys of their weights."""
+        with opened(model):
+            return {key_of(n, layer): n for n, layer in self.blueprint.low_bit(model).items()}
 
     def compacted(self, roles: frozenset[str] = frozenset()) -> Self:
         """Return this with the compactable layers, or those of `roles`, in 8 bits a weight."""
@@ -152,7 +174,7 @@ class PackedFile:
                 raise DiscretaError(f"its buffers are beyond the limit of {_MAX_TABLE_VALUES:,}")
         group_size = self.blueprint.group_size
         types = _stored_types(model)
-        packed = {f"{name}.weight": name for name in self.blueprint.low_bit(model)}
+        packed = self._packed_keys(model)
         needed: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {}
         for key, tensor in stored_tensors(model).items():
             if name := packed.get(key):
@@ -171,7 +193,10 @@ class PackedFile:
         }
         if wrong := sorted({key for key, _ in needed.items() ^ found.items()}):
             raise DiscretaError(f"tensors are missing, extra or misshapen: {first_few(wrong, 3)}")
-        if extra := low_bit_layers(model).keys() - packed.values():
+        # Earlier releases left torch's attention in full precision, and their files still fit.
+        exempt = in_torch_s_blocks(model)
+        low_bit = {name for name, layer in low_bit_layers(model).items() if layer not in exempt}
+        if extra := low_bit - {*packed.values()}:
             raise DiscretaError(f"{min(extra)} is low-bit in the module, and not in the file")
 
 

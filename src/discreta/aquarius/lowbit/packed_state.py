@@ -36,11 +36,11 @@ class PackedState:
     def __init__(self, file: PackedFile, model: nn.Module, is_foreign: bool, note: Note) -> None:
         self.file = file
         self._note = note
+        self._filler = Filler(file, model, is_foreign)
         self.adaptable = {name: layer.weight.shape for name, layer in swappable(model).items()}
         self.adapters: dict[str, Adapter] = {}
         self.active: dict[str, float] = {}
         self.adaptations = 0
-        self._filler = Filler(file, model, is_foreign)
 
     def fill(
         self, model: nn.Module, backend: str, device: torch.device, dtype: torch.dtype | None

@@ -71,6 +71,10 @@ class Quantizer:
         """Return what `quantize` stands for, with a gradient."""
         return fake_quantize(weight, self.mode, self.group_size)
 
+    def latent_weight(self, weight: Quantized, dtype: torch.dtype) -> Tensor:
+        """Return a weight to train on, which quantizes to `weight`."""
+        return weight.latent_weight(dtype)
+
 
 def as_groups(weight: Tensor, group_size: int) -> Tensor:
     """Return [groups, group_size] in the weight's logical order, with zeros after its end."""

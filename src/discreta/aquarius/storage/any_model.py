@@ -69,13 +69,17 @@ def load_packed(
         from discreta.aquarius.storage.packed_classes import PackedModel
     if into is None:
         return PackedModel.build(file, backend, target, dtype)
-    if state_of(into):
-        raise DiscretaError("`into` is packed already; pass a module that is newly built")
-    try:
-        file.check(into)
-    except DiscretaError as error:
-        raise DiscretaError(f"{location} does not fit this module: {error}") from error
+    check_fit(file, into, location)
     state = PackedState(file, into, is_foreign=True, note=note)
     state.fill(into, backend, target, dtype)
     state.take_over(into)
     return into.eval()
+
+
+def check_fit(file: ModelFile, module: nn.Module, shown: PathLike) -> None:
+    if state_of(module):
+        raise DiscretaError("this module is packed already; pass one that is newly built")
+    try:
+        file.check(module)
+    except DiscretaError as error:
+        raise DiscretaError(f"{shown} does not fit this module: {error}") from error

@@ -11,6 +11,7 @@ from torch import nn
 
 from discreta.aquarius.lowbit.blueprint import Blueprint, Family
 from discreta.aquarius.lowbit.layers import Layer
+from discreta.aquarius.lowbit.selection import opened
 from discreta.aquarius.networks.unet import PIXEL_UNET, UNET, family_of
 from discreta.console import warn
 from discreta.errors import DiscretaError, first_line
@@ -40,8 +41,9 @@ def with_class(unnamed: Blueprint, model: Any) -> Blueprint:
         family = family_named(None if is_own else name, model.config)
         named = replace(unnamed, family=family, config=_keywords(model, family))
         skeleton = named.skeleton()
-        if _outline(skeleton) != _outline(model):
-            raise DiscretaError("it was changed after it was built")
+        with opened(skeleton), opened(model):
+            if _outline(skeleton) != _outline(model):
+                raise DiscretaError("it was changed after it was built")
     except (DiscretaError, TypeError, ValueError, RuntimeError) as error:
         warn(
             f"this {name} cannot be built from its config ({first_line(error)}), "

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,7 +25,8 @@ class ModelFile(PackedFile):
         """Pack a UNet, or any other module, that holds latent weights."""
         if any(isinstance(module, PackedLayer) for module in unet.modules()):
             raise DiscretaError("a part of this module is packed already; save that part alone")
-        return cls.from_weights(blueprint_of(unet), stored_tensors(unet), unet)
+        blueprint = replace(blueprint_of(unet), quantizer=None)  # each layer has its own
+        return cls.from_weights(blueprint, stored_tensors(unet), unet)
 
     @staticmethod
     def family_of(header: Mapping[str, Any]) -> Family:

@@ -13,7 +13,7 @@ from discreta.aquarius.lowbit.casting import callers_type, cast
 from discreta.aquarius.lowbit.packed_state import PackedState
 from discreta.aquarius.networks import fused_decoder, fused_unet  # noqa: F401  for `native`
 from discreta.aquarius.storage import packed_model
-from discreta.aquarius.storage.any_model import as_model_file, load_packed
+from discreta.aquarius.storage.any_model import as_model_file, check_fit, load_packed
 from discreta.aquarius.storage.families import OWN, family_named
 from discreta.aquarius.storage.lora import TakesLora
 from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile
@@ -21,6 +21,7 @@ from discreta.aquarius.storage.publishing import Publishes
 from discreta.console import note
 from discreta.errors import DiscretaError
 from discreta.files import PathLike
+from discreta.training.supplied import independent_copy
 
 
 class PackedModel(Publishes, TakesLora, nn.Module):
@@ -30,10 +31,20 @@ class PackedModel(Publishes, TakesLora, nn.Module):
 
     @staticmethod
     def build(
-        file: ModelFile, backend: str, device: torch.device, dtype: torch.dtype | None
+        file: ModelFile,
+        backend: str,
+        device: torch.device,
+        dtype: torch.dtype | None,
+        network: nn.Module | None = None,
     ) -> Any:
+        """Return the file's model, or a packed copy of `network`, which is left as it is."""
         family = file.blueprint.family
-        model = file.blueprint.shell(family.model_class and _packed_class(family.model_class))
+        if network is None:
+            model = file.blueprint.shell(family.model_class and _packed_class(family.model_class))
+        else:
+            check_fit(file, network, "the packed model")
+            model = independent_copy("network", network)
+            model.__class__ = _packed_class(type(network))
         model._packed_state = PackedState(file, model, family.is_foreign, note)
         model._packed_state.fill(model, backend, device, dtype)
         return model.eval()
