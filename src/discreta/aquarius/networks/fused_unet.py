@@ -32,7 +32,7 @@ def is_plain_resnet(block: Any) -> bool:
 
 
 def _is_affine(norm: Any, kind: type) -> bool:
-    return type(norm) is kind and norm.weight is not None and norm.bias is not None
+    return type(norm) is kind and {"weight", "bias"} <= dict(norm.named_parameters()).keys()
 
 
 class FusedResnet(StandIn, ResnetBlock2D):

@@ -30,13 +30,21 @@ class Rounded:
         silu: bool,
         overhang: list[int],
     ) -> None:
-        groups = norm.num_groups if isinstance(norm, nn.GroupNorm) else 1
-        unsuited = isinstance(norm, nn.GroupNorm if by_column else nn.LayerNorm)
-        if unsuited or (silu and by_column):
+        gain = shift = None
+        groups = 1
+        epsilon = 0.0
+        is_suited = not (silu and by_column)
+        if norm is not None:
+            gain = norm._parameters.get("weight")  # a step is short enough for getattr to show
+            shift = norm._parameters.get("bias")
+            epsilon = norm.eps
+            if isinstance(norm, nn.GroupNorm):
+                groups = norm.num_groups
+            is_suited = is_suited and by_column == isinstance(norm, nn.LayerNorm)
+            if gain is None or shift is None:
+                raise ValueError("the native kernel needs a norm with a weight and a bias")
+        if not is_suited:
             raise ValueError(f"the native kernel cannot round {list(x.shape)} after {norm}")
-        gain, shift, epsilon = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
-        if norm and (gain is None or shift is None):
-            raise ValueError("the native kernel needs a norm with a weight and a bias")
         self.shape = x.shape
         self.by_column = by_column
         self.overhang = overhang
@@ -83,14 +91,15 @@ class Layout(NamedTuple):
         sizes = (images, channels, height * width, stride)
         return cls(margin, scales, scales + 4 * columns, moments, end, sizes)
 
-    def at(self, start: int) -> Any:
-        """Return the kernel's struct for memory that has this address."""
-        return structs.Levels(
-            start + self.levels, start + self.scales, start + self.zeros, *self.sizes
-        )
+    def levels_struct(self) -> Any:
+        """Return the kernel's struct, without its pointers."""
+        return structs.Levels(None, None, None, *self.sizes)
 
-
-_layout = lru_cache(1024)(Layout.of)
+    def place(self, levels: Any, start: Any) -> None:
+        """Point the kernel's struct into memory that has this address."""
+        levels.bytes = start + self.levels
+        levels.scales = start + self.scales
+        levels.zeros = start + self.zeros
 
 
 def _empty_memory(path: str, x: Tensor, overhang: list[int], *_: object) -> Tensor:
@@ -110,20 +119,26 @@ def _native_round(
     silu: bool,
 ) -> Tensor:
     shape = x.shape
-    if not x.numel() or shape[1] % groups or min(overhang) < 0:
-        raise ValueError(f"the native kernel cannot round {list(shape)} in {groups} groups")
-    layout = _layout(*shape, *overhang)
+    layout, blank = _plan(groups, epsilon, silu, *shape, *overhang)
     memory = torch.empty(layout.end, dtype=torch.uint8, device=CPU)
     start = memory.data_ptr()
-    job = structs.Rounding(
-        pointer(x, *shape),
-        pointer(gain, shape[1]),
-        pointer(shift, shape[1]),
-        start + layout.moments,
-        layout.at(start),
-        groups,
-        silu,
-        epsilon,
-    )
+    job = structs.Rounding.from_buffer_copy(blank)
+    layout.place(job.out, start)
+    job.x = pointer(x, *shape)
+    job.moments = start + layout.moments
+    if gain is not None:
+        job.gain = pointer(gain, shape[1])
+        job.shift = pointer(shift, shape[1])
     library.of_path(path).call("round_columns" if by_column else "round_images", job)
     return memory
+
+
+@lru_cache(4096)
+def _plan(groups: int, epsilon: float, silu: bool, *sizes: int) -> tuple[Layout, bytes]:
+    """Return the layout for a shape and an overhang, and the kernel's struct without pointers."""
+    shape = list(sizes[:-2])
+    if min(shape) < 1 or shape[1] % groups or min(sizes) < 0:
+        raise ValueError(f"the native kernel cannot round {shape} in {groups} groups")
+    layout = Layout.of(*sizes)
+    job = structs.Rounding(out=layout.levels_struct(), groups=groups, silu=silu, epsilon=epsilon)
+    return layout, bytes(job)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,30 +50,21 @@ def _native_product(
     across. `bias` is [N] or [B, N].
     """
     rows = row_sums.shape[0]
-    layout, down, across = _plan(*shape, *geometry)
-    out_shape = (shape[0], rows // 2 if gated else rows, down.output, across.output)
-    if min(out_shape) < 1 or (gated and rows % 2):
-        raise ValueError(f"a layer of {rows} outputs cannot take the input {list(shape)}")
-    count = rows * shape[1] * geometry[0] * geometry[1]
-    groups = -(-count // group_size)
-    is_by_image = bias is not None and bias.ndim == 2
-    out = torch.empty(out_shape, dtype=torch.float32, device=CPU)
-    job = structs.Product(
-        layout.at(pointer(memory, layout.end, dtype=torch.uint8)),
-        pointer(codes, -(-count // 128), 32, dtype=torch.uint8),
-        pointer(scales, groups, dtype=torch.float16),
-        pointer(row_sums, rows),
-        pointer(bias, shape[0], rows) if is_by_image else pointer(bias, rows),
-        pointer(residual, *out_shape),
-        out.data_ptr(),
-        down,
-        across,
-        rows,
-        group_size,
-        groups - 1,
-        rows if is_by_image else 0,
-        gated,
-    )
+    plan = _plan(*shape, rows, group_size, gated, *geometry)
+    out = torch.empty(*plan.out_shape, dtype=torch.float32, device=CPU)
+    job = structs.Product.from_buffer_copy(plan.job)
+    plan.layout.place(job.levels, pointer(memory, plan.layout.end, dtype=torch.uint8))
+    job.codes = pointer(codes, plan.blocks, 32, dtype=torch.uint8)
+    job.scales = pointer(scales, plan.groups, dtype=torch.float16)
+    job.row_sums = pointer(row_sums, rows)
+    job.out = out.data_ptr()
+    if bias is not None and bias.ndim == 2:
+        job.bias = pointer(bias, shape[0], rows)
+        job.bias_stride = rows
+    elif bias is not None:
+        job.bias = pointer(bias, rows)
+    if residual is not None:
+        job.residual = pointer(residual, *plan.out_shape)
     library.of_path(path).call("product", job)
     return out
 
@@ -81,11 +72,38 @@ def _native_product(
 product = operator(_empty_output)(_native_product)
 
 
-@lru_cache(1024)
-def _plan(images: int, channels: int, height: int, width: int, *geometry: int) -> tuple[Any, ...]:
-    """Return the layout of the activations, and the structs of the two axes."""
+class _Plan(NamedTuple):
+    """All that follows from sizes alone. A small model's step is short enough for it to show."""
+
+    layout: Layout
+    out_shape: tuple[int, ...]
+    blocks: int
+    groups: int
+    job: bytes
+    """The kernel's struct, without its pointers."""
+
+
+@lru_cache(4096)
+def _plan(*sizes: int) -> _Plan:
+    images, channels, height, width, rows, group_size, gated, *geometry = sizes
     layout = Layout.of(images, channels, height, width, *geometry[4:6])
-    return layout, _axis(height, *geometry[::2]), _axis(width, *geometry[1::2])
+    down = _axis(height, *geometry[::2])
+    across = _axis(width, *geometry[1::2])
+    out_shape = (images, rows // 2 if gated else rows, down.output, across.output)
+    if min(out_shape) < 1 or (gated and rows % 2):
+        raise ValueError(f"a layer of {rows} outputs cannot take the input {list(sizes[:4])}")
+    count = rows * channels * geometry[0] * geometry[1]
+    groups = -(-count // group_size)
+    job = structs.Product(
+        layout.levels_struct(),
+        y=down,
+        x=across,
+        rows=rows,
+        group_size=group_size,
+        last_group=groups - 1,
+        gated=gated,
+    )
+    return _Plan(layout, out_shape, -(-count // 128), groups, bytes(job))
 
 
 def _axis(side: int, kernel: int, stride: int, padding: int, dilation: int) -> Any:
