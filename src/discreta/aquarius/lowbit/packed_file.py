@@ -68,9 +68,10 @@ class PackedFile:
 
     @classmethod
     def from_header(cls, header: Mapping[str, Any], tensors: dict[str, Tensor]) -> Self:
-        rest = {key: value for key, value in header.items() if key not in ("class", "family")}
+        rest = {key: value for key, value in header.items() if key != "class"}
         stated = [rest.pop(key) for key in ("unet", "mode", "group_size")]
-        blueprint = Blueprint(cls.family_of(header), *stated, layers=rest.pop("layers", None))
+        stated.append(rest.pop("layers", None))
+        blueprint = Blueprint(cls.family_of(header), *stated)
         if rest.pop("quantizer", None):
             blueprint = replace(blueprint, quantizer=not_given)
         if tensors and blueprint.family.is_foreign and blueprint.mode != "float":

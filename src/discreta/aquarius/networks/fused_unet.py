@@ -31,7 +31,7 @@ def is_plain_resnet(block: Any) -> bool:
     )
 
 
-def _is_affine(norm: Any, kind: type) -> bool:
+def _is_affine(norm: Any, kind: type[nn.Module]) -> bool:
     return type(norm) is kind and {"weight", "bias"} <= dict(norm.named_parameters()).keys()
 
 

@@ -1,7 +1,7 @@
 """Putting a fused block in the place of a stock one, and knowing when it must not run fused."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -21,6 +21,10 @@ class StandIn(nn.Module):
     replaceable: tuple[str, ...] = ()
     """The paths' ends of parts that it calls whatever they are, such as outputs computed ahead."""
     _outline: _Outline
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...  # the stock block's parts, which have no types
 
     @staticmethod
     def covers(block: Any) -> bool:
