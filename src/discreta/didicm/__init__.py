@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 from discreta.didicm.config import Config
-from discreta.didicm.diffusion.forward import forward_marginal
-from discreta.didicm.diffusion.loss import score_entropy
+from discreta.didicm.diffusion.forward import Process, forward_marginal
+from discreta.didicm.diffusion.loss import LogitLoss, Noised, ScoreLoss, score_entropy
+from discreta.didicm.diffusion.rate_matrix import RateMatrix
 from discreta.didicm.diffusion.samplers import sample_cl, sample_cp, sample_full
 from discreta.didicm.diffusion.schedule import (
     ExponentialSchedule,
@@ -13,6 +14,7 @@ from discreta.didicm.diffusion.schedule import (
 )
 from discreta.didicm.networks.didirn import didirn
 from discreta.didicm.prediction.classifier import Classifier
+from discreta.didicm.prediction.onnx_file import export_onnx
 from discreta.didicm.run.workflow import train
 
 if TYPE_CHECKING:
@@ -25,7 +27,13 @@ __all__ = [
     "ExponentialSchedule",
     "GeometricSchedule",
     "LogLinearSchedule",
+    "LogitLoss",
+    "Noised",
+    "Process",
+    "RateMatrix",
+    "ScoreLoss",
     "didirn",
+    "export_onnx",
     "forward_marginal",
     "sample_cl",
     "sample_cp",

@@ -177,15 +177,16 @@ def _audit_of(path: str, device: str) -> Audit:
     if run and (stored := Audit.read(run)):
         config = Config.from_stored(read_record(run)["config"])
         with suppress(DiscretaError):  # the audit can still be read where the data is gone
+            kept = Classifier.load(run, "cpu").kept_in_training if config.model.init_from else None
             if config.data.path and not same_data(
-                stored.fingerprint, make_splits(config).fingerprint()
+                stored.fingerprint, make_splits(config, kept=kept).fingerprint()
             ):
                 warn("the data has changed since this audit; training again makes a new one")
         return stored
     classifier = Classifier.load(path, device)
     if not knows_its_data(classifier):
         raise DiscretaError(f"{path}: this model does not know where its data is")
-    splits = make_splits(classifier.config)
+    splits = make_splits(classifier.config, kept=classifier.kept_in_training)
     if splits.train.classes != classifier.classes:
         raise DiscretaError(f"{classifier.config.data.path} has other classes now; train again")
     return Audit.by_model(classifier, splits)

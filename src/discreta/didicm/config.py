@@ -15,9 +15,12 @@ from discreta.training import config as common
 from discreta.versions import Format
 
 CUSTOM = "custom"
+CUSTOM_BACKBONE = "custom_backbone"
 MAX_SIDE = 4096
+MAX_CLASSES = 100_000
 HEAD_DROPOUT = 0.15
 Colour = tuple[float, float, float]
+ClassName = Annotated[str, Field(coerce_numbers_to_str=True)]
 Spread = Annotated[float, Field(gt=0)]
 
 DEMO: dict[str, Any] = {
@@ -44,7 +47,14 @@ BAYES: dict[str, Any] = {"sampler.start": 1, "sampler.floor": 1e-6}
 FROZEN: dict[str, Any] = {"model.conditioning": "bayes", "train.steps": 30, "train.batch_size": 8}
 """Further defaults with `model.frozen`: the steps of each L-BFGS fit, and a batch to encode."""
 
-PLACES = ("output_dir", "data.path", "data.cache_dir", "model.backbone", "model.init_from")
+PLACES = (
+    "output_dir",
+    "data.path",
+    "data.cache_dir",
+    "data.corrections",
+    "model.backbone",
+    "model.init_from",
+)
 """The keys that can name a folder of the owner's, which a run records and a model file does not."""
 
 PREPARATION = {
@@ -76,8 +86,12 @@ class DataSection(reading.DataSection):
     """Carved from the training data if no split is given. By default 10%, up to 5,000."""
     calibration_share: float | None = Field(None, ge=0, lt=1)
     """Carved from the training data, for temperature and sets. By default 10%, up to 5,000."""
+    carve_unseen: bool = True
+    """With `model.init_from`, carve no image that the earlier model was trained on."""
     label_noise: float = Field(0.0, ge=0, lt=1)
     """The share of training labels that are made wrong, for experiments."""
+    corrections: str | None = Field(None, min_length=1)
+    """A CSV file of [decisions on labels](audit.md), with columns `path` and `correct_label`."""
     cache_dir: str | None = Field(None, min_length=1)
     """Where a backbone's features are kept for later runs. By default, `~/.cache/discreta`."""
 
@@ -130,6 +144,8 @@ class ModelSection(Section):
     """Where the label and noise enter: a head, every block, or by Bayes' rule in a fitted head."""
     objective: Literal["didicm", "cross_entropy"] = "didicm"
     """`cross_entropy` trains the same backbone without conditioning, as a baseline."""
+    loss: Literal["stock", "custom"] = "stock"
+    """The objective's own loss. Passing `loss=` in Python makes this `custom`."""
     label_smoothing: float = Field(0.0, ge=0, lt=1)
     """The share of each training label that is spread over all classes."""
     dropout: float | None = Field(None, ge=0, lt=1)
@@ -137,6 +153,10 @@ class ModelSection(Section):
 
 
 class DiffusionSection(Section):
+    process: Literal["uniform", "ordinal", "custom"] = "uniform"
+    """Noise moves a label anywhere, or mostly to a class near it. `process=` sets `custom`."""
+    order: list[ClassName] | None = Field(None, min_length=2)
+    """The classes from the lowest to the highest. By default, by the numbers in their names."""
     schedule: Literal["log_linear", "geometric", "exponential"] = "log_linear"
     """The noise schedule."""
     sigma_max: float = Field(GeometricSchedule.sigma_max, gt=GeometricSchedule.sigma_min)
@@ -237,6 +257,7 @@ class Config(common.RunConfig):
         paths = {
             "output_dir": self.output_dir,
             "data.path": self.data.path,
+            "data.corrections": self.data.corrections,
             "model.init_from": self.model.init_from,
         }
         names = {key: Path(path).name or "." for key, path in paths.items() if path}

@@ -98,7 +98,8 @@ def test_a_second_fit_encodes_only_what_is_new(backbone, encoded, device):
     flip_bit(
         min(Path("cache").glob("features-*/*.safetensors"), key=lambda path: path.stat().st_size)
     )
-    assert count() == 2
+    assert count() == 0  # nothing has changed, so the run keeps its model
+    assert count("damaged") == 2
     assert count("cropped", {"data.crop": 0.5}) == 71
     with pytest.raises(DiscretaError, match="another output_dir"):
         fit(photos(backbone, shutil.copytree(data, "other")))

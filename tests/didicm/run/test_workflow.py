@@ -7,6 +7,7 @@ from support import didicm_config, last_checkpoint, picture
 from discreta import DiscretaError, didicm
 from discreta.data.labelled import Labelled
 from discreta.didicm.evaluation.other_data import score_other_data
+from discreta.didicm.run.parts import Parts
 from discreta.didicm.run.workflow import fit
 from discreta.training.logs import read_rows
 
@@ -37,7 +38,8 @@ def test_a_user_s_own_data_set_and_network_train_and_load():
 
 def own_network_run(name, network):
     data = [(np.asarray(picture(i, channel=i % 2)), i % 2) for i in range(20)]
-    return fit(didicm_config(name, None), {"train": Labelled.from_dataset(data)}, network)[0]
+    given = {"train": Labelled.from_dataset(data)}
+    return fit(didicm_config(name, None), given, Parts(network))[0]
 
 
 def test_a_network_that_is_new_reused_or_loaded_into_trains_alike():

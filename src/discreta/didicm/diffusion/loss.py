@@ -1,6 +1,7 @@
-"""The score-entropy loss."""
+"""The score-entropy loss, and the draws over which it or a user's own loss is averaged."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,6 +9,36 @@ from torch import Tensor
 from discreta.didicm.diffusion.forward import MIN_TIME, Process, draw_labels, stratified_times
 from discreta.didicm.diffusion.schedule import Schedule
 from discreta.didicm.diffusion.uniform import UNIFORM
+
+
+@dataclass(frozen=True)
+class Noised:
+    """M draws from the forward process, on which a loss judges the network's log scores."""
+
+    p0: Tensor
+    """The clean label's distribution, after any mixup and smoothing, [M, K]."""
+    t: Tensor
+    """The time, [M]."""
+    q: Tensor
+    """The noisy label's distribution, [M, K]."""
+    label: Tensor
+    """The noisy label, [M]."""
+    process: Process
+
+    def score_entropy(self, log_score: Tensor) -> Tensor:
+        """Return the loss [M] of eq. 5, without the schedule's rate."""
+        label = self.label.unsqueeze(-1)
+        log_q = self.q.log()
+        log_target = log_q - log_q.gather(-1, label)
+        error = log_score.scatter(-1, label, 0.0) - log_target
+        # S(log S - 1) + s - S log s, arranged so that no large terms cancel.
+        return self.process.inflow(log_target.exp() * (torch.expm1(error) - error), self.label)
+
+
+ScoreLoss = Callable[[Tensor, Noised], Tensor]
+"""From log scores [M, K], which are 0 at the noisy label, to a loss for each draw, [M]."""
+LogitLoss = Callable[[Tensor, Tensor], Tensor]
+"""For a network that sees no noise: from logits and p0, [B, K], to losses [B] or their mean."""
 
 
 def score_entropy(
@@ -25,13 +56,9 @@ def score_entropy(
     """
     dtype = torch.promote_types(log_score.dtype, torch.float32)
     t = t.to(dtype)
-    label = noisy_label.unsqueeze(-1)
-    log_q = process.marginal(p0.to(dtype), schedule.total_noise(t)).log()
-    log_target = log_q - log_q.gather(-1, label)
-    error = log_score.to(dtype).scatter(-1, label, 0.0) - log_target
-    # S(log S - 1) + s - S log s, arranged so that no large terms cancel.
-    terms = log_target.exp() * (torch.expm1(error) - error)
-    return schedule.rate(t) * process.inflow(terms, noisy_label)
+    q = process.marginal(p0.to(dtype), schedule.total_noise(t))
+    noised = Noised(p0, t, q, noisy_label, process)
+    return schedule.rate(t) * noised.score_entropy(log_score.to(dtype))
 
 
 def estimate_loss(
@@ -43,6 +70,7 @@ def estimate_loss(
     weight_by_rate: bool = True,
     min_time: float = MIN_TIME,
     process: Process = UNIFORM,
+    loss: ScoreLoss | None = None,
 ) -> Tensor:
     """Return an estimate [B] of the loss's mean over time and noisy label, from D draws.
 
@@ -59,6 +87,9 @@ def estimate_loss(
     weight = (q.gather(-1, label) / proposal.gather(-1, label)).squeeze(-1)
     if not weight_by_rate:
         weight = weight / schedule.rate(t)
-    label = label.squeeze(-1)
-    losses = score_entropy(log_scores(label, total_noise), p0, label, t, schedule, process)
-    return (weight * losses).mean(1)
+    log_score = log_scores(label.squeeze(-1), total_noise).to(q.dtype)
+    log_score = log_score.scatter(-1, label, 0.0).flatten(0, 1)
+    clean = p0.expand_as(q).flatten(0, 1)
+    noised = Noised(clean, t.flatten(), q.flatten(0, 1), label.flatten(), process)
+    losses = noised.score_entropy(log_score) if loss is None else loss(log_score, noised)
+    return (weight * (schedule.rate(t) * losses.view_as(t))).mean(1)

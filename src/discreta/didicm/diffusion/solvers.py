@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from discreta.didicm.diffusion.forward import Process, Step
 from discreta.didicm.diffusion.schedule import Schedule
@@ -11,6 +12,7 @@ from discreta.errors import DiscretaError
 EULER_END = 1e-5  # the authors' last time
 
 
+@_disable_current_modes()  # an export traces the steps, and takes their plan as constants
 def plan_steps(
     process: Process,
     solver: str,

@@ -10,6 +10,10 @@ from discreta.didicm.prediction.calibration import PROBABILITY_FLOOR, class_weig
 from discreta.didicm.prediction.inference import Inference
 
 BINS = 15
+NOTHING_MEASURED = (
+    "Nothing could be measured: every class has one image, which the head that is tested on it has "
+    "not seen. Add images, or a test folder."
+)
 TOP = 5
 """With no more classes than this, top-5 is always 100%, and is not shown."""
 

@@ -92,7 +92,7 @@ def _own_splits(classifier: Classifier) -> Splits | None:
     if knows_its_data(classifier):
         note("reading the model's own data, to tell which images it has seen")
         with suppress(DiscretaError):
-            return make_splits(classifier.config)
+            return make_splits(classifier.config, kept=classifier.kept_in_training)
     return None
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from discreta.console import progress
 from discreta.data.images import FileImages
 from discreta.data.labelled import Labelled
 from discreta.didicm.data.preprocessing import Preprocessing, to_pixels
@@ -15,7 +16,7 @@ from discreta.didicm.data.splits import CROSS_VALIDATION
 from discreta.didicm.evaluation import plots
 from discreta.didicm.evaluation.audit import SHOWN, Audit, thumbnail
 from discreta.didicm.evaluation.corruption import described
-from discreta.didicm.evaluation.metrics import TOP, Outcomes, on_seen_images
+from discreta.didicm.evaluation.metrics import NOTHING_MEASURED, TOP, Outcomes, on_seen_images
 from discreta.didicm.networks.conditioning import BayesHead, ConditionedHead
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.inference import encode, posterior
@@ -51,14 +52,17 @@ def write_evaluation(
     `outcomes` are those of all of `data`, in its order. `path` is where that was read from.
     """
     with plotting():
-        parts = [
-            _summary(metrics),
-            _classes(metrics["per_class"]),
-            _worst_errors(data, outcomes, path),
-            *(_audited(audit, path) if audit else []),
-            _uncertainty(outcomes),
-            _confusion(outcomes, classifier.classes),
-        ]
+        audited = _audited(audit, path) if audit else []
+        parts = [Part("Results", NOTHING_MEASURED), *audited]
+        if metrics.get("measured", True):
+            parts = [
+                _summary(metrics),
+                _classes(metrics["per_class"]),
+                _worst_errors(data, outcomes, path),
+                *audited,
+                _uncertainty(outcomes),
+                _confusion(outcomes, classifier.classes),
+            ]
         if classifier.config.model.objective == "didicm":
             parts += _diffusion(classifier, data, outcomes.confidence)
             write_png(folder / "trajectories.png", parts[-1].png)
@@ -238,7 +242,8 @@ def _diffusion(
     features = [encode(classifier, pixels) for pixels in to_pixels(pictures).split(32)]
 
     def point(**settings: Any) -> tuple[float, float]:
-        results = [posterior(classifier.with_sampler(**settings), batch) for batch in features]
+        sampler = classifier.with_sampler(**settings)
+        results = [posterior(sampler, batch) for batch in progress(features, "comparing samplers")]
         predicted = np.concatenate([result.probs.argmax(1).cpu().numpy() for result in results])
         nfe = sum(result.nfe * len(result.probs) for result in results) / len(labels)
         return nfe, float((predicted == labels).mean())

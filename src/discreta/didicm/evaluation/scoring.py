@@ -192,4 +192,5 @@ def own_splits(classifier: Classifier) -> Splits:
     """Return the splits of the model's data, if the final one is sure to hold no training image."""
     config = classifier.config
     fingerprint = classifier.data_fingerprint if knows_its_data(classifier) else None
-    return splits_as_trained(lambda: make_splits(config), fingerprint, config.data.path)
+    kept = classifier.kept_in_training
+    return splits_as_trained(lambda: make_splits(config, kept=kept), fingerprint, config.data.path)

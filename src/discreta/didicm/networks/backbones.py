@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from discreta.didicm.config import CUSTOM, ModelSection
+from discreta.didicm.config import CUSTOM, CUSTOM_BACKBONE, ModelSection
 from discreta.didicm.networks.conditioning import (
     BayesHead,
     ConditionedHead,
@@ -17,6 +17,7 @@ from discreta.didicm.networks.conditioning import (
 )
 from discreta.didicm.networks.didirn import STAGES, DiDiRN, Trunk
 from discreta.didicm.networks.dinov2 import Dinov2
+from discreta.didicm.networks.own_trunk import OwnTrunk
 from discreta.didicm.networks.transformers_trunk import (
     Architecture,
     input_settings,
@@ -27,6 +28,8 @@ from discreta.didicm.networks.trial import check, freeze_unused
 from discreta.errors import DiscretaError
 from discreta.hub import explanation
 
+OWN = {CUSTOM: "network", CUSTOM_BACKBONE: "backbone"}
+"""The values of `model.backbone` for a user's module, with the argument that it comes in."""
 _DEPTHS = {f"didirn{depth}": depth for depth in STAGES}
 
 
@@ -45,7 +48,10 @@ def build_network(
     custom: nn.Module | None = None,
     architecture: Architecture | None = None,
 ) -> nn.Module:
-    """Return a `ScoreNetwork`, or for cross-entropy a module from images to logits."""
+    """Return a `ScoreNetwork`, or for cross-entropy a module from images to logits.
+
+    `custom` is the user's network or backbone, whichever `model.backbone` names.
+    """
     network = _build(model, num_classes, image_size, custom, architecture)
     if model.dropout and not isinstance(getattr(network, "dropout", None), nn.Dropout):
         raise DiscretaError("model.dropout needs DiDiCM's head, or cross-entropy on a DiDiRN")
@@ -83,7 +89,7 @@ def try_out(network: nn.Module, model: ModelSection, image_size: int, is_new: bo
         return
     if is_new:
         check(network, model.backbone, image_size)
-    if not model.frozen:
+    if not model.frozen and model.backbone not in OWN:
         freeze_unused(network, model.backbone, image_size)
 
 
@@ -97,14 +103,24 @@ def _build(
     bayes = model.conditioning == "bayes"
     plain = model.objective == "cross_entropy" and not bayes
     head = BayesHead if bayes else ConditionedHead
-    if (model.backbone == CUSTOM) != (custom is not None):
+    if (model.backbone in OWN) != (custom is not None):
         raise DiscretaError(
-            f"the backbone is '{model.backbone}': pass network=... in Python if, "
-            f"and only if, it is '{CUSTOM}', your own"
+            f"the backbone is '{model.backbone}', yours: pass {OWN[model.backbone]}=... in Python"
+            if custom is None
+            else f"the backbone is '{model.backbone}', so pass no network or backbone of your own"
         )
+    if custom is not None and model.backbone == CUSTOM_BACKBONE:
+        if not plain and model.conditioning == "all":
+            raise DiscretaError(
+                "your backbone sees no label; use model.conditioning=head, or pass a whole network="
+            )
+        own = OwnTrunk(custom, image_size)
+        return (_plain if plain else head)(own, own.num_features, num_classes)
     if custom is not None:
         if bayes:
-            raise DiscretaError("your own network cannot be frozen, or have the bayes head")
+            raise DiscretaError(
+                "your own network cannot be frozen, or have the bayes head; a backbone= can"
+            )
         return custom if plain else WholeNetwork(custom)
     if depth := _DEPTHS.get(model.backbone):
         if model.pretrained:
@@ -143,7 +159,7 @@ def architecture_of(network: nn.Module) -> Architecture | None:
 
 def stock_input(backbone: str) -> StockInput | None:
     """Return the input of a timm or transformers backbone, or None for ours."""
-    if backbone in _DEPTHS or backbone == CUSTOM:
+    if backbone in _DEPTHS or backbone in OWN:
         return None
     if is_transformers(backbone):
         return StockInput(*input_settings(backbone))

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from discreta.didicm.networks.conditioning import ConditionedStages, ScoreNetwork
 from discreta.errors import DiscretaError, first_line
@@ -14,11 +15,14 @@ _USE_THE_HEAD = "so the label and the noise cannot enter there; use model.condit
 
 
 @torch.no_grad()
-def measured_width(trunk: nn.Module, name: str, side: int) -> int:
-    """Return how many features `trunk` makes of an image."""
+def measured_width(trunk: nn.Module, name: str, side: int, count: int = 1) -> int:
+    """Return how many features `trunk` makes of each of `count` images, 1 or 2."""
     with _trying(trunk, name, side) as images:
-        features = trunk.eval()(images[:1])
-        if features.ndim != 2 or not features.numel():
+        features = trunk.eval()(images[:count])
+        if not isinstance(features, Tensor) or not features.is_floating_point():
+            kind = features.dtype if isinstance(features, Tensor) else type(features).__name__
+            raise DiscretaError(f"it gives {kind}, where a float tensor [B, D] is needed")
+        if features.ndim != 2 or len(features) != count or not features.numel():
             raise DiscretaError(f"it gives no vector for an image, but {list(features.shape[1:])}")
         return features.shape[1]
 
@@ -57,8 +61,9 @@ def _output(network: nn.Module, images: Tensor) -> Tensor:
 
 
 def _check_stage(
-    network: ConditionedStages, stage: str, reached: set[str], *call: nn.Module | object
+    network: nn.Module, stage: str, reached: set[str], *call: nn.Module | object
 ) -> None:
+    assert isinstance(network, ConditionedStages)
     output = call[-1]
     channels = network.shifts[network.stages.index(stage)].out_features
     if not isinstance(output, Tensor) or output.shape[network.channel_axis(output)] != channels:
@@ -73,7 +78,7 @@ def _check_stage(
 def _trying(module: nn.Module, name: str, side: int) -> Iterator[Tensor]:
     """Yield two images. Then put back the modes, batch statistics and random state."""
     modes = {part: part.training for part in module.modules()}
-    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    buffers = [(buffer, buffer.clone()) for buffer in module.buffers() if not is_lazy(buffer)]
     try:
         with torch.random.fork_rng(devices=[]):
             yield torch.randn(2, side, side, 3).permute(0, 3, 1, 2)  # as batches are laid out

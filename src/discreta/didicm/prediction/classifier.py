@@ -14,8 +14,11 @@ from discreta.config import flatten
 from discreta.devices import resolve_device
 from discreta.didicm.config import PLACES, Config
 from discreta.didicm.data.preprocessing import Preprocessing
+from discreta.didicm.diffusion.forward import Process
+from discreta.didicm.diffusion.rate_matrix import RateMatrix
+from discreta.didicm.diffusion.uniform import UNIFORM
 from discreta.didicm.migrations import CLASSIFIER
-from discreta.didicm.networks.backbones import architecture_of, build_network
+from discreta.didicm.networks.backbones import OWN, architecture_of, build_network
 from discreta.didicm.networks.conditioning import PooledHead
 from discreta.didicm.prediction.calibration import Calibration
 from discreta.didicm.prediction.inference import infer
@@ -26,9 +29,11 @@ from discreta.training.run_folder import enclosing_run, read_record
 from discreta.training.supplied import ModuleSource, module_to_load
 
 FILE_NAME = "classifier.safetensors"
-_SCORES, _LABELS = "calibration/true_probabilities", "calibration/labels"
+_SCORES = "calibration/true_probabilities"
+_LABELS = "calibration/labels"
 _REFERENCES = "novelty/references"
 _LEARNED = "data/learned"
+_RATES = "diffusion/rates"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,9 +52,13 @@ class Classifier:
     """Of the classes in training, if the probabilities are to be those for equal shares."""
     novelty_detector: NoveltyDetector | None = None
     network_identity: Mapping[str, str] = field(default_factory=dict)
-    """Of the user's own network, if it was trained on one."""
+    """Of the user's own network or backbone, if it was trained on one."""
     learned: np.ndarray | None = None
     """Digests of the images that it has learned from, beginning with its training split's."""
+    learned_sizes: Sequence[int] = (0, 0)
+    """How many of those are of its training split, and of its calibration split. The rest trained
+    the weights that it started from."""
+    process: Process = UNIFORM
 
     @classmethod
     def load(
@@ -58,10 +67,12 @@ class Classifier:
         device: str | torch.device = "auto",
         network: ModuleSource | None = None,
         page: int | None = None,
+        *,
+        backbone: ModuleSource | None = None,
     ) -> Self:
         """Open a run's folder, its `model/` folder, or the file in that.
 
-        A model that was trained on your own `network` needs it again, and loads into a copy.
+        A model of your own `network` or `backbone` needs it again, and loads into a copy.
         `page` is the one to read of a TIFF that has several, by default as in training.
         """
         path, target = _find(existing(run)), resolve_device(device)
@@ -69,7 +80,9 @@ class Classifier:
         try:
             config = _with_places(Config.from_stored(stored["run"]), enclosing_run(path))
             identity = stored["network_identity"]
-            own = None if network is None else module_to_load("network", network, identity)
+            own = _own_module(config, {"network": network, "backbone": backbone}, identity)
+            is_uniform = config.diffusion.process == "uniform"
+            process = UNIFORM if is_uniform else RateMatrix(weights.pop(_RATES))
             learned = weights.pop(_LEARNED).numpy().view(np.uint64) if _LEARNED in weights else None
             classes = [str(name) for name in stored["classes"]]
             labels = weights.pop(_LABELS).numpy() if _LABELS in weights else None
@@ -85,7 +98,7 @@ class Classifier:
             model = config.model.model_copy(update={"pretrained": False})
             size, architecture = Preprocessing.of(config).size, stored["architecture"]
             build = partial(build_network, model, len(classes), size, own, architecture)
-            built = _filled(build, weights, is_ours=network is None)
+            built = _filled(build, weights, is_ours=own is None)
         except (DiscretaError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise DiscretaError(f"{path}: cannot load the model: {first_line(error)}") from error
         built = built.to(target).eval()
@@ -102,7 +115,25 @@ class Classifier:
             detector,
             identity,
             learned,
+            stored.get("learned_sizes", (0, 0)),
+            process,
         )
+
+    @property
+    def trained_on(self) -> np.ndarray | None:
+        """The digests of the images behind its trunk's weights, if it has a record of them."""
+        if self.learned is None:
+            return None
+        train, calibration = self.learned_sizes
+        own = self.learned[: 0 if self.config.model.frozen else train]
+        return np.concatenate([own, self.learned[train + calibration :]])
+
+    @property
+    def kept_in_training(self) -> np.ndarray | None:
+        """What `make_splits` needs, beside the config, to carve this model's splits again."""
+        if self.learned is None or not self.config.data.carve_unseen:
+            return None
+        return self.learned[sum(self.learned_sizes) :]
 
     def save(self, folder: PathLike) -> None:
         tensors = {name: t.to("cpu", copy=True) for name, t in self.network.state_dict().items()}
@@ -113,6 +144,8 @@ class Classifier:
             tensors[_REFERENCES] = self.novelty_detector.references
         if self.learned is not None:
             tensors[_LEARNED] = torch.tensor(self.learned.view(np.int64))
+        if isinstance(self.process, RateMatrix):
+            tensors[_RATES] = self.process.rates
         stored = {
             "classes": self.classes,
             "temperature": self.calibration.temperature,
@@ -122,6 +155,7 @@ class Classifier:
             "novelty_threshold": self.novelty_detector and self.novelty_detector.threshold,
             "architecture": architecture_of(self.network),
             "network_identity": self.network_identity,
+            "learned_sizes": self.learned_sizes,
             "run": self.config.shareable().model_dump(mode="json"),
         }
         CLASSIFIER.write(Path(folder, FILE_NAME), tensors, stored)
@@ -181,6 +215,19 @@ class Classifier:
 
     def __repr__(self) -> str:
         return f"<Classifier: {self.config.model.backbone}, {len(self.classes)} classes>"
+
+
+def _own_module(
+    config: Config, given: Mapping[str, ModuleSource | None], identity: Mapping[str, str]
+) -> nn.Module | None:
+    """Return a copy of the user's module, which must come in the same argument as to `train`."""
+    needed = OWN.get(config.model.backbone, "")
+    for name, source in given.items():
+        if source is not None and name != needed:
+            advice = f"pass {needed}=..." if needed else "it needs no module"
+            raise DiscretaError(f"it was not trained with {name}=...; {advice}")
+    source = given.get(needed)
+    return None if source is None else module_to_load(needed, source, identity)
 
 
 def _with_places(config: Config, run: Path | None) -> Config:

@@ -21,6 +21,7 @@ from discreta.data.images import FileImages, scan
 from discreta.data.labelled import Labelled
 from discreta.didicm.config import PREPARATION
 from discreta.didicm.migrations import FEATURES
+from discreta.didicm.networks.own_trunk import OwnTrunk
 from discreta.didicm.prediction.inference import Model, device_of, encoded, prediction_dtype
 from discreta.errors import DiscretaError
 from discreta.tensor_file import checksum
@@ -83,6 +84,7 @@ def _folder(model: Model) -> Path:
         config.seed if config.degrade.noise else None,
         prediction_dtype(device_of(model), config.train.precision),
         *sorted(item for item in keys.items() if item not in _UNNAMED.items()),
+        *(trunk.identity.values() if isinstance(trunk, OwnTrunk) else ()),
     )
     root = Path(config.data.cache_dir or Path(home, "discreta")).expanduser()
     return root / f"features-{checksum(trunk.state_dict(), repr(recipe))[:24]}"

@@ -20,6 +20,7 @@ from discreta.data.labelled import Labelled
 from discreta.devices import autocast, autocast_dtype
 from discreta.didicm.config import Config
 from discreta.didicm.data.preprocessing import Preprocessing, to_pixels
+from discreta.didicm.diffusion.forward import Process
 from discreta.didicm.diffusion.samplers import Posterior, sample_cl, sample_cp, sample_full
 from discreta.didicm.networks.conditioning import BayesHead, ScoreNetwork
 from discreta.errors import DiscretaError
@@ -42,6 +43,8 @@ class Model(Protocol):
     def config(self) -> Config: ...
     @property
     def shares(self) -> np.ndarray | None: ...
+    @property
+    def process(self) -> Process: ...
 
 
 @dataclass(frozen=True)
@@ -194,6 +197,7 @@ def _sample(
         features.shape[0],  # `len` would fix the batch size of an export
         len(model.classes),
         schedule=config.diffusion.noise,
+        process=model.process,
         device=features.device,
         trajectory=trajectory,
         **{key: settings[key] for key in ("steps", "solver", "start", "spacing", "floor", *own)},

@@ -15,9 +15,9 @@ from discreta.data.decoding import BACKGROUND
 from discreta.didicm.data.preprocessing import Preprocessing
 from discreta.didicm.prediction.calibration import PROBABILITY_FLOOR
 from discreta.didicm.prediction.classifier import Classifier
-from discreta.didicm.prediction.inference import encode, posterior
+from discreta.didicm.prediction.inference import device_of, encode, posterior
 from discreta.errors import DiscretaError, first_line
-from discreta.files import check_replaceable, replacing, writable_folder
+from discreta.files import PathLike, check_replaceable, replacing, writable_folder
 
 FORMAT = "discreta.classifier.onnx"
 VERSION = 2
@@ -37,8 +37,9 @@ class _Whole(nn.Module):
         return (probs.clamp_min(PROBABILITY_FLOOR).log() / temperature).softmax(1)
 
 
-def export_onnx(classifier: Classifier, out: Path) -> None:
+def export_onnx(classifier: Classifier, out: PathLike) -> None:
     """Write a classifier that is on the CPU. Only an earlier export is ever replaced."""
+    out = Path(out).expanduser()
     _check(classifier, out)
     config, size = classifier.config, Preprocessing.of(classifier.config).size
     try:
@@ -78,6 +79,8 @@ def _check(classifier: Classifier, out: Path) -> None:
         raise DiscretaError(
             "export needs the extra 'onnx': pip install onnx onnxscript onnxruntime"
         )
+    if device_of(classifier).type != "cpu":
+        raise DiscretaError('export needs the model on the CPU: Classifier.load(run, "cpu")')
     sampler = classifier.config.sampler
     if classifier.config.model.objective == "didicm" and (
         sampler.method == "cl" or (sampler.method == "cp" and sampler.label_choice == "sample")

@@ -11,18 +11,25 @@ from discreta.config import flatten
 from discreta.console import warn
 from discreta.data.images import typical_side
 from discreta.data.labelled import Labelled
-from discreta.didicm.config import CUSTOM, DEMO, HEAD_DROPOUT, Config
+from discreta.didicm.config import CUSTOM, CUSTOM_BACKBONE, DEMO, HEAD_DROPOUT, Config
 from discreta.didicm.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from discreta.didicm.data.splits import Splits, make_splits
-from discreta.didicm.networks.backbones import StockInput, stock_input
+from discreta.didicm.diffusion.rate_matrix import RateMatrix
+from discreta.didicm.networks.backbones import OWN, StockInput, stock_input
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.run.fitting import workflow_of
+from discreta.didicm.run.parts import Parts
+from discreta.didicm.run.processes import rate_matrix_of
 from discreta.didicm.run.warm_start import beside_earlier, load_earlier
 from discreta.errors import DiscretaError, first_few
+from discreta.files import existing
+from discreta.tensor_file import checksum
+from discreta.training.contents import identity_of
 from discreta.training.resuming import range_to_train_in, resumed
 from discreta.training.run_folder import with_paths
-from discreta.training.supplied import ModuleSource, Supplied
+from discreta.training.supplied import Supplied
 
+_PRETRAINED_SIDE = 224
 _UNEQUAL = 3  # the ratio of the largest class to the smallest
 
 
@@ -34,8 +41,12 @@ class Plan:
     fingerprint: str
     earlier: Classifier | None
     """The model of `model.init_from`."""
-    network: Supplied | None
-    """The user's own."""
+    module: Supplied | None
+    """The user's own network or backbone."""
+    process: RateMatrix | None
+    """None for the uniform one."""
+    parts: dict[str, dict[str, str]]
+    """The identity of each part that the user passed."""
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -49,10 +60,10 @@ class Plan:
             },
             "train": {"balance": config.train.balance},
             "diffusion": config.diffusion.model_dump(
-                include={"schedule", "sigma_max", "wrong_labels"}
+                include={"schedule", "sigma_max", "wrong_labels", "process", "order"}
             ),
             **config.model_dump(include={"model", "degrade"}),
-            **({self.network.name: self.network.identity} if self.network else {}),
+            **self.parts,
         }
 
     @property
@@ -75,15 +86,15 @@ class Plan:
 
 
 def make_plan(
-    config: Config, given: Mapping[str, Labelled] | None = None, network: ModuleSource | None = None
+    config: Config, given: Mapping[str, Labelled] | None = None, parts: Parts | None = None
 ) -> Plan:
     """Return the plan of a run. Nothing is written."""
-    if network is not None:
-        config = config.updated({"model.backbone": CUSTOM}).with_defaults({"diffusion.draws": 1})
-    config, earlier = load_earlier(config)
+    parts = parts or Parts()
+    config, earlier = load_earlier(parts.named_in(config), parts.backbone)
     is_named = config.output_dir is not None
     config = with_paths(config, "didicm", config.data.path, bool(given))
     config = resumed(beside_earlier(config) if earlier and not is_named else config)
+    parts.check_against(config)
     if config.data.crop < 1:
         config = config.with_defaults({"data.crop_rule": "timm"})
     config = config.with_defaults(workflow_of(config).defaults)
@@ -91,13 +102,22 @@ def make_plan(
     if config.model.frozen and stock:
         config = config.with_defaults({"model.pretrained": True})
     _refuse_unused_keys(config)
-    splits = make_splits(config, given, range_to_train_in(config, config.data.pixel_range))
+    if config.data.corrections:
+        config = config.updated({"data.corrections": existing(config.data.corrections).resolve()})
+    kept = earlier.trained_on if earlier and config.data.carve_unseen else None
+    splits = make_splits(config, given, range_to_train_in(config, config.data.pixel_range), kept)
     config = config.updated({"data.pixel_range": splits.train.images.pixel_range})
     config = _with_defaults(config, splits, stock, demo=not (given or config.data.path))
     if (config.diffusion.wrong_labels or 0) >= (most := 1 - 1 / len(splits.train.classes)):
         raise DiscretaError(f"diffusion.wrong_labels must be below {most:.3g}, which is guessing")
-    supplied = None if network is None else Supplied.of("network", network, config.seed)
-    return Plan(config, splits, splits.fingerprint(), earlier, supplied)
+    module = parts.module(config.seed)
+    process = rate_matrix_of(config.diffusion, splits.train.classes, parts.process)
+    identities = {module.name: module.identity} if module else {}
+    if parts.loss is not None:
+        identities["loss"] = identity_of(parts.loss)
+    if process and parts.process is not None:
+        identities["process"] = {"rates": checksum({"rates": process.rates})[:16]}
+    return Plan(config, splits, splits.fingerprint(), earlier, module, process, identities)
 
 
 def _refuse_unused_keys(config: Config) -> None:
@@ -107,7 +127,7 @@ def _refuse_unused_keys(config: Config) -> None:
         raise DiscretaError(
             f"model.frozen needs model.conditioning=bayes, not {model.conditioning}"
         )
-    if model.frozen and not (model.pretrained or model.init_from):
+    if model.frozen and not (model.pretrained or model.init_from or model.backbone in OWN):
         warn("the frozen backbone has random weights; --config photos has a pretrained one")
     if config.data.crop < 1 and Preprocessing.of(config).keeps_whole:
         raise DiscretaError(
@@ -139,6 +159,8 @@ def _with_defaults(config: Config, splits: Splits, stock: StockInput | None, dem
     elif data.image_size is None:
         # Pretrained weights expect a few positions to be left after their stride of 32.
         least, most = (64, stock.side) if stock and model.pretrained else (16, 64)
+        if model.backbone == CUSTOM_BACKBONE and (model.pretrained or model.frozen):
+            most = _PRETRAINED_SIDE
         side = max if Preprocessing.of(config).keeps_whole else min
         typical = typical_side(train.images, train.rows, side)
         values["data.image_size"] = min(most, max(least, typical))

@@ -1,6 +1,5 @@
-"""Fitting the Bayes head on a trunk's features: all of a frozen run, or the start of another."""
+"""Fitting the Bayes head on a trunk's features, with which a frozen or a fine-tuned run begins."""
 
-from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -12,24 +11,17 @@ from torch import Tensor
 from discreta.console import note, progress, warn
 from discreta.didicm.data.splits import Splits
 from discreta.didicm.evaluation.audit import Audit, reviewed
-from discreta.didicm.evaluation.metrics import Outcomes
-from discreta.didicm.evaluation.scoring import sampled
-from discreta.didicm.migrations import FOLDS, LABELS
-from discreta.didicm.prediction.calibration import Calibration, class_weights
+from discreta.didicm.migrations import LABELS
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.features import cached_features
-from discreta.didicm.prediction.novelty import NoveltyDetector, references_among
 from discreta.didicm.probe.earlier_labels import earlier_labels
-from discreta.didicm.probe.fitting import STEPS, Probe, first_copies, fit_probe
+from discreta.didicm.probe.fitting import STEPS, Probe, fit_probe
 from discreta.didicm.probe.labels import SoftLabels
-from discreta.didicm.probe.logits import FoldLogits, Logits, batch_rows
-from discreta.didicm.run.calibrating import CAUTION, corrects_labels, likely_labels, temperature_of
+from discreta.didicm.probe.logits import FoldLogits
+from discreta.didicm.run.calibrating import corrects_labels
 from discreta.errors import first_few
-from discreta.files import remove
 from discreta.randomness import Stream
 from discreta.training.checkpoints import Checkpoints
-from discreta.training.logs import Log
-from discreta.training.run_folder import FIT
 
 _LABELS_FILE = "labels.safetensors"
 _FEW_IMAGES = 2
@@ -117,69 +109,3 @@ def _announce(probe: Probe, classes: list[str]) -> None:
             f"only one or two images show {first_few(few)}. Cross-validation understates how well "
             "such a class is known, and counts a lone image as a mistake. More images would help"
         )
-
-
-def fit_frozen(untrained: Classifier, splits: Splits, run: Path) -> None:
-    """Fit the head, calibrate it on its out-of-fold predictions, and export the model."""
-    config, train = untrained.config, splits.train
-    probe, features = probed(
-        untrained, splits, run, config.train.batch_size, config.train.steps or STEPS
-    )
-    head = {"weight": probe.weight, "bias": probe.bias}
-    classifier = Start(probe.shares, probe.corrected, head).applied_to(untrained)
-    logits, given = probe.out_of_fold, probe.review.given
-    labels, cautious = (
-        np.where(
-            probe.doubted, likely_labels(logits, given, probe.mistakes, config.seed, trust), given
-        )
-        for trust in (1, CAUTION)
-    )
-    judged = probe.judged.nonzero().flatten().numpy()
-    temperature = temperature_of(
-        config,
-        lambda rows: sampled(classifier, logits[torch.from_numpy(rows)]).probs,
-        labels,
-        judged,
-        len(train.classes),
-    )
-    outcomes, true = _scored(classifier, logits, train.labels, cautious, "calibrating")
-    classifier = replace(
-        classifier,
-        calibration=Calibration.of(temperature, true[judged], cautious[judged], len(train.classes)),
-        novelty_detector=_novelty_detector(
-            classifier, features["train"], labels, first_copies(given, train.groups)
-        ),
-    )
-    if validation := splits.validation:
-        held = FoldLogits.of(features["validation"], probe.weight, probe.bias)
-        outcomes, _ = _scored(classifier, held, validation.labels, validation.labels, "validating")
-    row = {f"val_{key}": value for key, value in outcomes.summary().items()}
-    row["wrong_labels"] = probe.review.estimate / len(train)
-    with closing(Log(run, -1, config)) as log:
-        log.append({"step": 0, **({"penalty": probe.penalty} if probe.penalty else {}), **row})
-    FOLDS.write(run / FIT, vars(logits), {"data_fingerprint": splits.fingerprint()})
-    remove(Checkpoints(run).path(0))  # where an earlier release kept the folds
-    classifier.save(run / "model")
-
-
-def _scored(
-    classifier: Classifier, logits: Logits, given: np.ndarray, likely: np.ndarray, description: str
-) -> tuple[Outcomes, np.ndarray]:
-    """Return the outcomes by the `given` labels, and the probability of each `likely` one."""
-    outcomes, true = [], []
-    for rows in progress(batch_rows(*logits.shape), description):
-        probs = sampled(classifier, logits[rows]).probs
-        outcomes.append(Outcomes.of(probs, given[rows]))
-        true.append(probs[np.arange(len(probs)), likely[rows]])
-    return Outcomes.join(outcomes), np.concatenate(true)
-
-
-def _novelty_detector(
-    classifier: Classifier, features: Tensor, labels: np.ndarray, originals: Tensor
-) -> NoveltyDetector:
-    """Copies are no references: each would find its twin, and so make new images look strange."""
-    config, labels = classifier.config, labels[originals.numpy()]
-    kept = references_among(labels, np.random.default_rng([config.seed, Stream.REFERENCES]))
-    references = features[originals][kept]
-    weights = class_weights(labels)[kept] if config.train.balance else None
-    return NoveltyDetector.fit(references, references, weights)

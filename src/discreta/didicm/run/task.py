@@ -24,6 +24,7 @@ from discreta.didicm.prediction.inference import encoded, infer_each
 from discreta.didicm.prediction.novelty import NoveltyDetector, references_among
 from discreta.didicm.probe.labels import SoftLabels
 from discreta.didicm.run.calibrating import calibrated
+from discreta.didicm.run.parts import OwnLoss
 from discreta.randomness import Stream
 from discreta.training.task import Batch, Row, Task
 from discreta.training.world import World
@@ -36,14 +37,18 @@ class ClassifierTask(Task):
         splits: Splits,
         world: World,
         corrected: SoftLabels | None = None,
+        loss: OwnLoss | None = None,
     ) -> None:
         """`corrected` labels are learned in place of the given ones."""
         self.corrected = corrected
+        self.own_loss = loss
         self.best_by = best_by(untrained.config)
-        self.classifier, self.config = untrained, untrained.config
-        self.splits, self.world = splits, world
+        self.classifier = untrained
+        self.config = config = untrained.config
+        self.splits = splits
+        self.world = world
         self.model = untrained.network
-        self.preprocessing = Preprocessing.of(config := self.config)
+        self.preprocessing = Preprocessing.of(config)
         self.batches = LabelledBatches(
             splits.train,
             self.preprocessing,
@@ -65,7 +70,9 @@ class ClassifierTask(Task):
             layer.p = 0 if early else config.model.dropout
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        config, labels, count = self.config, batch["labels"], len(self.classifier.classes)
+        config = self.config
+        labels = batch["labels"]
+        count = len(self.classifier.classes)
         images = self.preprocessing.normalize(batch["pixels"])
         p0 = (labels[:, None] == torch.arange(count, device=labels.device)).float()
         if self.corrected is not None:
@@ -75,7 +82,10 @@ class ClassifierTask(Task):
             p0 = (1 - smoothing) * p0 + smoothing / count
         # Over all times and noisy labels, the Bayes head's score entropy comes to this too.
         if config.model.objective == "cross_entropy" or isinstance(self.model, BayesHead):
-            return F.cross_entropy(model(images).float(), p0)
+            logits = model(images).float()
+            return (
+                self.own_loss(logits, p0).mean() if self.own_loss else F.cross_entropy(logits, p0)
+            )
         return estimate_loss(
             lambda label, total_noise: model(images, label, total_noise),
             p0,
@@ -84,6 +94,8 @@ class ClassifierTask(Task):
             self.label_mix,
             weight_by_rate=config.diffusion.weighting == "rate",
             min_time=config.diffusion.min_time,
+            process=self.classifier.process,
+            loss=self.own_loss,
         ).mean()
 
     def evaluate(self, model: nn.Module, step: int, history: Sequence[Row]) -> Row:

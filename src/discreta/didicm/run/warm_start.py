@@ -3,26 +3,31 @@
 import shlex
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
 from discreta.console import note, warn
+from discreta.data.content import same_data
 from discreta.didicm.config import PREPARATION, Config
 from discreta.didicm.data.preprocessing import Preprocessing
+from discreta.didicm.data.splits import Splits
 from discreta.didicm.networks.backbones import architecture_of, build_network
 from discreta.didicm.networks.conditioning import BayesHead
+from discreta.didicm.networks.own_trunk import OwnTrunk
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.errors import DiscretaError, first_few
 from discreta.files import existing
+from discreta.training.supplied import ModuleSource
 
 
-def load_earlier(config: Config) -> tuple[Config, Classifier | None]:
+def load_earlier(config: Config, backbone: ModuleSource | None) -> tuple[Config, Classifier | None]:
     """Return the config with the earlier model's settings as defaults, and that model."""
     if config.model.init_from is None:
         return config, None
     try:
         path = existing(config.model.init_from).resolve()
-        earlier = Classifier.load(path, "cpu")
+        earlier = Classifier.load(path, "cpu", backbone=backbone)
     except DiscretaError as error:
         raise DiscretaError(f"model.init_from: {error}") from None
     theirs, given = earlier.config, config.model.model_fields_set
@@ -43,6 +48,22 @@ def load_earlier(config: Config) -> tuple[Config, Classifier | None]:
                 f"set {setting}"
             )
     return config, earlier
+
+
+def warn_of_seen_images(earlier: Classifier, splits: Splits) -> None:
+    """Say if images that judge the new model may have trained the earlier one."""
+    if (trained := earlier.trained_on) is None:
+        is_same = same_data(earlier.data_fingerprint, splits.fingerprint())
+        if earlier.step and not is_same:
+            warn(
+                "the model of model.init_from is too old to list its training images. Any that are "
+                "now held out make the figures too good; a test/ folder of new images would not"
+            )
+    elif count := int(np.isin(splits.final.digests, trained).sum()):
+        warn(
+            f"the model of model.init_from has trained on {count:,} of the {len(splits.final):,} "
+            f"images that give the figures ({splits.final_name}), which makes those too good"
+        )
 
 
 def beside_earlier(config: Config) -> Config:
@@ -85,7 +106,9 @@ def _by_class(config: Config, count: int, earlier: Classifier, network: nn.Modul
     """Return the names of the tensors that have a row for each class: those that grow with one."""
     model = config.model.model_copy(update={"pretrained": False})
     size = Preprocessing.of(config).size
-    with torch.device("meta"):
-        wider = build_network(model, count + 1, size, architecture=architecture_of(earlier.network))
+    trunk = getattr(network, "trunk", None)
+    own = trunk.module if isinstance(trunk, OwnTrunk) else None
+    with torch.device("meta" if own is None else "cpu"):
+        wider = build_network(model, count + 1, size, own, architecture_of(earlier.network))
     shapes = {name: tensor.shape for name, tensor in wider.state_dict().items()}
     return {name for name, tensor in network.state_dict().items() if tensor.shape != shapes[name]}
