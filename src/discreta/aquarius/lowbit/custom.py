@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -89,7 +90,7 @@ def _whole_groups(weight: Tensor, group_size: int) -> Tensor:
 
 def _as_tensors(result: object, groups: Tensor) -> tuple[Tensor, Tensor]:
     """Return a function's codes [G, group size] and scales [G] in float32."""
-    parts = list(result) if isinstance(result, tuple | list) else [result]
+    parts: list[Any] = list(result) if isinstance(result, tuple | list) else [result]
     if len(parts) != 2 or not all(isinstance(part, Tensor) for part in parts):
         kinds = ", ".join(type(part).__name__ for part in parts[:4])
         raise DiscretaError(f"the quantizer must return two tensors, codes and scales, not {kinds}")

@@ -66,7 +66,7 @@ class Projection(nn.Linear):
         self._held[self._key] = None
 
 
-class LowBitProjection(Projection, LowBitLinear):
+class LowBitProjection(Projection, LowBitLinear):  # type: ignore[override]
     pass
 
 

@@ -167,10 +167,11 @@ def obstacles(model: nn.Module) -> dict[str, str | None]:
         if name and isinstance(layer, nn.Linear | nn.modules.conv._ConvNd):
             parent, _, own = name.rpartition(".")
             owner = model.get_submodule(parent)
+            kind: type = type(owner)
             is_open = isinstance(getattr(owner, "self_attn", owner), OpenAttention)
             if any(uses[id(weight)] > 1 for weight in (layer.weight, *layer.parameters())):
                 found[name] = "shared weights"
-            elif own in _read_directly(type(owner), is_open):
+            elif own in _read_directly(kind, is_open):
                 found[name] = "the parent reads the weight itself"
             else:
                 found[name] = _obstacle(layer)

@@ -44,7 +44,8 @@ class PackedModel(Publishes, TakesLora, nn.Module):
         else:
             check_fit(file, network, "the packed model")
             model = independent_copy("network", network)
-            model.__class__ = _packed_class(type(network))
+            stock: type = type(network)
+            model.__class__ = _packed_class(stock)
         model._packed_state = PackedState(file, model, family.is_foreign, note)
         model._packed_state.fill(model, backend, device, dtype)
         return model.eval()
