@@ -46,7 +46,7 @@ class SavedPipeline(DiffusionPipeline):
     """Calling it gives an `AquariusPipeline`."""
 
     def __new__(cls, loader: _Found, **options: Any) -> Any:
-        where = {"dtype": loader.dtype, "device": loader.device}
+        where: dict[str, Any] = {"dtype": loader.dtype, "device": loader.device}
         return AquariusPipeline.from_pretrained(loader.folder, **where | options)
 
     def __init__(

@@ -36,7 +36,8 @@ def check_captions(pipeline: AquariusPipeline, captions: Captions) -> None:
     """Refuse now a caption that would stop the work hours later. Warn of the first losses only."""
     encoder = pipeline.text_encoder
     losses: list[str] = []
-    for batch in _batches(captions, _CHECKED_AT_ONCE):
+    each = progress(captions, "checking captions", total=captions.count)
+    for batch in _batches(each, _CHECKED_AT_ONCE):
         with collecting_warnings(losses):
             counts = encoder.warn_of_losses([caption["text"] for caption in batch])
         del losses[_MOST_WARNINGS:]
