@@ -15,6 +15,7 @@ from discreta.didicm.diffusion.schedule import (
 from discreta.didicm.networks.didirn import didirn
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.onnx_file import export_onnx
+from discreta.didicm.run.study import study
 from discreta.didicm.run.workflow import train
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ __all__ = [
     "sample_cp",
     "sample_full",
     "score_entropy",
+    "study",
     "train",
 ]
 

@@ -20,7 +20,7 @@ from discreta.didicm.data.preprocessing import Preprocessing
 from discreta.didicm.data.splits import CROSS_VALIDATION, make_splits
 from discreta.didicm.evaluation.audit import Audit
 from discreta.didicm.evaluation.corruption import described, read_corruption
-from discreta.didicm.evaluation.metrics import TOP, on_seen_images
+from discreta.didicm.evaluation.metrics import NOTHING_MEASURED, TOP, on_seen_images
 from discreta.didicm.evaluation.other_data import score_other_data
 from discreta.didicm.evaluation.scoring import evaluate, evaluate_run, knows_its_data, own_splits
 from discreta.didicm.networks.authors import import_checkpoint
@@ -31,7 +31,7 @@ from discreta.didicm.run import workflow
 from discreta.didicm.run.study import Study
 from discreta.errors import DiscretaError
 from discreta.files import existing, format_csv, read_json, read_text, unused_folder
-from discreta.studies.running import run_study
+from discreta.studies.running import print_study
 from discreta.training.checkpoints import Checkpoints
 from discreta.training.evaluating import print_results, report_folder
 from discreta.training.run_folder import enclosing_run, read_record
@@ -143,9 +143,7 @@ def export(arguments: Namespace) -> None:
 
 
 def study(arguments: Namespace) -> None:
-    folder = run_study(Study.load(arguments.config, arguments.overrides))
-    print(read_text(folder / "study.md"))
-    print(f"study.md, study.csv and study.png are in {folder}")
+    print_study(Study.of(arguments.config, arguments.overrides))
 
 
 def import_(arguments: Namespace) -> None:
@@ -258,6 +256,8 @@ def _print_predictions(entries: list[dict[str, Any]], arguments: Namespace) -> N
 
 
 def _summary(metrics: Mapping[str, Any]) -> str:
+    if not metrics["measured"]:
+        return NOTHING_MEASURED
     top5 = f"top-5 {metrics['top5']:.2%}, " if len(metrics["per_class"]) > TOP else ""
     lines = [
         f"{metrics['split']}, {metrics['count']:,} images: top-1 {metrics['top1']:.2%}, "
