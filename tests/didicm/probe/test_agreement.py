@@ -5,7 +5,8 @@ from discreta.didicm.probe.agreement import Sample
 from discreta.didicm.probe.labels import SoftLabels
 from discreta.didicm.probe.review import Review
 
-COUNT, CLASSES = 3000, 10
+COUNT = 3000
+CLASSES = 10
 
 
 def seen(apart):
@@ -15,9 +16,11 @@ def seen(apart):
     return truth, apart * (torch.randn(COUNT, CLASSES) + apart * torch.eye(CLASSES)[truth])
 
 
-def review(logits, given, share=None):
-    agreement = Sample(logits, given, torch.full((CLASSES,), 1 / CLASSES)).estimate(share)
-    return Review.of(agreement, logits, given, torch.ones(COUNT, dtype=torch.bool))
+def review(logits, given, share=None, earlier=None):
+    everyone = torch.ones(COUNT, dtype=torch.bool)
+    sample = Sample.of(logits, given, torch.full((CLASSES,), 1 / CLASSES), everyone, earlier)
+    undecided = everyone if earlier is None else earlier < 0
+    return Review.of(sample.estimate(share), logits, given, undecided)
 
 
 def f1(found, is_wrong):
@@ -32,6 +35,19 @@ def test_slips_to_plausible_classes_are_counted_and_found(slips):
     found = review(logits, given)
     assert found.estimate == pytest.approx(int((given != truth).sum()), rel=0.25)
     assert f1(found, given != truth) > 0.7
+
+
+def test_decisions_are_never_listed_and_put_a_wrong_estimate_right():
+    truth, logits = seen(2.5)
+    given = torch.where(torch.rand(COUNT) < 0.1, torch.randint(CLASSES, (COUNT,)), truth)
+    before = review(logits, given, share=0.2)
+    is_decided = torch.isin(torch.arange(COUNT), before.suspects[::3])
+    now = torch.where(is_decided, truth, given)
+    after = review(logits, now, 0.2, torch.where(is_decided, given, -1))
+    left = int((now != truth).sum())
+    assert before.wrong[~is_decided].sum() > 1.8 * left
+    assert after.estimate == pytest.approx(left, rel=0.25)
+    assert not is_decided[after.suspects].any()
 
 
 def test_the_probabilities_of_labels_that_are_wrong_at_random_are_calibrated():

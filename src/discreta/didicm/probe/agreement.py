@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from discreta.didicm.diffusion.wrong_labels import Mistakes
@@ -24,7 +25,12 @@ LEAST_SKILL = {0.0: 0.55, PLAUSIBILITY: 0.6}
 """By β: how far from guessing to perfect a model must be, to tell such slips from its errors."""
 SYSTEMATIC = 0.2
 """The least rate of a confusion. The head learns rarer ones, which so count as slips already."""
+RATE_SPREAD = 0.5
+"""How much the classes' rates of confusion are expected to differ, in log odds."""
+ESTIMATE_SPREAD = 0.5
+"""How far off the log odds of a wrong label are expected to be, until a user decides on some."""
 _USUAL_SCALE = 3.0  # of prototypes, for when no image can be held out
+_UNFORESEEN = 1e-4  # the probability of a mistake that the model does not allow for
 _LEAST_FOR_SHIFT = 10  # images of a class
 
 
@@ -41,6 +47,8 @@ class Agreement:
     """Of the labels that is wrong."""
     skill: float
     """The model's accuracy by its own account, where 0 is guessing and 1 is perfect."""
+    surprise: float = 0.0
+    """What a user's decisions add to the log odds that any other label is wrong."""
 
     def calibrated(self, logits: Tensor) -> Tensor:
         return self.scale * logits + self.bias
@@ -59,13 +67,28 @@ class Sample:
     given: Tensor
     shares: Tensor
     """Of the classes."""
+    known: Tensor
+    """The clean label where a user has decided it, and -1 elsewhere."""
 
     @classmethod
-    def of(cls, logits: Logits, given: Tensor, shares: Tensor, among: Tensor) -> Self:
-        """Take enough of the images in the mask `among`."""
+    def of(
+        cls,
+        logits: Logits,
+        labels: Tensor,
+        shares: Tensor,
+        among: Tensor,
+        earlier: Tensor | None = None,
+    ) -> Self:
+        """Take enough of the images in the mask `among`.
+
+        `earlier` has -1 for most, and the label that an image had before a user decided on it.
+        """
+        earlier = torch.full_like(labels, -1) if earlier is None else earlier
+        given = torch.where(earlier < 0, labels, earlier)
+        known = torch.where(earlier < 0, -1, labels)
         rows = among.nonzero().flatten()
         rows = rows[enough_rows(len(rows), len(shares))]
-        return cls(logits[rows], given[rows], shares)
+        return cls(logits[rows], given[rows], shares, known[rows])
 
     def fit(self, mistakes: Mistakes | None = None) -> Agreement:
         """Fit the scale and the bias alone, by default for labels that are all right."""
@@ -81,7 +104,8 @@ class Sample:
         for plausibility, skill in LEAST_SKILL.items():
             tried = self._slips(plausibility)
             if tried.loss < least and tried.skill >= skill:
-                best, least = tried, tried.loss
+                best = tried
+                least = tried.loss
         least = best.loss - EVIDENCE * (len(self.shares) + 5)  # the partners are chosen, too
         if least > 0:
             tried = self._confusions(best)
@@ -101,14 +125,31 @@ class Sample:
         if share is None and found.mistakes.plausibility and not found.mistakes.confusion.any():
             share = min(max(self._confident_count(), found.share), HIDDEN * found.share)
         if share is None:
-            return found
+            return self._sharpened(found)
         if not found.mistakes:
             found = self.fit(Mistakes.uniform(share, len(self.shares)))
         for _ in range(10):  # the share follows the rates only in part
             if abs(found.share - share) < share / 50:
                 break
             found = self.fit(found.mistakes.times(share / max(found.share, 1e-9)))
-        return found
+        return self._sharpened(found)
+
+    def _sharpened(self, found: Agreement) -> Agreement:
+        """Shift the odds by how many more of the decided labels were wrong than was expected.
+
+        A user who confirms no label has reported only the mistakes, and that measures nothing.
+        """
+        is_decided = self.known >= 0
+        given = self.given[is_decided]
+        was_right = given == self.known[is_decided]
+        if not (found.mistakes and was_right.any()):
+            return found
+        right = found.clean(self.logits[is_decided], given).gather(1, given[:, None]).flatten()
+        shifts = torch.linspace(-8, 8, 321) * ESTIMATE_SPREAD
+        odds = shifts[:, None] - right.logit(1e-6)
+        fit = F.logsigmoid(torch.where(was_right, -odds, odds)).sum(1)
+        best = (fit - (shifts / ESTIMATE_SPREAD).square() / 2).argmax()
+        return replace(found, surprise=float(shifts[best]))
 
     def _confident_count(self) -> float:
         """Return the share of the images that confidently belong to a class and lack its label.
@@ -149,10 +190,10 @@ class Sample:
 
         def mistakes(point: Tensor) -> Mistakes:
             """Beyond a half, two classes would trade their names."""
-            confusion = 0.45 * point[1:].sigmoid() * (ranks > 0)
+            confusion = 0.45 * (point[1] + RATE_SPREAD * point[2:]).sigmoid() * (ranks > 0)
             return replace(usual, slip=0.8 * point[0].sigmoid(), confusion=confusion)
 
-        return self._fit(mistakes, [-2] + [-1] * classes)
+        return self._fit(mistakes, [-2, -1] + [0] * classes)
 
     def _least_scale(self) -> float:
         """Return how sure the model has to be, by how far the images keep from its boundaries.
@@ -165,10 +206,22 @@ class Sample:
         variance, mean = map(float, torch.var_mean(first - second, correction=0))
         return min(6, max(0, mean**2 / variance - 2)) / mean if variance else 0
 
+    def _likelihood(self, mistakes: Mistakes, logits: Tensor) -> Tensor:
+        """Return the probability of each given label, and of the clean one too if it is known."""
+        joint = mistakes.joint(logits, self.given)
+        if (self.known < 0).all():
+            return joint.sum(1)
+        possible = joint + _UNFORESEEN * logits.softmax(1).clamp_min(1e-20)
+        decided = possible.gather(1, self.known.clamp_min(0)[:, None]).flatten()
+        return torch.where(self.known < 0, joint.sum(1), decided)
+
     def _fit(
         self, mistakes: Callable[[Tensor], Mistakes], start: list[int], is_bounded: bool = True
     ) -> Agreement:
-        """Fit the scale, the bias, and the numbers that `mistakes` takes, from their `start`."""
+        """Fit the scale, the bias, and the numbers that `mistakes` takes, from their `start`.
+
+        Those after the first two belong to one class each, and have a standard normal prior.
+        """
         count, classes = self.logits.shape
         prior = self.shares.log()
         if not count:
@@ -186,9 +239,10 @@ class Sample:
         def loss(point: Tensor) -> Tensor:
             scale, bias, made = unpack(point)
             logits = scale * self.logits + bias
-            misfit = -made.joint(logits, self.given).sum(1).double().log().sum()
+            misfit = -self._likelihood(made, logits).double().log().sum()
             # One imagined image of a random class keeps the scale finite where nothing is mistaken.
             misfit = misfit - logits.log_softmax(1).mean() + (bias - prior).square().sum() / 2
+            misfit = misfit + point[1 + classes + 2 :].square().sum() / 2
             if point.requires_grad:
                 (point.grad,) = torch.autograd.grad(misfit / count, point)
             return misfit.detach() / count
@@ -197,7 +251,8 @@ class Sample:
         scale, bias, made = unpack(point)
         logits = scale * self.logits + bias
         own = made.clean_given(logits, self.given).gather(1, self.given[:, None])
-        accuracy, guessing = logits.softmax(1).amax(1).mean(), 1 / classes
+        accuracy = logits.softmax(1).amax(1).mean()
+        guessing = 1 / classes
         return Agreement(
             float(scale),
             bias,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from discreta.didicm.diffusion.wrong_labels import Mistakes
-from discreta.didicm.probe.agreement import Agreement, Sample
+from discreta.didicm.probe.agreement import EVIDENCE, Agreement, Sample
 from discreta.didicm.probe.labels import SoftLabels
 from discreta.didicm.probe.linear import Basis, Tick, fit_linear, prototypes
 from discreta.didicm.probe.logits import FoldLogits
@@ -38,7 +38,7 @@ class Probe:
     judged: Tensor
     """The images whose out-of-fold logits say how good the head is, as a mask."""
     doubted: Tensor
-    """Those whose class is known well enough to doubt their label."""
+    """Those whose class is known well enough to doubt their label, unless a user decided it."""
     sizes: Tensor
     """Of the classes, in images that are no copies of one another."""
     mistakes: Mistakes
@@ -59,23 +59,25 @@ def fit_probe(
     steps: int = STEPS,
     groups: np.ndarray | None = None,
     tick: Tick = lambda: None,
+    earlier: Tensor | None = None,
 ) -> Probe:
     """Fit a head to `features` [N, D] and `given` labels.
 
     The share `wrong` is estimated if it is None. Images with equal `groups` are copies.
+    Where a user has decided a label, `earlier` has the one before that, and elsewhere -1.
     """
+    earlier = torch.full_like(given, -1) if earlier is None else earlier
     basis = Basis.of(features, num_classes)
     groups = np.arange(len(given)) if groups is None else groups
     fold = assign_folds(given, groups, generator)
     originals = first_copies(given, groups)
-    folds = _Folds(basis(features), given, num_classes, fold, originals, steps, tick)
-    labels, mistakes, last = _corrected(folds, wrong)
+    folds = _Folds(basis(features), given, earlier, num_classes, fold, originals, steps, tick)
+    weights, mistakes, last = _corrected(folds, wrong)
     found = last.agreement
-    weights = folds.fit([labels], last.penalty, False, last.heads.mean(0, keepdim=True))[0]
     weight, bias = basis.layer(weights * found.scale)
     logits = folds.logits(last.heads)
     calibrated = replace(logits, weight=logits.weight * found.scale, bias=logits.bias + found.bias)
-    estimate = folds.sample(last.heads, last.shares, folds.doubted).estimate(wrong or None)
+    estimate = folds.sample(last.heads, last.shares, folds.learnable).estimate(wrong or None)
     if not estimate.mistakes:  # in few images, evidence that the first round found can be lost
         estimate = found
     allowed = Review.of(found, logits, given, folds.doubted)
@@ -117,25 +119,36 @@ class _Round:
     agreement: Agreement
 
 
-def _corrected(folds: "_Folds", wrong: float | None) -> tuple[SoftLabels, Mistakes, _Round]:
-    """Return the labels to learn, the mistakes to allow for, and the best round with those."""
+def _corrected(folds: "_Folds", wrong: float | None) -> tuple[Tensor, Mistakes, _Round]:
+    """Return the head's weights, the mistakes to allow for, and the head's round on the folds."""
     as_given = [folds.labels.without(held) for held in folds.held]
     mistakes = Mistakes.uniform(0.0, folds.num_classes)
     if wrong != 0 and folds.doubted.any():
         judge = Sample.likeliest if wrong is None else partial(Sample.estimate, share=wrong)
         # Wrong labels swamp a rare class, whose own images survive only if they weigh more.
-        first = folds.best(as_given, judge, folds.doubted, reweight=True)
+        first = folds.best(as_given, judge, folds.learnable, reweight=True)
         if wrong or first.agreement.share >= _LEAST_CORRECTED:
             mistakes = first.agreement.mistakes
     judge = partial(Sample.fit, mistakes=mistakes)
     plain = folds.best(as_given, judge, folds.judged, reweight=False)
-    if mistakes:
-        # A label shapes its neighbours' soft labels, so each fold's are corrected without it.
-        apart = [folds.without(held).corrected(first.penalty, mistakes) for held in folds.held]
-        tried = folds.best(apart, judge, folds.judged, reweight=False)
-        if tried.agreement.loss < plain.agreement.loss:
-            return folds.corrected(first.penalty, mistakes), mistakes, tried
-    return folds.labels, mistakes, plain
+    if not mistakes:
+        return folds.whole(folds.labels, plain), mistakes, plain
+    # A label shapes its neighbours' soft labels, so each fold's are corrected without it.
+    apart = [folds.without(held).corrected(first.penalty, mistakes) for held in folds.held]
+    tried = folds.best(apart, judge, folds.judged, reweight=False)
+    gain = plain.agreement.loss - tried.agreement.loss
+    if gain < -EVIDENCE:
+        return folds.whole(folds.labels, plain), mistakes, plain
+    weights = folds.whole(folds.corrected(first.penalty, mistakes), tried)
+    if gain > EVIDENCE and not mistakes.confusion.any():
+        return weights, mistakes, tried
+    # The labels cannot tell the two apart. Under confusions they never can: a head that gives a
+    # small class up to its neighbour explains that class's labels as confusions.
+    share = plain.agreement.scale / (plain.agreement.scale + tried.agreement.scale)
+    heads = tried.heads.lerp(plain.heads, share)
+    agreement = judge(folds.sample(heads, tried.shares, folds.judged))
+    weights = weights.lerp(folds.whole(folds.labels, plain), share)
+    return weights, mistakes, replace(tried, heads=heads, agreement=agreement)
 
 
 Judge = Callable[[Sample], Agreement]
@@ -145,6 +158,7 @@ Judge = Callable[[Sample], Agreement]
 class _Folds:
     rows: Tensor
     given: Tensor
+    earlier: Tensor
     num_classes: int
     fold: Tensor
     originals: Tensor
@@ -177,8 +191,13 @@ class _Folds:
         return self.present & (self.sizes[self.given] > 1)
 
     @cached_property
-    def doubted(self) -> Tensor:
+    def learnable(self) -> Tensor:
+        """The images whose class is known well enough to tell a wrong label."""
         return self.present & (self.sizes[self.given] >= LEAST_IMAGES)
+
+    @cached_property
+    def doubted(self) -> Tensor:
+        return self.learnable & (self.earlier < 0)
 
     @cached_property
     def strength(self) -> float:
@@ -195,7 +214,9 @@ class _Folds:
 
     def sample(self, heads: Tensor, shares: Tensor, among: Tensor) -> Sample:
         self.tick()
-        return Sample.of(self.logits(heads), self.given, shares, among & self.originals)
+        return Sample.of(
+            self.logits(heads), self.given, shares, among & self.originals, self.earlier
+        )
 
     def fit(
         self, labels: Sequence[SoftLabels], penalty: float, reweight: bool, start: Tensor | None
@@ -209,6 +230,10 @@ class _Folds:
         return fit_linear(
             self.rows, labels, centre, penalty, reweight, start, self.steps, self.tick
         )
+
+    def whole(self, labels: SoftLabels, like: _Round) -> Tensor:
+        """Return the head of all the images, fitted as those of a round were."""
+        return self.fit([labels], like.penalty, False, like.heads.mean(0, keepdim=True))[0]
 
     def best(
         self, labels: Sequence[SoftLabels], judge: Judge, among: Tensor, reweight: bool
@@ -230,10 +255,12 @@ class _Folds:
         In each round, the other folds' head says what an image shows, and the exact step joins
         that with its given label. The next round learns from the result.
         """
-        judge, labels, last = partial(Sample.fit, mistakes=mistakes), self.labels, None
+        judge = partial(Sample.fit, mistakes=mistakes)
+        labels = self.labels
+        last = None
         for _ in range(_ROUNDS):
             apart = [labels.without(held) for held in self.held]
-            last = self._round(apart, penalty, True, judge, self.doubted, last)
+            last = self._round(apart, penalty, True, judge, self.learnable, last)
             review = Review.of(last.agreement, self.logits(last.heads), self.given, self.doubted)
             quota = review.arrivals * self.present.float().mean()
             labels = replace(review, arrivals=quota).within_quota().without(~self.present)

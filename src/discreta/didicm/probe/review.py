@@ -31,8 +31,10 @@ class Review:
         """Only the images in the mask `doubted` can have a wrong label."""
         count, num_classes = logits.shape
         width = min(_ALTERNATIVES, num_classes - 1)
-        wrong, arrivals = torch.zeros(count), torch.zeros(num_classes)
-        classes, weights = given[:, None].repeat(1, width), torch.zeros(count, width)
+        wrong = torch.zeros(count)
+        arrivals = torch.zeros(num_classes)
+        classes = given[:, None].repeat(1, width)
+        weights = torch.zeros(count, width)
         for rows in batch_rows(count if agreement.mistakes else 0, num_classes):
             calibrated = agreement.calibrated(logits[rows])
             others = agreement.mistakes.clean_given(calibrated, given[rows])
@@ -40,6 +42,8 @@ class Review:
             wrong[rows] = others.sum(1).clamp_max(1) * doubted[rows]
             weights[rows], classes[rows] = others.topk(width)
             arrivals += agreement.mistakes.arrivals(calibrated)
+        if agreement.surprise:
+            wrong = (wrong.logit() + agreement.surprise).sigmoid()
         weights = F.normalize(weights, 1, eps=1e-30)
         return cls(given, wrong, SoftLabels(classes, weights, num_classes), arrivals)
 
@@ -63,16 +67,19 @@ class Review:
         Without this limit, a small class that looks like a large one is taken for wrong labels.
         """
         odds = self.wrong.clamp_max(1 - 1e-7).logit()
-        low, high = torch.zeros_like(self.arrivals), torch.full_like(self.arrivals, 64)
+        low = torch.zeros_like(self.arrivals)
+        high = torch.full_like(self.arrivals, 64)
         for _ in range(16):  # each label's log odds of being wrong are lowered by what it takes
             middle = (low + high) / 2
             lost = self.given.bincount((odds - middle[self.given]).sigmoid(), len(middle))
             is_over = lost > self.arrivals
-            low, high = torch.where(is_over, middle, low), torch.where(is_over, high, middle)
+            low = torch.where(is_over, middle, low)
+            high = torch.where(is_over, high, middle)
         return self._labels((odds - low[self.given]).sigmoid())
 
     def _labels(self, wrong: Tensor) -> SoftLabels:
-        others, wrong = self.alternatives, wrong[:, None]
+        others = self.alternatives
+        wrong = wrong[:, None]
         return SoftLabels(
             torch.cat([self.given[:, None], others.classes], 1),
             torch.cat([1 - wrong, wrong * others.weights], 1),
