@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from cleanlab.classification import CleanLearning
 from harness import FASHION_MNIST, hardware, print_table, seconds
-from photo_sets import SETS, PhotoSet, first_of_each, with_wrong_labels
+from photo_sets import SETS, PhotoSet, first_of_each, unseen_class, with_wrong_labels
 from PIL import ImageOps
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
 from sklearn.metrics import roc_auc_score
@@ -37,7 +37,6 @@ from discreta.didicm.networks.backbones import build_network
 from discreta.didicm.prediction.calibration import Calibration, class_weights, fit_temperature
 from discreta.didicm.prediction.features import cached_features
 from discreta.didicm.prediction.inference import classify, encoded, infer
-from discreta.didicm.prediction.novelty import NoveltyDetector
 from discreta.didicm.run.plan import make_plan
 from discreta.didicm.run.workflow import fit
 from discreta.training.logs import read_rows
@@ -130,15 +129,6 @@ def auroc(known: np.ndarray, foreign: np.ndarray) -> float:
     return roc_auc_score([0] * len(known) + [1] * len(foreign), [*known, *foreign])
 
 
-def unseen_class(x: torch.Tensor, labels: np.ndarray, test: torch.Tensor, truth: Any) -> float:
-    """Return novelty's AUROC on a class that is left out of training, averaged over the classes."""
-    found = {
-        k: NoveltyDetector.fit(rest := x[labels != k], rest).novelty(test)
-        for k in np.unique(labels)
-    }
-    return np.mean([auroc(values[truth != k], values[truth == k]) for k, values in found.items()])
-
-
 def contest(arguments: Namespace) -> None:
     sets, results = {name: make() for name, make in SETS.items()}, defaultdict(list)
     for name in arguments.sets:
@@ -157,7 +147,8 @@ def contest(arguments: Namespace) -> None:
             scores: Scores = {}
             if not share:
                 tested = features["test"], images.test.labels
-                scores["unseen"] = unseen_class(features["pool"][places], clean.labels, *tested)
+                found = unseen_class(features["pool"][places], clean.labels, *tested)
+                scores["unseen"], scores["neighbours"] = found
             if not arguments.alone:
                 opponents = baselines(x, train.labels, features["test"].numpy(), seed)
                 for method, probs in opponents.items():
@@ -207,14 +198,15 @@ def report(results: dict[tuple[str, str], list[Scores]]) -> None:
         ),
     )
     sets = ["Coverage: mean, least, short by 2 errors", "Without per_class", "Set size"]
+    novelty = ["AUROC, foreign", "AUROC, unseen class", "By nearest neighbours", "Flagged"]
     print_table(
-        ["Data", "Wrong labels", *sets, "AUROC, foreign", "AUROC, unseen class", "Flagged"],
+        ["Data", "Wrong labels", *sets, *novelty],
         (
             [
                 *task,
                 *coverage(runs),
                 mean(runs, "size", 1),
-                *(mean(runs, key, 3) for key in ("auroc", "unseen", "flagged")),
+                *(mean(runs, key, 3) for key in ("auroc", "unseen", "neighbours", "flagged")),
             ]
             for task, runs in results.items()
         ),

@@ -3,16 +3,19 @@
 apt-get install dataset-fashion-mnist openclipart-png tuxpaint-stamps-default
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from harness import FASHION_MNIST
 from PIL.PngImagePlugin import PngImageFile
+from sklearn.metrics import roc_auc_score
+from torch import Tensor
 
 from discreta.data.dataset import read_labelled
 from discreta.data.images import FileImages
 from discreta.data.labelled import Labelled
+from discreta.didicm.prediction.novelty import NoveltyDetector
 
 CLIP_ART = {  # from the class that gives the most images to the one that gives the fewest
     "icon": ["computer/icons"],
@@ -131,3 +134,14 @@ def with_wrong_labels(
     for i in generator.choice(len(labels), round(share * len(labels)), replace=False):
         given[i] = generator.choice(count, p=chances[labels[i]] / chances[labels[i]].sum())
     return given
+
+
+def unseen_class(x: Tensor, labels: np.ndarray, test: Tensor, truth: np.ndarray) -> np.ndarray:
+    """Return the mean AUROC on a class left out of training: novelty's, and nearest neighbours'."""
+    found = []
+    for k in np.unique(labels):
+        rest = x[labels != k]
+        detector = NoveltyDetector.fit(rest, labels[labels != k], rest)
+        both = detector, replace(detector, labels=None, moments=None)
+        found.append([roc_auc_score(truth == k, each.novelty(test)) for each in both])
+    return np.mean(found, 0)

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import torch
 from scipy.special import softmax
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import RBF
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
@@ -51,14 +53,36 @@ def test_a_model_without_calibration_labels_refuses_sets_by_class():
         Calibration(1.0, np.linspace(0, 1, 20)).sets(np.eye(2), 0.9, per_class=True)
 
 
-def test_novelty_is_the_cosine_distance_to_neighbours_and_flags_one_in_twenty():
-    trained, fresh = (torch.randn(2, 2000, 8) * torch.arange(1, 9) + 2).unbind()
-    familiar, unit = NoveltyDetector.fit(trained, trained), normalize(trained)
+@pytest.fixture
+def clouds():
+    """Training features with their labels, fresh ones, and both in the detector's space."""
+    generator = torch.Generator().manual_seed(0)
+    labels = np.arange(900) % 3
+    noise = torch.randn(2, 900, 8, generator=generator) * torch.arange(1, 9)
+    trained, fresh = (noise + 2 + 9 * torch.eye(8)[labels]).unbind()
+    unit = normalize(trained)
     spread = np.sqrt(unit.var(0) + unit.var(0).mean() / 10)
-    known, asked = ((normalize(rows) - unit.mean(0) / 2) / spread for rows in (trained, fresh))
+    placed = (normalize((normalize(rows) - unit.mean(0) / 2) / spread) for rows in (trained, fresh))
+    return trained, labels, fresh, *placed
+
+
+def test_novelty_follows_scikit_learn_s_gaussian_process_and_flags_one_in_twenty(clouds):
+    trained, labels, fresh, known, asked = clouds
+    detector = NoveltyDetector.fit(trained, labels, trained)
+    kernel = RBF(np.sqrt((1 - known @ known.T).mean()), "fixed")
+    process = GaussianProcessRegressor(kernel, alpha=0.1).fit(known, np.eye(3)[labels])
+    means, deviations = process.predict(asked, return_std=True)
+    signs = np.stack([2 * np.log(deviations[:, 0]), -np.linalg.norm(means, axis=1)], 1)
+    mean, deviation = detector.moments.numpy()
+    assert detector.novelty(fresh) == pytest.approx(((signs - mean) / deviation).sum(1), abs=0.02)
+    assert (detector.novelty(fresh) > detector.threshold).mean() == pytest.approx(0.05, abs=0.025)
+
+
+def test_a_stored_detector_without_labels_gives_the_cosine_distance_to_neighbours(clouds):
+    trained, _, fresh, known, asked = clouds
+    stored = NoveltyDetector(torch.from_numpy(normalize(trained)).half(), 0.1)
     distances, _ = NearestNeighbors(metric="cosine").fit(known).kneighbors(asked, 3)
-    assert familiar.novelty(fresh) == pytest.approx(distances.mean(1), abs=1e-3)
-    assert (familiar.novelty(fresh) > familiar.threshold).mean() == pytest.approx(0.05, abs=0.015)
+    assert stored.novelty(fresh) == pytest.approx(distances.mean(1), abs=1e-3)
 
 
 def test_large_classes_give_way_when_there_are_too_many_references(monkeypatch):

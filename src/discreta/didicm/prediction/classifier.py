@@ -31,7 +31,7 @@ from discreta.training.supplied import ModuleSource, module_to_load
 FILE_NAME = "classifier.safetensors"
 _SCORES = "calibration/true_probabilities"
 _LABELS = "calibration/labels"
-_REFERENCES = "novelty/references"
+_NOVELTY = "novelty/"
 _LEARNED = "data/learned"
 _RATES = "diffusion/rates"
 
@@ -90,10 +90,9 @@ class Classifier:
             calibration = Calibration(float(stored["temperature"]), scores, labels)
             shares = stored["shares"] and np.array(stored["shares"], np.float32)
             detector = None
-            if _REFERENCES in weights:
-                detector = NoveltyDetector(
-                    weights.pop(_REFERENCES), float(stored["novelty_threshold"])
-                )
+            if names := [name for name in weights if name.startswith(_NOVELTY)]:
+                fields = {name.removeprefix(_NOVELTY): weights.pop(name) for name in names}
+                detector = NoveltyDetector(threshold=float(stored["novelty_threshold"]), **fields)
             step, fingerprint = stored["step"], stored["data_fingerprint"]
             model = config.model.model_copy(update={"pretrained": False})
             size, architecture = Preprocessing.of(config).size, stored["architecture"]
@@ -141,7 +140,7 @@ class Classifier:
         if self.calibration.labels is not None:
             tensors[_LABELS] = torch.tensor(self.calibration.labels, dtype=torch.int32)
         if self.novelty_detector:
-            tensors[_REFERENCES] = self.novelty_detector.references
+            tensors |= {_NOVELTY + name: t for name, t in self.novelty_detector.tensors.items()}
         if self.learned is not None:
             tensors[_LEARNED] = torch.tensor(self.learned.view(np.int64))
         if isinstance(self.process, RateMatrix):
@@ -199,6 +198,14 @@ class Classifier:
             )
         found = [np.empty(0, np.float32)]
         infer(self, images, batch_size, observe=lambda _, f: found.append(detector.novelty(f)))
+        return np.concatenate(found)
+
+    def embed(self, images: Sequence[Any], batch_size: int | None = None) -> np.ndarray:
+        """Return the features that the head classifies, [N, D]."""
+        if not isinstance(self.network, PooledHead):
+            raise DiscretaError("embed needs DiDiCM's default head, or that of the recipe photos")
+        found = [np.empty((0, self.network.fc.in_features), np.float32)]
+        infer(self, images, batch_size, observe=lambda _, f: found.append(f.cpu().numpy()))
         return np.concatenate(found)
 
     def with_sampler(self, **settings: Any) -> Self:

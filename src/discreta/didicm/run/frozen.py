@@ -152,4 +152,4 @@ def _novelty_detector(
     kept = references_among(labels, np.random.default_rng([config.seed, Stream.REFERENCES]))
     references = features[originals][kept]
     weights = class_weights(labels)[kept] if config.train.balance else None
-    return NoveltyDetector.fit(references, references, weights)
+    return NoveltyDetector.fit(references, labels[kept], references, weights)

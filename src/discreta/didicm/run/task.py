@@ -126,11 +126,10 @@ def with_novelty_detector(classifier: Classifier, splits: Splits) -> Classifier:
         data = data.subset(references_among(data.labels, generator))
         return torch.cat([values.cpu() for _, values in encoded(classifier, data)]), data.labels
 
-    trained, _ = features(splits.train)
+    trained, trained_labels = features(splits.train)
     unseen, labels = zip(
         *map(features, filter(None, (splits.validation, splits.calibration))), strict=True
     )
     weights = class_weights(np.concatenate(labels)) if classifier.config.train.balance else None
-    return replace(
-        classifier, novelty_detector=NoveltyDetector.fit(trained, torch.cat(unseen), weights)
-    )
+    detector = NoveltyDetector.fit(trained, trained_labels, torch.cat(unseen), weights)
+    return replace(classifier, novelty_detector=detector)
