@@ -15,6 +15,7 @@ from discreta.didicm.diffusion.schedule import (
 from discreta.didicm.networks.didirn import didirn
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.onnx_file import export_onnx
+from discreta.didicm.run.results import audit, evaluate
 from discreta.didicm.run.study import study
 from discreta.didicm.run.workflow import train
 
@@ -33,7 +34,9 @@ __all__ = [
     "Process",
     "RateMatrix",
     "ScoreLoss",
+    "audit",
     "didirn",
+    "evaluate",
     "export_onnx",
     "forward_marginal",
     "sample_cl",

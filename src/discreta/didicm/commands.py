@@ -4,7 +4,6 @@ import json
 import shlex
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -13,28 +12,28 @@ import numpy as np
 from torch import Tensor
 
 from discreta.console import is_main_process, note, table_lines, warn
-from discreta.data.content import same_data
 from discreta.data.folders import expand, subfolders
 from discreta.didicm.config import Config, DataSection
+from discreta.didicm.data.corrections import COLUMNS
 from discreta.didicm.data.preprocessing import Preprocessing
-from discreta.didicm.data.splits import CROSS_VALIDATION, make_splits
+from discreta.didicm.data.splits import CROSS_VALIDATION
 from discreta.didicm.evaluation.audit import Audit
 from discreta.didicm.evaluation.corruption import described, read_corruption
 from discreta.didicm.evaluation.metrics import NOTHING_MEASURED, TOP, on_seen_images
 from discreta.didicm.evaluation.other_data import score_other_data
-from discreta.didicm.evaluation.scoring import evaluate, evaluate_run, knows_its_data, own_splits
+from discreta.didicm.evaluation.scoring import evaluate, evaluate_run, own_splits
 from discreta.didicm.networks.authors import import_checkpoint
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.inference import infer
 from discreta.didicm.prediction.onnx_file import export_onnx
-from discreta.didicm.run import workflow
+from discreta.didicm.run import results, workflow
 from discreta.didicm.run.study import Study
 from discreta.errors import DiscretaError
 from discreta.files import existing, format_csv, read_json, read_text, unused_folder
 from discreta.studies.running import print_study
 from discreta.training.checkpoints import Checkpoints
 from discreta.training.evaluating import print_results, report_folder
-from discreta.training.run_folder import enclosing_run, read_record
+from discreta.training.run_folder import enclosing_run
 
 _SUSPECTS: tuple[str, ...] = ("path", "split", "label", "suggested", "score")
 _DUPLICATES = ("path", "split", "label", "twin_path", "twin_split", "twin_label", "left_out")
@@ -115,13 +114,15 @@ def predict(arguments: Namespace) -> None:
 
 
 def audit(arguments: Namespace) -> None:
-    found = _audit_of(arguments.run, arguments.device)
+    found = results.audit(arguments.run, device=arguments.device)
     lists = {_SUSPECTS: found.suspects, _DUPLICATES: found.duplicates}
     columns = _DUPLICATES if arguments.duplicates else _SUSPECTS
     if arguments.json:
         print(json.dumps(lists[columns], indent=2))
     elif arguments.csv:
-        print(format_csv([columns, *([e[key] for key in columns] for e in lists[columns])]), end="")
+        header = _DUPLICATES if arguments.duplicates else COLUMNS
+        cells = ([entry.get(key, "") for key in header] for entry in lists[columns])
+        print(format_csv([header, *cells]), end="")
     else:
         for keys in [_DUPLICATES] if arguments.duplicates else lists:
             rows = [
@@ -168,26 +169,6 @@ def _with_sampler(classifier: Classifier, arguments: Namespace) -> Classifier:
             "the temperature and prediction sets were fitted for another sampler, and are not used"
         )
     return chosen
-
-
-def _audit_of(path: str, device: str) -> Audit:
-    run = enclosing_run(path)
-    if run and (stored := Audit.read(run)):
-        config = Config.from_stored(read_record(run)["config"])
-        with suppress(DiscretaError):  # the audit can still be read where the data is gone
-            kept = Classifier.load(run, "cpu").kept_in_training if config.model.init_from else None
-            if config.data.path and not same_data(
-                stored.fingerprint, make_splits(config, kept=kept).fingerprint()
-            ):
-                warn("the data has changed since this audit; training again makes a new one")
-        return stored
-    classifier = Classifier.load(path, device)
-    if not knows_its_data(classifier):
-        raise DiscretaError(f"{path}: this model does not know where its data is")
-    splits = make_splits(classifier.config, kept=classifier.kept_in_training)
-    if splits.train.classes != classifier.classes:
-        raise DiscretaError(f"{classifier.config.data.path} has other classes now; train again")
-    return Audit.by_model(classifier, splits)
 
 
 def _set_maker(

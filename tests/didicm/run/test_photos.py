@@ -158,6 +158,30 @@ def test_audit_lists_the_wrong_labels_and_the_twin_in_every_form(messy, cli):
     assert "looks like: &lt;green&gt;" in text
 
 
+def test_the_audit_s_csv_corrects_a_later_fit_after_the_data_has_moved(messy, backbone, cli):
+    header, *rows = cli("didicm", "audit", messy, "--csv")[1].splitlines()
+    decisions = {"wrong0.png": "<green>", "wrong1.png": "'=red"}
+    filled = [row[:-2] + decisions[Path(next(csv.reader([row]))[0]).name] for row in rows]
+    Path("fixes.csv").write_text("\n".join([header, *filled]))
+    data = shutil.copytree(messy.parent / "data", Path("moved"))
+    run = didicm.train(photos(backbone, data, keys={"data.corrections": "fixes.csv"}))
+    audit = didicm.audit(run)
+    assert (audit.suspects, len(audit.decisions)) == ([], 2)
+    assert audit.effect["after"]["top1"] == didicm.evaluate(run)["top1"] == run.metrics["top1"]
+    assert "1 confirmed, 1 changed, 0 dropped" in (run / "report/report.html").read_text()
+    assert str(Path.cwd()).encode() not in (run / "model/classifier.safetensors").read_bytes()
+
+
+def test_embed_gives_what_the_head_classifies_and_evaluate_takes_a_data_set(messy):
+    classifier = didicm.Classifier.load(messy, "cpu")
+    images = [picture(50 + i, channel=i) for i in range(3)]
+    logits = classifier.network.fc(torch.from_numpy(classifier.embed(images)))
+    assert [classifier.classes[i] for i in logits.argmax(1)] == NAMES
+    assert classifier.embed([]).shape == (0, classifier.network.fc.in_features)
+    metrics = didicm.evaluate(messy, list(zip(images, [*NAMES[:2], NAMES[0]], strict=True)))
+    assert metrics["top1"] == pytest.approx(2 / 3)
+
+
 def test_a_run_without_its_audit_is_audited_by_its_own_predictions(messy, cli):
     (shutil.copytree(messy, Path("alone")) / "audit.json").unlink()
     _, out, error = cli("didicm", "audit", "alone", "--json")

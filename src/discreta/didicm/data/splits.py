@@ -1,7 +1,7 @@
 """The four splits of a run, and which images each may hold."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from discreta.data.digits import digits
 from discreta.data.labelled import Labelled
 from discreta.data.ranging import Setting, in_range
 from discreta.data.summary import announced
-from discreta.didicm.config import Config
+from discreta.didicm.config import MAX_CLASSES, Config
+from discreta.didicm.data.corrections import Corrections, corrected
 from discreta.errors import DiscretaError
 from discreta.randomness import Stream
 
@@ -33,6 +34,7 @@ class Splits:
     """Gives the final figures, and nothing else."""
     copies: Copies | None = None
     """None if they were not looked for."""
+    corrections: Corrections = field(default_factory=Corrections)
 
     @property
     def final_name(self) -> str:
@@ -71,7 +73,13 @@ def make_splits(
     data = config.data
     source = data.path or "the data"
     found = dict(given or (announced(read_labelled(data.path, data)) if data.path else digits()))
+    if (count := max(len(split.classes) for split in found.values())) > MAX_CLASSES:
+        raise DiscretaError(
+            f"{source}: {count:,} classes, and the limit is {MAX_CLASSES:,}. "
+            "Check that the labels are classes, and not the images' names"
+        )
     found = in_range(found, pixel_range or data.pixel_range)
+    found, corrections = corrected(found, data.corrections, data.path)
     for split in found.values():
         content_of(split.images, data.cache_dir)
     if data.skip_damaged:
@@ -106,7 +114,10 @@ def make_splits(
             "or set data.find_copies=false"
         )
     train = _with_wrong_labels(found["train"], data.label_noise, config.seed)
-    return Splits(train, found["validation"], found["calibration"], found.get("test"), copies)
+    is_decided = corrections.earlier_labels(train) >= 0
+    train = replace(train, labels=np.where(is_decided, found["train"].labels, train.labels))
+    held_out = found["validation"], found["calibration"], found.get("test")
+    return Splits(train, *held_out, copies, corrections)
 
 
 def _with_wrong_labels(data: Labelled, share: float, seed: int) -> Labelled:

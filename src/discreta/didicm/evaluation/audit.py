@@ -4,7 +4,7 @@ import base64
 import io
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,8 +14,10 @@ from PIL import Image
 from torch import Tensor
 
 from discreta.data.copies import Copies, Copy
-from discreta.data.images import FileImages, Images
+from discreta.data.images import FileImages, Images, scan
 from discreta.data.labelled import Labelled
+from discreta.didicm.data.corrections import Corrections
+from discreta.didicm.data.image_paths import ImagePaths
 from discreta.didicm.data.splits import Splits
 from discreta.didicm.migrations import AUDIT
 from discreta.didicm.prediction.calibration import PROBABILITY_FLOOR
@@ -30,14 +32,17 @@ from discreta.errors import DiscretaError
 
 FILE_NAME = "audit.json"
 SHOWN = 24
-"""How many entries of each list have thumbnails."""
+"""How many copies, and how many of the model's errors, a report shows."""
+MOST_REVIEWED = 5000
+"""How many suspects have a picture, and so can be decided in the report."""
+_PICTURE_SIDE = 160
 _MOST_HELD = 2**26  # logits
 _THUMBNAIL = (112, 112)
 
 Entry = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Audit:
     count: int
     """Of the images that were looked at."""
@@ -53,7 +58,13 @@ class Audit:
     duplicates: list[Entry]
     """Pairs of an image that the run uses and a twin, which is a copy of it."""
     thumbnails: dict[str, str]
-    """PNG files in base 64, by the images' paths."""
+    """PNG or JPEG files in base 64, by the images' paths."""
+    names: dict[str, str] = field(default_factory=dict)
+    """Of those images, without the owner's folders. An audit of an earlier release has none."""
+    decisions: list[Entry] = field(default_factory=list)
+    """Those of `data.corrections`."""
+    effect: Entry | None = None
+    """A head's accuracy `before` and `after` the decisions, and the `split` that measured it."""
 
     @classmethod
     def of(
@@ -62,13 +73,14 @@ class Audit:
         reviews: Mapping[str, Review],
         source: str | None,
         cross_validated: bool,
+        effect: Entry | None = None,
     ) -> Self:
         """Audit the splits by the review of each. `source` is the data's path."""
+        paths = ImagePaths(splits.parts, source)
         places: dict[str, tuple[Images, int]] = {}
 
         def entry(images: Images, row: int, label: str, split: str, prefix: str = "") -> Entry:
-            folder = "train" if images is splits.train.images else split
-            path = _path(images, row, f"{source or 'data'}/{folder}")
+            path = paths.path(images, row, split)
             places[path] = images, row
             return {f"{prefix}path": path, f"{prefix}label": label, f"{prefix}split": split}
 
@@ -91,9 +103,10 @@ class Audit:
             }
             for copy, twin in _pairs(splits.copies)
         ]
-        shown = [found["path"] for found in suspects[:SHOWN]]
-        shown += [found[key] for found in duplicates[:SHOWN] for key in ("path", "twin_path")]
-        thumbnails = {path: _thumbnail(places[path][0].load(places[path][1])) for path in shown}
+        thumbnails = _pictures({s["path"]: places[s["path"]] for s in suspects[:MOST_REVIEWED]})
+        for path in (pair[key] for pair in duplicates[:SHOWN] for key in ("path", "twin_path")):
+            collection, row = places[path]
+            thumbnails[path] = _thumbnail(collection.load(row))
         return cls(
             sum(map(len, splits.parts.values())),
             cross_validated,
@@ -102,7 +115,10 @@ class Audit:
             suspects,
             splits.copies is not None,
             duplicates,
-            {path: base64.b64encode(png).decode() for path, png in thumbnails.items()},
+            {path: base64.b64encode(content).decode() for path, content in thumbnails.items()},
+            {path: paths.name(path) for path in thumbnails},
+            [decision._asdict() for decision in splits.corrections.decisions],
+            effect,
         )
 
     @classmethod
@@ -113,7 +129,9 @@ class Audit:
         for name, data in splits.parts.items():
             logits = _Predicted(classifier, data, label_shares(splits.train.labels, len(sizes)))
             is_small = math.prod(logits.shape) <= _MOST_HELD
-            reviews[name] = reviewed(logits[:] if is_small else logits, data, sizes)
+            reviews[name] = reviewed(
+                logits[:] if is_small else logits, data, sizes, splits.corrections
+            )
         return cls.of(splits, reviews, classifier.config.data.path, cross_validated=False)
 
     @classmethod
@@ -131,15 +149,17 @@ class Audit:
 
     @property
     def on_labels(self) -> str:
-        found, count = len(self.suspects), f"{self.count:,} labels"
+        found = len(self.suspects)
+        count = f"{self.count:,} labels"
+        still = "still " if self.decisions else ""
         if self.estimate is None:
             return f"Of the {count}, {found:,} look wrong."
         if not found:
-            return f"Nothing shows that any of the {count} is wrong."
+            return f"Nothing shows that any of the {count} is {still}wrong."
         hits = sum(suspect["score"] for suspect in self.suspects)
         return (
-            f"About {found:,} of the {count} ({self.estimate / self.count:.1%}) are wrong, by "
-            f"estimate. So many are listed, and about {hits:,.0f} of those should prove wrong."
+            f"About {found:,} of the {count} ({self.estimate / self.count:.1%}) are {still}wrong, "
+            f"by estimate. So many are listed, and about {hits:,.0f} of those should prove wrong."
         )
 
     @property
@@ -153,17 +173,21 @@ class Audit:
     def __str__(self) -> str:
         return f"{self.on_labels} {self.on_copies}"
 
+    def __repr__(self) -> str:
+        return f"<Audit: {self}>"
 
-def reviewed(logits: Logits, data: Labelled, sizes: Tensor) -> Review:
+
+def reviewed(logits: Logits, data: Labelled, sizes: Tensor, corrections: Corrections) -> Review:
     """Review a split by `logits` for equally likely classes, which had `sizes` in training.
 
     Each split has its own estimate of the wrong labels, because test labels are often cleaner.
     """
     given = torch.from_numpy(data.labels).long()
-    doubted = sizes[given] >= LEAST_IMAGES
+    earlier = torch.from_numpy(corrections.earlier_labels(data))
+    learnable = sizes[given] >= LEAST_IMAGES
     shares = label_shares(data.labels, len(sizes))
-    sample = Sample.of(logits, given, shares, doubted & first_copies(given, data.groups))
-    return Review.of(sample.estimate(), logits, given, doubted)
+    sample = Sample.of(logits, given, shares, learnable & first_copies(given, data.groups), earlier)
+    return Review.of(sample.estimate(), logits, given, learnable & (earlier < 0))
 
 
 @dataclass(frozen=True)
@@ -212,5 +236,20 @@ def _thumbnail(picture: Image.Image) -> bytes:
     return out.getvalue()
 
 
-def _path(images: Images, row: int, folder: str) -> str:
-    return images.path(row) if isinstance(images, FileImages) else f"{folder}/{row}"
+def _pictures(places: Mapping[str, tuple[Images, int]]) -> dict[str, bytes]:
+    """Return JPEG files, large enough to judge a label by and small enough for thousands."""
+    listed = list(places.values())
+
+    def picture(index: int) -> bytes:
+        images, row = listed[index]
+        small = images.preview(row, _PICTURE_SIDE).convert("RGB")
+        small.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
+        is_enlarged = max(small.size) < _PICTURE_SIDE / 2  # the page would magnify every flaw
+        small.save(out := io.BytesIO(), "JPEG", quality=95 if is_enlarged else 75)
+        return out.getvalue()
+
+    rows = np.arange(len(listed))
+    are_files = all(isinstance(images, FileImages) for images, _ in listed)
+    # A user's data set may not suit threads.
+    made = scan(picture, rows, "picturing the suspects") if are_files else map(picture, rows)
+    return dict(zip(places, made, strict=True))

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from discreta.didicm.evaluation import plots
 from discreta.didicm.evaluation.audit import SHOWN, Audit, thumbnail
 from discreta.didicm.evaluation.corruption import described
 from discreta.didicm.evaluation.metrics import NOTHING_MEASURED, TOP, Outcomes, on_seen_images
+from discreta.didicm.evaluation.review_page import review_parts
 from discreta.didicm.networks.conditioning import BayesHead, ConditionedHead
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.inference import encode, posterior
@@ -52,7 +54,7 @@ def write_evaluation(
     `outcomes` are those of all of `data`, in its order. `path` is where that was read from.
     """
     with plotting():
-        audited = _audited(audit, path) if audit else []
+        audited = _audited(audit, classifier.classes, path) if audit else []
         parts = [Part("Results", NOTHING_MEASURED), *audited]
         if metrics.get("measured", True):
             parts = [
@@ -190,40 +192,20 @@ def _worst_errors(data: Sequence[Labelled], outcomes: Outcomes, path: str | None
     return Part("The worst errors", text if figures else "The model made none.", figures=figures)
 
 
-def _audited(audit: Audit, data_path: str | None) -> list[Part]:
-    names = file_names(audit.thumbnails, data_path)
-
-    def figure(path: str, caption: str) -> tuple[str, bytes]:
-        return f"{caption}\n{names[path]}", base64.b64decode(audit.thumbnails[path])
-
-    def told(text: str, found: list[Any]) -> str:
-        rest = f" These are the first {SHOWN}; `discreta didicm audit` lists them all."
-        return text + rest * (len(found) > SHOWN)
-
-    suspects = audit.suspects
-    pairs = audit.duplicates
-    return [
-        Part(
-            "Labels that look wrong",
-            told(audit.on_labels, suspects),
-            figures=[
-                figure(
-                    s["path"],
-                    f"label: {s['label']}\nlooks like: {s['suggested']}\nwrong: {s['score']:.0%}",
-                )
-                for s in suspects[:SHOWN]
-            ],
-        ),
-        Part(
-            "Copies",
-            told(audit.on_copies, pairs),
-            figures=[
-                figure(pair[f"{side}path"], f"pair {n}, {pair[f'{side}split']}")
-                for n, pair in enumerate(pairs[:SHOWN], 1)
-                for side in ("twin_", "")
-            ],
-        ),
+def _audited(audit: Audit, classes: Sequence[str], data_path: str | None) -> list[Part]:
+    audit = replace(audit, names=audit.names or file_names(audit.thumbnails, data_path))
+    figures = [
+        (
+            f"pair {n}, {pair[f'{side}split']}\n{audit.names[pair[f'{side}path']]}",
+            base64.b64decode(audit.thumbnails[pair[f"{side}path"]]),
+        )
+        for n, pair in enumerate(audit.duplicates[:SHOWN], 1)
+        for side in ("twin_", "")
     ]
+    text = audit.on_copies
+    if len(audit.duplicates) > SHOWN:
+        text += f" These are the first {SHOWN}; `discreta didicm audit` lists them all."
+    return [*review_parts(audit, classes), Part("Copies", text, figures=figures)]
 
 
 def _diffusion(

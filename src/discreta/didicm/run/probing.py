@@ -11,6 +11,7 @@ from torch import Tensor
 from discreta.console import note, progress, warn
 from discreta.didicm.data.splits import Splits
 from discreta.didicm.evaluation.audit import Audit, reviewed
+from discreta.didicm.evaluation.effect import effect_of
 from discreta.didicm.migrations import LABELS
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.features import cached_features
@@ -81,21 +82,37 @@ def probed(
 ) -> tuple[Probe, dict[str, Tensor]]:
     """Return the head that suits the trunk as it is, and each split's features. Audit the data."""
     features = cached_features(untrained, splits.parts, batch_size)
-    with progress(None, "fitting the head") as bar:
-        probe = fit_probe(
-            features["train"],
-            *_fit_arguments(untrained, splits),
-            steps=steps,
-            groups=splits.train.groups,
-            tick=bar.update,
-        )
+    config = untrained.config
+
+    def fitted(labels: np.ndarray, earlier: Tensor | None, description: str) -> Probe:
+        _, classes, generator, wrong = _fit_arguments(untrained, splits)
+        with progress(None, description) as bar:
+            return fit_probe(
+                features["train"],
+                torch.from_numpy(labels).long(),
+                classes,
+                generator,
+                wrong,
+                steps,
+                splits.train.groups,
+                bar.update,
+                earlier,
+            )
+
+    earlier = splits.corrections.earlier_labels(splits.train)
+    probe = fitted(splits.train.labels, torch.from_numpy(earlier), "fitting the head")
+    effect = None
+    if splits.corrections.decisions:
+        as_given = np.where(earlier < 0, splits.train.labels, earlier)
+        before = fitted(as_given, None, "fitting it without the corrections")
+        effect = effect_of(before, probe, splits, features, bool(config.train.balance))
     _announce(probe, splits.train.classes)
     reviews = {"train": probe.review}
     for name, data in splits.parts.items():
         if name != "train":
             logits = FoldLogits.of(features[name], probe.weight, probe.bias - probe.shares.log())
-            reviews[name] = reviewed(logits, data, probe.sizes)
-    Audit.of(splits, reviews, untrained.config.data.path, cross_validated=True).write(run)
+            reviews[name] = reviewed(logits, data, probe.sizes, splits.corrections)
+    Audit.of(splits, reviews, config.data.path, cross_validated=True, effect=effect).write(run)
     return probe, features
 
 
