@@ -22,7 +22,7 @@ class Captioned(Split):
     @classmethod
     def from_labels(cls, data: Labelled, template: str) -> Self:
         captions = [(caption_for(name, template),) for name in data.classes]
-        each = [captions[label] for label in data.labels]
+        each: list[tuple[str, ...]] = [captions[label] for label in data.labels]
         return cls(data.images, data.rows, each, group_of_row=data.group_of_row)
 
     @classmethod

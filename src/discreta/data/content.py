@@ -193,7 +193,7 @@ def _remembered(
                     digests[row] = found.digest
                     if found.problem:
                         problems[row] = found.problem
-                    else:
+                    if found.sketch is not None:
                         sketches[row] = found.sketch
                 kept = [row for row, found in batch if found.is_settled and not found.problem]
                 if memory:

@@ -13,7 +13,7 @@ from discreta.data.layouts.gathering import gather, splits_by_folder
 from discreta.data.layouts.listings import candidates, table_of_split
 from discreta.data.layouts.reader import Reading, Survey, joined
 from discreta.data.split_names import by_split, is_generic, split_in, splits_among
-from discreta.data.targets import CAPTIONS, LABELS
+from discreta.data.targets import CAPTIONS, LABELS, Values
 from discreta.errors import DiscretaError, first_few
 
 
@@ -113,8 +113,8 @@ def _inner_classes(folder: Folder) -> Reading | None:
     """`site_a/cat/` and `site_b/cat/`, where the user has said that `cat` is the class."""
     level, _ = shared_level(folder.image_folders) or (0, [])
     named = splits_among(outer.name for outer in folder.image_folders)
-    values = {}
-    splits = {}
+    values: dict[str, Values] = {}
+    splits: dict[str, str] = {}
     for outer in folder.image_folders:
         for leaf in leaves(outer, (), named.get(outer.name, "train")):
             if leaf.names:

@@ -187,7 +187,8 @@ def _of_any_kind(file: str, survey: Survey) -> Iterator[_Line]:
         with suppress(DiscretaError):  # then it may be a list without a header
             table = survey.table(file)
             names = table.columns[file_column(table)]
-            rows = zip(names, row_splits(table) or [split for _ in names], strict=True)
+            splits = row_splits(table) or [split or ""] * len(names)
+            rows = zip(names, splits, strict=True)
             return (_Line(str(name), Entry(own, "")) for name, own in rows if own)
     rows_of_text = [_parsed(line) for line in read_text(file).split("\n") if line.strip()]
     lines = _of_one_split(rows_of_text, split) if split else _of_all_splits(rows_of_text, file)
