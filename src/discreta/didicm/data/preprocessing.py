@@ -1,9 +1,10 @@
-"""From a picture to the network's input: the square, the degradations and the normalisation."""
+"""From a picture to the network's input: its shape, the degradations and the normalisation."""
 
 import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Self
 
 import numpy as np
@@ -19,6 +20,8 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 BICUBIC = Image.Resampling.BICUBIC
 _MOST_ASPECT = 100  # resizing the whole of a thinner strip could take gigabytes
+_NATIVE_STEP = 28  # one of DINOv2's patches at each end
+_NATIVE_ASPECT = 2  # a longer strip is squashed to this, which bounds its cost
 
 
 @dataclass(frozen=True)
@@ -37,13 +40,25 @@ class Preprocessing:
 
     @property
     def keeps_whole(self) -> bool:
-        return self.data.crop_rule in ("squash", "pad")
+        return self.data.crop_rule in ("native", "squash", "pad")
+
+    @property
+    def resampling(self) -> Image.Resampling:
+        return Image.Resampling[self.data.interpolation.upper()]
+
+    def resized(self, image: Image.Image) -> Image.Image:
+        """Return the image in the shape of the network's input."""
+        if self.data.crop_rule != "native":
+            return self.square(image)
+        excess = np.minimum(np.divide(image.size, min(image.size)), _NATIVE_ASPECT) - 1
+        sides = self.size + _NATIVE_STEP * np.rint(excess * self.size / _NATIVE_STEP)
+        return image.resize(sides.astype(int).tolist(), self.resampling)
 
     def square(self, image: Image.Image, size: int | None = None) -> Image.Image:
         """Return the image as a square, by default of the network's size."""
         size = size or self.size
-        resampling = Image.Resampling[self.data.interpolation.upper()]
-        if self.data.crop_rule == "squash":
+        resampling = self.resampling
+        if self.data.crop_rule in ("native", "squash"):
             return image.resize((size, size), resampling)
         if self.data.crop_rule == "pad":
             return _padded(image, size, resampling)
@@ -68,7 +83,8 @@ class Preprocessing:
         """
         degrade = self.damage
         if degrade.resolution and degrade.resolution < self.size:
-            image = image.resize((degrade.resolution,) * 2, BICUBIC).resize(image.size, BICUBIC)
+            small = [side * degrade.resolution // min(image.size) for side in image.size]
+            image = image.resize(small, BICUBIC).resize(image.size, BICUBIC)
         if key is None:
             return image
         if degrade.blur:
@@ -83,10 +99,10 @@ class Preprocessing:
         return image
 
     def __call__(self, image: Image.Image, key: int | None = None) -> Image.Image:
-        return self.degrade(self.square(image), key)
+        return self.degrade(self.resized(image), key)
 
     def normalize(self, pixels: Tensor) -> Tensor:
-        """Return the input [B, 3, S, S] for pixels [B, S, S, 3] from 0 to 255."""
+        """Return the input [B, 3, H, W] for pixels [B, H, W, 3] from 0 to 255."""
         data = self.data
         mean, std = torch.tensor([data.mean or IMAGENET_MEAN, data.std or IMAGENET_STD])
         scale, offset = torch.stack([1 / (255 * std), -mean / std]).to(
@@ -105,5 +121,10 @@ def _padded(image: Image.Image, size: int, resampling: Image.Resampling) -> Imag
 
 
 def to_pixels(images: Sequence[Image.Image]) -> Tensor:
-    """Return uint8 [B, S, S, 3], which is a quarter of the floats' size to send to a device."""
+    """Return uint8 [B, H, W, 3], which is a quarter of the floats' size to send to a device."""
     return torch.from_numpy(np.stack([np.asarray(image) for image in images]))
+
+
+def to_batches(images: Sequence[Image.Image]) -> list[Tensor]:
+    """Return the pixels in order, with a new batch wherever the shape changes."""
+    return [to_pixels(list(run)) for _, run in groupby(images, lambda image: image.size)]

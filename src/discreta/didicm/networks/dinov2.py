@@ -71,7 +71,8 @@ class Dinov2(nn.Module):
         super().__init__()
         self.architecture = {key: architecture[key] for key in (*_SIZES, *_USUAL)}
         width, depth, heads, side, patch = (architecture[key] for key in _SIZES)
-        self.grid, self.num_features = side // patch, 2 * width
+        self.grid = side // patch
+        self.num_features = 2 * width
         self.embeddings = _named(
             cls_token=nn.Parameter(torch.zeros(1, 1, width)),
             position_embeddings=nn.Parameter(
@@ -83,15 +84,23 @@ class Dinov2(nn.Module):
         self.layernorm = nn.LayerNorm(width, 1e-6)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the class token beside the patches' mean, as in DINOv2's own linear probe."""
         patches = self.embeddings.patch_embeddings.projection(images)
         positions = self.embeddings.position_embeddings
         grid = positions[:, 1:].transpose(1, 2).unflatten(2, (self.grid, self.grid))
         patches = patches + F.interpolate(grid, patches.shape[2:], mode="bicubic")
         first = (self.embeddings.cls_token + positions[:, :1]).expand(images.shape[0], -1, -1)
         tokens = torch.cat([first, patches.flatten(2).transpose(1, 2)], 1)
-        return pooled(self.layernorm(self.encoder.layer(tokens)))
+        tokens = self.layernorm(self.encoder.layer(tokens))
+        centre = _central_square(tokens[:, 1:].unflatten(1, patches.shape[2:]))
+        return torch.cat([tokens[:, 0], centre.flatten(1, 2).mean(1)], 1)
 
 
-def pooled(tokens: Tensor) -> Tensor:
-    """Return the class token beside the mean of the others, as in DINOv2's own linear probe."""
-    return torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1)
+def _central_square(patches: Tensor) -> Tensor:
+    """Return the middle of a grid [B, H, W, D]. Attention has brought it what the ends show.
+
+    In the mean, the ends' own tokens would add mostly background.
+    """
+    height, width = patches.shape[1:3]
+    side = torch.sym_min(height, width)  # `min` would fix the shape of an export
+    return patches.narrow(1, (height - side) // 2, side).narrow(2, (width - side) // 2, side)

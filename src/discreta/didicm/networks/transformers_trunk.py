@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from discreta import hub
 from discreta.didicm.config import ModelSection
-from discreta.didicm.networks.dinov2 import Dinov2, is_dinov2, pooled
+from discreta.didicm.networks.dinov2 import Dinov2, is_dinov2
 from discreta.didicm.networks.trial import measured_width
 from discreta.errors import DiscretaError, first_few
 from discreta.files import read_json
@@ -78,7 +78,8 @@ class AllTokensTrunk(TransformersTrunk):
     def forward(self, images: Tensor) -> Tensor:
         if not self.has_class_token:
             return super().forward(images)
-        return pooled(self.model(pixel_values=images, **self.options).last_hidden_state)
+        tokens = self.model(pixel_values=images, **self.options).last_hidden_state
+        return torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1)
 
 
 def transformers_trunk(
@@ -169,8 +170,8 @@ def _refuse_missing(name: str, missing: list[str]) -> None:
         raise DiscretaError(f"model.backbone '{name}' lacks weights: {first_few(missing, 3)}")
 
 
-def input_settings(name: str) -> tuple[int, Any, Any]:
-    """Return the side, mean and standard deviation of the model's images, where it says them."""
+def input_settings(name: str) -> tuple[int, Any, Any, bool]:
+    """Return the side, mean and deviation of the model's images, and if it takes any shape."""
     config = _read(name, "config.json")
     try:
         processor = _read(name, "preprocessor_config.json")
@@ -179,7 +180,7 @@ def input_settings(name: str) -> tuple[int, Any, Any]:
     sizes = processor.get("crop_size"), processor.get("size"), config.get("image_size"), 224
     size = next(filter(None, sizes))
     side = min(filter(None, size.values())) if isinstance(size, dict) else size
-    return side, processor.get("image_mean"), processor.get("image_std")
+    return side, processor.get("image_mean"), processor.get("image_std"), is_dinov2(config)
 
 
 def _public(architecture: Architecture) -> dict[str, Any]:
