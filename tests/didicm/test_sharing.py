@@ -13,7 +13,7 @@ import transformers
 from PIL import ExifTags, Image, ImageOps
 from torch.onnx._internal.exporter import _onnx_program
 
-from discreta import didicm
+from discreta import DiscretaError, didicm
 from discreta.didicm.evaluation.report import file_names
 from discreta.didicm.prediction.inference import infer
 from discreta.didicm.prediction.onnx_file import export_onnx
@@ -38,11 +38,11 @@ def write_unlearnable(root, seeds, change=lambda image: image):
 def run(tmp_path_factory):
     home = tmp_path_factory.mktemp("home") / OWNER
     torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 14}
     transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained(home / "vit")
     keys = {
         "model": {"backbone": home / "vit", "frozen": True},
-        "data": {"image_size": 8, "cache_dir": home / "cache", "pixel_range": (0, 4095)},
+        "data": {"image_size": 42, "cache_dir": home / "cache", "pixel_range": (0, 4095)},
         "data.path": write_unlearnable(home / "pets", range(20)),
         "output_dir": home / "my-run",
         "train": {"workers": 0, "steps": 5},
@@ -91,15 +91,15 @@ def test_files_for_sharing_name_the_run_and_hold_no_path(run, exported):
     )
 
 
-@pytest.mark.parametrize("kind", ["transparent", "turned", "12 bits"])
+@pytest.mark.parametrize("kind", ["transparent", "turned", "12 bits", "square", "strip"])
 def test_the_manual_s_onnx_example_gives_what_predict_gives(run, exported, kind):
-    image = blotches(50)
+    image = blotches(50, {"square": (40, 40), "strip": (400, 30)}.get(kind, (48, 32)))
     exif = Image.Exif()
     if kind == "transparent":
         image.putalpha(blotches(51).convert("L"))
     elif kind == "turned":
         exif[ExifTags.Base.Orientation] = 6
-    else:
+    elif kind == "12 bits":
         image = Image.fromarray(np.asarray(image.convert("L")).astype(np.uint16) * 16)
     image.save("a.jpg", "PNG", exif=exif)
     shutil.copy(exported, "pets.onnx")
@@ -112,6 +112,28 @@ def test_the_manual_s_onnx_example_gives_what_predict_gives(run, exported, kind)
     infer(classifier, "a.jpg", observe=lambda pixels, _: seen.append(pixels[0].numpy()))
     assert np.array_equal(names["image"], seen[0])
     assert names["probabilities"] == pytest.approx(classifier.predict_proba("a.jpg"), abs=1e-4)
+
+
+def test_a_frozen_dinov2_keeps_each_image_s_proportions_up_to_a_bound(run):
+    classifier = didicm.Classifier.load(run, "cpu")
+    images = [blotches(0, size) for size in [(90, 90), (70, 42), (42, 70), (5000, 2), (9, 9)]]
+    seen = []
+    found = infer(classifier, images, observe=lambda pixels, _: seen.append(pixels.shape[1:3]))
+    assert seen == [(42, 42), (42, 70), (70, 42), (42, 98), (42, 42)]
+    assert np.allclose(found.probs, infer(classifier, images, batch_size=1).probs)
+
+
+def test_a_backbone_that_trains_gets_squares(run):
+    def rule(**data):
+        model = {"init_from": run, "frozen": False}
+        config = didicm.Config(
+            model=model, data={"path": write_unlearnable(Path("new"), range(30, 50)), **data}
+        )
+        return make_plan(config).config.data.crop_rule
+
+    assert rule() == "squash"
+    with pytest.raises(DiscretaError, match="needs a frozen DINOv2"):
+        rule(crop_rule="native")
 
 
 def test_the_report_shows_the_surest_errors_of_every_split_and_the_weakest_class(didicm_run, cli):

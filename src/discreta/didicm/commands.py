@@ -140,7 +140,8 @@ def export(arguments: Namespace) -> None:
     classifier = Classifier.load(arguments.run, "cpu")
     export_onnx(classifier, arguments.out)
     size, count = Preprocessing.of(classifier.config).size, len(classifier.classes)
-    print(f"{arguments.out}: uint8 pixels [N, {size}, {size}, 3] to probabilities [N, {count}]")
+    sides = "H, W" if classifier.config.data.crop_rule == "native" else f"{size}, {size}"
+    print(f"{arguments.out}: uint8 pixels [N, {sides}, 3] to probabilities [N, {count}]")
 
 
 def study(arguments: Namespace) -> None:

@@ -69,8 +69,9 @@ class DataSection(reading.DataSection):
     """Labelled images, in [any layout](data.md). Without it, the embedded digits."""
     image_size: int | None = Field(None, ge=2, le=MAX_SIDE)
     """The network's input side. By default a frozen backbone's, or else near the images' own."""
-    crop_rule: Literal["squash", "pad", "timm", "box"] = "squash"
-    """How an image becomes square. `squash` and `pad` keep all of it. `timm` crops the centre as
+    crop_rule: Literal["native", "squash", "pad", "timm", "box"] = "squash"
+    """How an image gets the network's shape. `native` keeps its proportions, and is the default
+    with a frozen DINOv2. `squash` and `pad` make a square of all of it. `timm` crops the centre as
     timm does, and is the default if `data.crop` is set. `box` resizes the exact centre."""
     crop: float = Field(1.0, ge=0.1, le=1)
     """The share of the shorter side that a central crop keeps."""

@@ -21,7 +21,7 @@ def test_the_central_crop_is_timm_s_to_the_pixel(side, crop):
         assert np.array_equal(ours(image), timm_s(image).permute(1, 2, 0))
 
 
-@pytest.mark.parametrize("keys", [{}, {"crop_rule": "pad"}])
+@pytest.mark.parametrize("keys", [{}, {"crop_rule": "pad"}, {"crop_rule": "native"}])
 @pytest.mark.parametrize("shape", [(16, 160), (160, 16), (1, 900)])
 def test_the_model_sees_both_ends_of_a_long_image(keys, shape):
     pixels = np.zeros((min(shape), max(shape), 3), np.uint8)

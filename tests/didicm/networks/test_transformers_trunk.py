@@ -46,6 +46,14 @@ def test_a_stored_model_gives_the_library_s_features_without_the_backbone_s_fold
         torch.testing.assert_close(found, torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1))
 
 
+def test_dinov2_reads_all_of_a_wide_image_and_averages_its_central_square():
+    images = torch.randn(2, 3, 8, 16)
+    tokens = write("dinov2")(images).last_hidden_state
+    centre = tokens[:, [2, 3, 6, 7]].mean(1)  # of two rows of four, after the class token
+    found = build_network(CONFIG.model, 2, 8).encode(images)
+    torch.testing.assert_close(found, torch.cat([tokens[:, 0], centre], 1))
+
+
 @pytest.mark.parametrize("name", ["dinov2", "dinov2 of another kind"])
 def test_a_backbone_with_a_weight_missing_is_refused(name):
     write(name)

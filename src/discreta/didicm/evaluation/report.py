@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
 from discreta.console import progress
 from discreta.data.images import FileImages
 from discreta.data.labelled import Labelled
-from discreta.didicm.data.preprocessing import Preprocessing, to_pixels
+from discreta.didicm.data.preprocessing import Preprocessing, to_batches, to_pixels
 from discreta.didicm.data.splits import CROSS_VALIDATION
 from discreta.didicm.evaluation import plots
 from discreta.didicm.evaluation.audit import SHOWN, Audit, thumbnail
@@ -254,7 +255,8 @@ def _prepared(
 
 
 def _trajectories(classifier: Classifier, pictures: list[Image.Image], labels: np.ndarray) -> Part:
-    path = posterior(classifier, encode(classifier, to_pixels(pictures)), trajectory=True)
+    features = torch.cat([encode(classifier, pixels) for pixels in to_batches(pictures)])
+    path = posterior(classifier, features, trajectory=True)
     assert path.trajectory is not None
     probs = path.trajectory.cpu().numpy()
     text = (

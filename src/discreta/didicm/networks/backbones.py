@@ -39,6 +39,8 @@ class StockInput(NamedTuple):
     side: int
     mean: Any
     std: Any
+    any_shape: bool = False
+    """Whether they need not be square."""
 
 
 def build_network(

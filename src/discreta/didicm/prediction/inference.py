@@ -19,7 +19,7 @@ from discreta.data.images import FileImages
 from discreta.data.labelled import Labelled
 from discreta.devices import autocast, autocast_dtype
 from discreta.didicm.config import Config
-from discreta.didicm.data.preprocessing import Preprocessing, to_pixels
+from discreta.didicm.data.preprocessing import Preprocessing, to_batches
 from discreta.didicm.diffusion.forward import Process
 from discreta.didicm.diffusion.samplers import Posterior, sample_cl, sample_cp, sample_full
 from discreta.didicm.networks.conditioning import BayesHead, ScoreNetwork
@@ -130,12 +130,12 @@ def encoded(
     if model.config.train.workers == 0:
         workers = 0
     with closing(load_each(_Pixels(images, preprocessing, size), starts, workers)) as batches:
-        for _, (pixels, errors) in zip(progress(starts, description), batches, strict=True):
+        for _, (runs, errors) in zip(progress(starts, description), batches, strict=True):
             if skipped is not None:
                 skipped |= errors
             elif errors:
                 raise errors[min(errors)]
-            if pixels is not None:
+            for pixels in runs:
                 yield pixels, encode(model, pixels)
 
 
@@ -156,7 +156,7 @@ def prediction_dtype(device: torch.device, precision: str) -> torch.dtype:
 
 @torch.no_grad()
 def encode(model: Model, pixels: Tensor) -> Tensor:
-    """Run the part of the network that sees no label, on prepared pixels [B, S, S, 3].
+    """Run the part of the network that sees no label, on prepared pixels [B, H, W, 3].
 
     Only this part may run in 16 bits, because the exact step subtracts nearly equal scores.
     """
@@ -216,15 +216,15 @@ class _Pixels:
     preprocessing: Preprocessing
     size: int
 
-    def __getitem__(self, start: int) -> tuple[Tensor | None, dict[int, DiscretaError]]:
-        """Return the pixels of the images that can be read, if any can, and the others' errors."""
+    def __getitem__(self, start: int) -> tuple[list[Tensor], dict[int, DiscretaError]]:
+        """Return the pixels of the readable images, by shape, and the others' errors."""
         pictures, errors = [], {}
         for index in range(start, min(start + self.size, len(self.images))):
             try:
                 pictures.append(self._prepared(index))
             except DiscretaError as error:
                 errors[index] = DiscretaError(str(error))  # a traceback would hold its pixels
-        return to_pixels(pictures) if pictures else None, errors
+        return to_batches(pictures), errors
 
     def _prepared(self, index: int) -> Image.Image:
         images, prepare = self.images, self.preprocessing

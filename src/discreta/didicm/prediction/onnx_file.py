@@ -42,14 +42,19 @@ def export_onnx(classifier: Classifier, out: PathLike) -> None:
     out = Path(out).expanduser()
     _check(classifier, out)
     config, size = classifier.config, Preprocessing.of(classifier.config).size
+    axes = {0: "N"}
+    shape = (size, size)
+    if config.data.crop_rule == "native":
+        axes |= {1: "H", 2: "W"}
+        shape = (2 * size, 3 * size)  # the exporter would fix sides that are equal, or one patch
     try:
         with _quiet_exporter():
             program = torch.onnx.export(
                 _Whole(classifier).eval(),
-                (torch.zeros(2, size, size, 3, dtype=torch.uint8),),
+                (torch.zeros(2, *shape, 3, dtype=torch.uint8),),
                 input_names=["pixels"],
                 output_names=["probabilities"],
-                dynamic_shapes=({0: "N"},),
+                dynamic_shapes=(axes,),
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:

@@ -16,6 +16,7 @@ from discreta.didicm.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Prep
 from discreta.didicm.data.splits import Splits, make_splits
 from discreta.didicm.diffusion.rate_matrix import RateMatrix
 from discreta.didicm.networks.backbones import OWN, StockInput, stock_input
+from discreta.didicm.networks.dinov2 import Dinov2
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.run.fitting import workflow_of
 from discreta.didicm.run.parts import Parts
@@ -95,12 +96,11 @@ def make_plan(
     config = with_paths(config, "didicm", config.data.path, bool(given))
     config = resumed(beside_earlier(config) if earlier and not is_named else config)
     parts.check_against(config)
-    if config.data.crop < 1:
-        config = config.with_defaults({"data.crop_rule": "timm"})
     config = config.with_defaults(workflow_of(config).defaults)
     stock = None if earlier else stock_input(config.model.backbone)
     if config.model.frozen and stock:
         config = config.with_defaults({"model.pretrained": True})
+    config = _with_crop_rule(config, stock, earlier)
     _refuse_unused_keys(config)
     if config.data.corrections:
         config = config.updated({"data.corrections": existing(config.data.corrections).resolve()})
@@ -118,6 +118,21 @@ def make_plan(
     if process and parts.process is not None:
         identities["process"] = {"rates": checksum({"rates": process.rates})[:16]}
     return Plan(config, splits, splits.fingerprint(), earlier, module, process, identities)
+
+
+def _with_crop_rule(config: Config, stock: StockInput | None, earlier: Classifier | None) -> Config:
+    """Keep the images' proportions where the backbone can, and no batch has to train it."""
+    if config.data.crop < 1:
+        config = config.with_defaults({"data.crop_rule": "timm"})
+    is_dinov2 = earlier and isinstance(getattr(earlier.network, "trunk", None), Dinov2)
+    if config.model.frozen and (is_dinov2 or (stock and stock.any_shape)):
+        return config.with_defaults({"data.crop_rule": "native"})
+    if config.data.crop_rule == "native":
+        raise DiscretaError(
+            "data.crop_rule=native needs a frozen DINOv2, as in --config photos; "
+            "set data.crop_rule=squash"
+        )
+    return config
 
 
 def _refuse_unused_keys(config: Config) -> None:

@@ -35,6 +35,8 @@ def load_earlier(config: Config, backbone: ModuleSource | None) -> tuple[Config,
     if not config.model.frozen:
         model.add("conditioning")
     inherited = theirs.model_dump(include={"model": model, "data": PREPARATION})
+    if theirs.data.crop_rule == "native" and "frozen" in given and not config.model.frozen:
+        del inherited["data"]["crop_rule"]  # training needs squares
     if "conditioning" not in given or config.model.conditioning == theirs.model.conditioning:
         inherited["diffusion"] = theirs.diffusion.model_dump(include={"schedule", "sigma_max"})
     config = config.with_defaults(inherited).updated({"model.init_from": path})
