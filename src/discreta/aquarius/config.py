@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from discreta.aquarius.diffusion.ddpm import USUAL_BETAS, Ddpm
+from discreta.aquarius.diffusion.flow import Flow
 from discreta.aquarius.diffusion.process import Process
 from discreta.aquarius.diffusion.samplers import SAMPLERS
 from discreta.aquarius.lowbit.backend_table import CHOICES
@@ -106,16 +107,20 @@ class LatentsSection(Section):
 
 
 class ModelSection(Section):
+    family: Literal["unet", "dit"] = "unet"
+    """The denoiser: a UNet, or a diffusion transformer."""
     mode: Literal["ternary", "binary", "float"] = "ternary"
     """The weights' values."""
     group_size: int = Field(128, ge=1, le=2**16)
     """Weights that share a scale."""
     channels: list[Channels] = Field([64, 128], min_length=1)
-    """The UNet's width at each level. The original's is [256, 512, 1024, 1024]."""
+    """Each level's width; a DiT has the widest alone. The original's is [256, 512, 1024, 1024]."""
     layers_per_block: int = Field(1, ge=1)
-    """Residual blocks at each level. The original has 2."""
+    """Blocks at each level. The original has 2, and a DiT by default 3."""
     heads: int = Field(4, ge=1)
     """Attention heads. The original has 8."""
+    patch: int = Field(1, ge=1, le=64)
+    """The side of the squares of positions that are a DiT's tokens. With a VAE, by default 2."""
     head_channels: int | None = Field(None, ge=0, le=1024)
     """The width of the head that refines a model in pixels. By default 32; 0 is no head."""
     init_from: str | None = Field(None, min_length=1)
@@ -127,22 +132,24 @@ class ModelSection(Section):
     def _divisible(self) -> Self:
         if any(width % 32 or width % self.heads for width in self.channels):
             raise ValueError("model.channels must be multiples of 32 and of model.heads")
+        if self.patch > 1 and self.family != "dit":
+            raise ValueError("model.patch is for model.family=dit; see latents.patch")
         return self
 
 
 class DiffusionSection(Section):
-    schedule: Literal["cosine", "linear", "scaled_linear"] = "cosine"
-    """The noise schedule, over 1,000 timesteps."""
+    schedule: Literal["cosine", "linear", "scaled_linear", "flow"] = "cosine"
+    """The noise schedule, over 1,000 timesteps. `flow` is rectified flow."""
     betas: tuple[Beta, Beta] = USUAL_BETAS
     """The noise that the first and the last timestep of a linear schedule add."""
     prediction: Literal["x0", "v", "epsilon"] = "x0"
-    """What the UNet predicts: the clean image, the velocity or the noise."""
+    """What the network predicts: the clean image, the velocity or the noise."""
     clip: bool = False
     """In sampling, hold each estimate of the clean image to the range of pixels."""
     min_snr: float | None = Field(None, gt=0)
     """Weight the loss by the signal-to-noise ratio, capped at this. The original does not."""
     largest_weight: float | None = Field(None, ge=1)
-    """Weight x0's error by 1 / (1 - ᾱ), up to this. By default 4; the original's is 1."""
+    """Weight x0's error by 1 / σ², up to this. By default 4; the original's is 1."""
     caption_dropout: float = Field(0.1, ge=0, lt=1)
     """The share of captions replaced by an empty one, which guidance needs. The original's is 0."""
 
@@ -150,12 +157,18 @@ class DiffusionSection(Section):
     def _one_weighting(self) -> Self:
         if (self.largest_weight or 1) > 1 and (self.min_snr or self.prediction != "x0"):
             raise ValueError("diffusion.largest_weight needs prediction x0, and no min_snr")
-        if self.schedule == "cosine" and self.betas != USUAL_BETAS:
+        if self.schedule in ("cosine", "flow") and self.betas != USUAL_BETAS:
             raise ValueError("diffusion.betas are for the schedules linear and scaled_linear")
+        if self.schedule == "flow" and self.prediction == "epsilon":
+            raise ValueError(
+                "a flow starts from pure noise, where epsilon tells nothing; use v or x0"
+            )
         return self
 
     @property
     def process(self) -> Process:
+        if self.schedule == "flow":
+            return Flow(prediction=self.prediction, clip=self.clip)
         return Ddpm(**self.model_dump(include=PROCESS_KEYS))
 
 
@@ -165,9 +178,9 @@ class SamplingSection(Section):
     solver: str = "dpmpp_2m"
     """The pipeline's default sampler: `dpmpp_2m`, `dpmpp_2m_sde`, `ddim` or `distilled`."""
     guidance_scale: float = Field(5.0, ge=0)
-    """The pipeline's default guidance. 1 is none, and is the default without caption dropout."""
+    """The pipeline's guidance. 1 is none. By default 3 for a flow, and 1 without dropout."""
     guidance_interval: tuple[Timestep, Timestep] = (300, 800)
-    """The lowest and highest timestep that is guided. A step outside them costs half as much."""
+    """The guided timesteps, for a flow by default [500, 900]. Other steps cost half as much."""
 
     @field_validator("solver")
     @classmethod

@@ -39,3 +39,13 @@ class Ddpm(Process):
 
     def clean_from_velocity(self, x: Tensor, velocity: Tensor, level: Level) -> Tensor:
         return level.alpha * x - level.sigma * velocity
+
+    def scheduler(self) -> tuple[str, dict[str, object]]:
+        return "DDIMScheduler", {
+            "beta_start": self.betas[0],
+            "beta_end": self.betas[1],
+            "beta_schedule": SCHEDULES[self.schedule],
+            "prediction_type": PREDICTIONS[self.prediction],
+            "clip_sample": self.clip,
+            "timestep_spacing": "trailing",
+        }

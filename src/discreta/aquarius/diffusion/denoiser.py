@@ -40,7 +40,7 @@ class Denoiser:
         self._timesteps = torch.tensor(timesteps, device=adapter.device(network))
         timed = adapter.time_outputs(network, self._timesteps)
         self._widths = {name: rows.shape[1] for name, rows in timed.items()}
-        self._time_rows = torch.cat(list(timed.values()), 1)
+        self._time_rows = torch.cat([*timed.values()] or [self._timesteps[:, None]], 1)
 
     def __call__(self, sample: Tensor, step: int) -> Tensor:
         return self.run(self.inputs(sample, step)).float()
@@ -52,6 +52,8 @@ class Denoiser:
         return StepInputs(sample, *timed, self._text, self._text_outputs)
 
     def run(self, inputs: StepInputs) -> Tensor:
+        if not (self._widths or inputs.text_outputs):
+            return self._adapter.predict(self.network, inputs.sample, inputs.timestep, inputs.text)
         pieces = inputs.time_row.split(list(self._widths.values()), 1)
         outputs = inputs.text_outputs | dict(zip(self._widths, pieces, strict=True))
         network = with_cached_outputs(self.network, outputs)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import ClassVar, NamedTuple
@@ -23,6 +23,8 @@ class Level(NamedTuple):
     @property
     def log_ratio(self) -> float:
         """λ = log(alpha / sigma), which the multistep solvers take as their time."""
+        if not self.alpha:
+            return -math.inf
         return math.log(self.alpha / self.sigma) if self.sigma else math.inf
 
 
@@ -34,6 +36,8 @@ class Process(ABC):
     """A path from images, just before the timestep 0, to noise at the last one."""
 
     length: ClassVar[int] = 1000
+    defaults: ClassVar[Mapping[str, object]] = {}
+    """Keys of the config in which the process differs from DDPM."""
     prediction: str = "x0"
     """What the network gives: the clean image "x0", the velocity "v" or the noise "epsilon"."""
     clip: bool = False
@@ -50,6 +54,10 @@ class Process(ABC):
 
     @abstractmethod
     def clean_from_velocity(self, x: Tensor, velocity: Tensor, level: Level) -> Tensor: ...
+
+    @abstractmethod
+    def scheduler(self) -> tuple[str, dict[str, object]]:
+        """Return the class and the config of the scheduler of diffusers that states it."""
 
     def draw_timesteps(self, generator: np.random.Generator, count: int) -> np.ndarray:
         """Return the times of a training batch."""

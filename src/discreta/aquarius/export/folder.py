@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import torch
-from diffusers import UNet2DConditionModel, UNet2DModel
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
@@ -22,6 +21,7 @@ from discreta.aquarius.encoders.text import TextEncoder
 from discreta.aquarius.export.graphs import write_graph
 from discreta.aquarius.export.steps import step_table
 from discreta.aquarius.lowbit.packed_file import stored_tensors
+from discreta.aquarius.networks.adapter import ConfiguredAdapter
 from discreta.aquarius.networks.conditioning import Conditioning
 from discreta.aquarius.networks.families import adapter_of
 from discreta.aquarius.pipeline.stepping import SolverSteps
@@ -44,6 +44,7 @@ def export(location: Path, out: Path, sides: list[int | None], sampling: Mapping
     `sides` are the height and the width, and `sampling` has keys of the model's `sampling`.
     """
     file = ModelFile.read(location)
+    _adapter(file)  # or refuse
     with filling(out) as scratch:
         if file.pipeline is not None and file.pipeline["text"]["encoder"]:
             _write_pipeline(file, FrozenEncoders.find(file, location), scratch, sides, sampling)
@@ -57,13 +58,22 @@ def export(location: Path, out: Path, sides: list[int | None], sampling: Mapping
             write_unet(file, scratch / "unet.onnx", _sides(sides, usual, 1), None, True)
 
 
+def _adapter(file: ModelFile) -> ConfiguredAdapter:
+    adapter = adapter_of(file.blueprint.family.model_class)
+    if not isinstance(adapter, ConfiguredAdapter):
+        raise DiscretaError(
+            "export takes Aquarius's own networks, a UNet2DConditionModel or a UNet2DModel, "
+            "and no other"
+        )
+    return adapter
+
+
 def write_unet(
     file: ModelFile, path: Path, sides: list[int], tokens: int | None, has_mask: bool
 ) -> None:
     """Write the UNet for latents of these `sides`, and for any number of `tokens` if it is None."""
-    unet = file.blueprint.shell() if file.blueprint.family.model_class else None
-    if not isinstance(unet, UNet2DConditionModel | UNet2DModel):
-        raise DiscretaError("export takes a UNet2DConditionModel or a UNet2DModel, and no other")
+    adapter = _adapter(file)
+    unet = file.blueprint.shell()
     low_bit = {
         f"{name}.weight": partial(file.quantized, name, layer.weight.shape, CPU)
         for name, layer in file.blueprint.low_bit(unet).items()
@@ -74,8 +84,7 @@ def write_unet(
         for key, tensor in stored_tensors(unet).items()
     }
     unet.load_state_dict(weights, strict=False, assign=True)
-    adapter = adapter_of(unet)
-    ends = adapter.ends(unet)
+    ends = adapter.stated_ends(unet.config)
     inputs = {"latents": torch.zeros(2, ends.channels, *sides), "timestep": torch.ones(2)}
     if ends.text_width:
         inputs["context"] = torch.zeros(2, tokens or 7, ends.text_width)
@@ -84,7 +93,7 @@ def write_unet(
     def denoise(model: nn.Module, latents: Tensor, timestep: Tensor, *text: Tensor) -> Tensor:
         return adapter.predict(model, latents, timestep, Conditioning(*text[: 1 + has_mask]))
 
-    note("exporting the UNet")
+    note("exporting the denoiser")
     free = () if tokens else ("context", "mask")
     write_graph(path, unet, denoise, inputs, ["output"], low_bit, free)
 

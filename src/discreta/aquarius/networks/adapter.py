@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +26,8 @@ class Ends(NamedTuple):
 
 
 class Adapter(ABC):
-    """`keywords` are those of the network's class, as a blueprint has them."""
+    can_be_captured = True
+    """Whether a call is known to be fit for a CUDA graph."""
 
     @abstractmethod
     def predict(self, network: Network, x: Tensor, timesteps: Tensor, text: Conditioning) -> Tensor:
@@ -35,6 +36,36 @@ class Adapter(ABC):
     @abstractmethod
     def blocks(self, network: Network) -> list[nn.Module]:
         """Return the modules whose outputs show whether training runs away."""
+
+    def time_outputs(self, network: Network, timesteps: Tensor) -> dict[str, Tensor]:
+        """Return, by name, the outputs [steps, width] of layers that see the timestep alone."""
+        return {}
+
+    def text_outputs(self, network: Network, context: Tensor) -> dict[str, Tensor]:
+        """Return, by name, the outputs of layers that see the text alone."""
+        return {}
+
+    def is_bounded(self, network: Network) -> bool:
+        return False
+
+    def check_fit(self, network: Network, ends: Ends) -> None:  # noqa: B027
+        """Raise if the network is known not to have these ends."""
+
+    def device(self, network: Network) -> torch.device:
+        return network.device
+
+    def dtype(self, network: Network) -> torch.dtype:
+        return network.dtype
+
+    def checkpoint_gradients(self, network: Network) -> None:
+        network.enable_gradient_checkpointing()
+
+
+class ConfiguredAdapter(Adapter):
+    """For a family that a config or a file can build. `keywords` are those of its class."""
+
+    defaults: ClassVar[Keywords] = {}
+    """Keys of the config in which the family differs from the UNet."""
 
     @abstractmethod
     def blueprint(self, model: Keywords, ends: Ends) -> Blueprint:
@@ -47,8 +78,11 @@ class Adapter(ABC):
     @abstractmethod
     def stated_ends(self, keywords: Keywords) -> Ends: ...
 
-    def ends(self, network: Network) -> Ends:
-        return self.stated_ends(network.config)
+    def is_bounded(self, network: Network) -> bool:
+        return self.stated_ends(network.config).bounded
+
+    def check_fit(self, network: Network, ends: Ends) -> None:
+        self.check_ends(network.config, ends)
 
     def check_ends(self, keywords: Keywords, ends: Ends) -> None:
         """Raise unless such a network can have these ends. Its output need not be bounded."""
@@ -61,23 +95,6 @@ class Adapter(ABC):
         if own.bounded and not ends.bounded:
             raise DiscretaError("the network's output is bounded, so it must predict x0")
 
-    def time_outputs(self, network: Network, timesteps: Tensor) -> dict[str, Tensor]:
-        """Return, by name, the outputs [steps, width] of layers that see the timestep alone."""
-        return {}
-
-    def text_outputs(self, network: Network, context: Tensor) -> dict[str, Tensor]:
-        """Return, by name, the outputs of layers that see the text alone."""
-        return {}
-
     def stride(self, keywords: Keywords) -> int:
         """Return the number of which the sides of `x` must be multiples."""
         return 1
-
-    def device(self, network: Network) -> torch.device:
-        return network.device
-
-    def dtype(self, network: Network) -> torch.dtype:
-        return network.dtype
-
-    def checkpoint_gradients(self, network: Network) -> None:
-        network.enable_gradient_checkpointing()

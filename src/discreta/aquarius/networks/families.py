@@ -1,15 +1,31 @@
-"""Which adapter a network has."""
+"""Aquarius's own families of networks, and which adapter a network has."""
 
-from diffusers import UNet2DModel
+import inspect
 
-from discreta.aquarius.networks.adapter import Adapter, Network
-from discreta.aquarius.networks.unet import UnconditionalUNetAdapter, UNetAdapter
+from diffusers import UNet2DConditionModel, UNet2DModel
 
-FAMILIES: dict[str, Adapter] = {"unet": UNetAdapter()}
-"""Those that a config can build."""
+from discreta.aquarius.networks.adapter import Adapter, ConfiguredAdapter, Network
+from discreta.aquarius.networks.dit import DIT, AquariusDiT, DiTAdapter
+from discreta.aquarius.networks.pixel_unet import PixelUNet
+from discreta.aquarius.networks.supplied import SuppliedAdapter
+from discreta.aquarius.networks.unet import PIXEL_UNET, UNET, UnconditionalUNetAdapter, UNetAdapter
+
+OWN = (UNET, PIXEL_UNET, DIT)
+FAMILIES: dict[str, ConfiguredAdapter] = {"unet": UNetAdapter(), "dit": DiTAdapter()}
+"""By the value of `model.family`."""
+_ADAPTERS = {
+    inspect.unwrap(kind.forward): adapter
+    for kind, adapter in {
+        UNet2DConditionModel: FAMILIES["unet"],
+        PixelUNet: FAMILIES["unet"],
+        UNet2DModel: UnconditionalUNetAdapter(),
+        AquariusDiT: FAMILIES["dit"],
+    }.items()
+}
 
 
 def adapter_of(network: Network) -> Adapter:
-    """Return the adapter of a module, or of a class of modules."""
+    """Return the adapter of a module or its class. A subclass with its own `forward` is foreign."""
     kind = network if isinstance(network, type) else type(getattr(network, "_orig_mod", network))
-    return UnconditionalUNetAdapter() if issubclass(kind, UNet2DModel) else FAMILIES["unet"]
+    forward = getattr(kind, "forward", None)
+    return _ADAPTERS.get(forward and inspect.unwrap(forward), SuppliedAdapter())

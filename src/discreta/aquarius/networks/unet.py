@@ -8,7 +8,7 @@ from diffusers import UNet2DConditionModel
 from torch import Tensor, nn
 
 from discreta.aquarius.lowbit.blueprint import Blueprint, Family
-from discreta.aquarius.networks.adapter import Adapter, Ends, Keywords, Network
+from discreta.aquarius.networks.adapter import ConfiguredAdapter, Ends, Keywords, Network
 from discreta.aquarius.networks.conditioning import Conditioning
 from discreta.aquarius.networks.pixel_unet import PixelUNet
 from discreta.errors import DiscretaError, first_line
@@ -46,7 +46,7 @@ def residual_blocks(unet: nn.Module) -> dict[str, Network]:
     return {name: m for name, m in unet.named_modules() if name.split(".")[-2:-1] == ["resnets"]}
 
 
-class UNetAdapter(Adapter):
+class UNetAdapter(ConfiguredAdapter):
     """For `UNet2DConditionModel`, and for `PixelUNet`, which adds a head to it."""
 
     def predict(self, network: Network, x: Tensor, timesteps: Tensor, text: Conditioning) -> Tensor:
@@ -67,7 +67,7 @@ class UNetAdapter(Adapter):
     def shape(self, keywords: Keywords) -> dict[str, Any]:
         found = {"layers_per_block": 2, **keywords}
         shape = {key: found.get(keyword) for key, keyword in _SHAPE.items()}
-        return shape | {"head_channels": found.get("head_channels", 0)}
+        return shape | {"family": "unet", "head_channels": found.get("head_channels", 0)}
 
     def stated_ends(self, keywords: Keywords) -> Ends:
         widths = keywords.get("encoder_hid_dim") or keywords.get("cross_attention_dim", 0)

@@ -68,7 +68,7 @@ def _draw(process: Process, scheduler: SchedulerMixin, steps: int, skipped: int)
         gain = alpha * _DEVIATION**2 / ((alpha * _DEVIATION) ** 2 + sigma**2)
         clean = _MEAN + gain * (x - alpha * _MEAN)
         noise = (x - alpha * clean) / sigma
-        velocity = alpha * noise - sigma * clean
+        velocity = process.velocity(clean, noise, alpha, sigma)
         return {"x0": clean, "epsilon": noise, "v": velocity}[process.prediction]
 
     generator = torch.Generator().manual_seed(0)

@@ -5,19 +5,21 @@ Either gives the `timesteps` at which the network runs, the latents to `start` f
 
 import copy
 import inspect
+import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import diffusers
 import numpy as np
 import torch
-from diffusers import DDIMScheduler, SchedulerMixin
+from diffusers import SchedulerMixin
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
-from discreta.aquarius.diffusion.ddpm import PREDICTIONS, SCHEDULES, Ddpm
+from discreta.aquarius.diffusion.ddpm import PREDICTIONS, Ddpm
 from discreta.aquarius.diffusion.process import CLEAN, Level, Process
 from discreta.aquarius.diffusion.samplers import AfterStep, Denoise, Sampler
 from discreta.errors import DiscretaError
@@ -26,17 +28,10 @@ Generators = torch.Generator | list[torch.Generator] | None
 _IN_USE: WeakKeyDictionary[SchedulerMixin, threading.RLock] = WeakKeyDictionary()
 
 
-def describing_scheduler(process: Ddpm) -> SchedulerMixin:
+def describing_scheduler(process: Process) -> SchedulerMixin:
     """Return a scheduler whose config states the process, to make other schedulers from."""
-    return DDIMScheduler(
-        num_train_timesteps=process.length,
-        beta_start=process.betas[0],
-        beta_end=process.betas[1],
-        beta_schedule=SCHEDULES[process.schedule],
-        prediction_type=PREDICTIONS[process.prediction],
-        clip_sample=process.clip,
-        timestep_spacing="trailing",
-    )
+    name, config = process.scheduler()
+    return getattr(diffusers, name)(num_train_timesteps=process.length, **config)
 
 
 class SolverSteps:
@@ -84,17 +79,27 @@ class SchedulerSteps:
         # Otherwise it looks its place up by the timestep, which Karras sigmas can repeat.
         if hasattr(self.scheduler, "set_begin_index"):
             self.scheduler.set_begin_index(first)
-        theirs = self.scheduler.alphas_cumprod.double().cpu().numpy()
-        ours = process.powers()[0].numpy()
         self.timesteps: list[int] = self._own.tolist()
-        ratios = np.interp(self.timesteps, np.arange(len(theirs)), _log_noise(theirs))
-        if theirs.shape != ours.shape or not np.allclose(theirs, ours, rtol=1e-3, atol=0):
-            nearest = np.interp(ratios, _log_noise(ours), np.arange(len(ours)))
+        ours = process.powers().numpy()
+        if _is_flow(self.scheduler):
+            sigmas = np.array(self.timesteps) / self.scheduler.config.num_train_timesteps
+            powers = np.stack([1 - sigmas, sigmas]) ** 2
+            is_ours = False
+        else:
+            alpha_bars = self.scheduler.alphas_cumprod.double().cpu().numpy()
+            theirs = np.stack([alpha_bars, 1 - alpha_bars])
+            ratios = np.interp(self.timesteps, np.arange(len(alpha_bars)), _log_noise(theirs))
+            powers = 1 / (1 + np.exp([2 * ratios, -2 * ratios]))
+            is_ours = theirs.shape == ours.shape and np.allclose(theirs[0], ours[0], 1e-3, 0)
+        if not is_ours:
+            nearest = np.interp(_log_noise(powers), _log_noise(ours), np.arange(process.length))
             self.timesteps = nearest.round().astype(int).tolist()
-        alpha_bars = 1 / (1 + np.exp(2 * ratios))
-        self._levels = [Level(float(a**0.5), float((1 - a) ** 0.5)) for a in alpha_bars]
+        self._levels = [Level(*pair) for pair in np.sqrt(powers).T.tolist()]
 
     def start(self, noise: Tensor, clean: Tensor | None) -> Tensor:
+        if _is_flow(self.scheduler):
+            alpha, sigma = self._levels[0]
+            return noise if clean is None else alpha * clean + sigma * noise
         if clean is None:
             return noise * self.scheduler.init_noise_sigma
         return self.scheduler.add_noise(clean, noise, self._own[:1].repeat(len(noise)))
@@ -103,21 +108,32 @@ class SchedulerSteps:
         self, network: Denoise, x: Tensor, after_step: AfterStep, generator: Generators
     ) -> Tensor:
         scheduler = self.scheduler
-        options = _step_options(self.scheduler, generator)
+        options = _step_options(scheduler, generator)
         for step, timestep in enumerate(self._own):
-            seen = scheduler.scale_model_input(x, timestep)
-            output = self._translated(seen, network(seen, step), self._levels[step])
+            seen = x if _is_flow(scheduler) else scheduler.scale_model_input(x, timestep)
+            output = self._translated(network, seen, step)
             x = after_step(scheduler.step(output, timestep, x, **options)[0], step)
         return x
 
-    def _translated(self, x: Tensor, output: Tensor, level: Level) -> Tensor:
-        wanted = self.scheduler.config.get("prediction_type", "epsilon")
-        if wanted == PREDICTIONS[self.process.prediction]:
+    def _translated(self, network: Denoise, x: Tensor, step: int) -> Tensor:
+        """Return the network's output for the scheduler's `x`, as the scheduler wants it."""
+        alpha, sigma = self._levels[step]
+        # At one ratio of signal to noise, the images of two processes differ by a factor.
+        factor = math.hypot(*self.process.level(round(self.timesteps[step]))) / math.hypot(
+            alpha, sigma
+        )
+        output = network(factor * x, step)
+        usual = "flow_prediction" if _is_flow(self.scheduler) else "epsilon"
+        wanted = self.scheduler.config.get("prediction_type", usual)
+        if isinstance(self.process, Ddpm) and wanted == PREDICTIONS[self.process.prediction]:
             return output
-        clean = self.process.to_clean(x, output, level)
-        noise = (x - level.alpha * clean) / level.sigma
-        velocity = level.alpha * noise - level.sigma * clean
-        return {"epsilon": noise, "v_prediction": velocity}.get(wanted, clean)
+        clean = self.process.to_clean(factor * x, output, Level(factor * alpha, factor * sigma))
+        noise = (x - alpha * clean) / sigma
+        velocities = {
+            "v_prediction": alpha * noise - sigma * clean,
+            "flow_prediction": noise - clean,
+        }
+        return {"epsilon": noise, **velocities}.get(wanted, clean)
 
 
 @contextmanager
@@ -127,14 +143,22 @@ def alone_with(scheduler: SchedulerMixin) -> Iterator[None]:
         yield
 
 
-def check_scheduler(scheduler: SchedulerMixin) -> None:
-    needs = ("alphas_cumprod", "set_timesteps", "scale_model_input", "step", "add_noise", "config")
+def check_scheduler(process: Process, scheduler: SchedulerMixin) -> None:
+    needs = ["set_timesteps", "step", "config"]
+    if not _is_flow(scheduler):
+        needs += ["alphas_cumprod", "scale_model_input", "add_noise"]
     is_fit = all(hasattr(scheduler, name) for name in needs)
-    if not is_fit or scheduler.config.get("use_flow_sigmas"):
+    if not is_fit or (_is_flow(scheduler) and isinstance(process, Ddpm)):
+        kind = "has a schedule of betas" if isinstance(process, Ddpm) else "is a flow"
         raise DiscretaError(
             f"{type(scheduler).__name__} is no scheduler of diffusers for a model like this one, "
-            "which has a schedule of betas; try DPMSolverMultistepScheduler, or None for our own"
+            f"which {kind}; try DPMSolverMultistepScheduler, or None for our own"
         )
+
+
+def _is_flow(scheduler: SchedulerMixin) -> bool:
+    config = getattr(scheduler, "config", {})
+    return hasattr(scheduler, "scale_noise") or bool(config.get("use_flow_sigmas"))
 
 
 def _clipping_as(process: Process, scheduler: SchedulerMixin) -> SchedulerMixin:
@@ -169,7 +193,7 @@ def _step_options(scheduler: SchedulerMixin, generator: Generators) -> dict[str,
     return {"return_dict": False, **({"generator": generator} if is_random else {})}
 
 
-def _log_noise(alpha_bars: np.ndarray) -> np.ndarray:
+def _log_noise(powers: np.ndarray) -> np.ndarray:
     """Return log(sigma / alpha), in which diffusers interpolates between timesteps."""
-    bounded = alpha_bars.clip(1e-12, 1 - 1e-12)
-    return np.log((1 - bounded) / bounded) / 2
+    signal, noise = powers.clip(1e-12)
+    return np.log(noise / signal) / 2

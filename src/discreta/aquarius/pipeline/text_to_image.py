@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from diffusers import DiffusionPipeline, ImagePipelineOutput, SchedulerMixin
 from diffusers.utils.torch_utils import randn_tensor
-from torch import Tensor
+from torch import Tensor, nn
 
 from discreta.aquarius.config import MAX_SIDE, PipelineConfig
 from discreta.aquarius.diffusion.cuda_graphs import GraphKeeper
@@ -40,7 +40,7 @@ from discreta.aquarius.storage.frozen_encoders import FrozenEncoders
 from discreta.aquarius.storage.hub import model_here_or_on_hub
 from discreta.aquarius.storage.lora import Lora
 from discreta.aquarius.storage.model_file import ModelFile
-from discreta.aquarius.storage.packed_model import PackedModel, as_model_file
+from discreta.aquarius.storage.packed_classes import PackedModel, as_model_file
 from discreta.aquarius.storage.publishing import Publishes
 from discreta.console import progress, warn
 from discreta.devices import resolve_device
@@ -61,12 +61,13 @@ class AquariusPipeline(Publishes, DiffusionPipeline):
     ) -> None:
         super().__init__()
         self.register_to_config(**encoders.settings.model_dump(mode="json"))
-        adapter_of(unet).check_ends(unet.config, Ends(codec.channels, text_encoder.width, True))
+        adapter = adapter_of(unet)
+        adapter.check_fit(unet, Ends(codec.channels, text_encoder.width, True))
         self.unet = unet
         self.text_encoder = text_encoder
         self.codec = codec
         self.encoders = encoders
-        self.cuda_graphs = isinstance(unet, PackedModel)
+        self.cuda_graphs = isinstance(unet, PackedModel) and adapter.can_be_captured
         self._accelerate_decoder()
         self._graphs = {1: GraphKeeper(), 2: GraphKeeper()}
         self._graphs_key: object = None
@@ -87,16 +88,23 @@ class AquariusPipeline(Publishes, DiffusionPipeline):
         vae: str | None = None,
         scheduler: SchedulerMixin | None = None,
         revision: str | None = None,
+        network: nn.Module | None = None,
     ) -> Self:
         """Open a run's folder, its `model/` folder or a file from `pack`, here or on the hub.
 
         `text_encoder` and `vae` name other copies of the encoders that the model was trained with.
+        A run of your own denoiser needs a module like it as `network`, which is left as it is.
         """
         target = resolve_device(device)
         location = model_here_or_on_hub(path, with_encoders=True, revision=revision)
         file = ModelFile.read(location)
         encoders = FrozenEncoders.find(file, location, text_encoder=text_encoder, vae=vae)
-        unet = PackedModel.build(file, backend, target, dtype or torch_dtype)
+        if network is None and not file.blueprint.family.model_class:
+            raise DiscretaError(
+                f"{path} holds the weights of a network of your own, and a file names no code; in "
+                "Python, open it with AquariusPipeline.from_pretrained(path, network=module)"
+            )
+        unet = PackedModel.build(file, backend, target, dtype or torch_dtype, network)
         text = load_text(encoders.sources.get("text_encoder"), encoders.settings.text, target)
         codec = load_codec(encoders.sources.get("vae"), encoders.settings.latents, target)
         pipeline = cls(unet, text, codec, encoders)
@@ -125,7 +133,7 @@ class AquariusPipeline(Publishes, DiffusionPipeline):
     @scheduler.setter
     def scheduler(self, scheduler: SchedulerMixin | None) -> None:
         if scheduler is not None:
-            check_scheduler(scheduler)
+            check_scheduler(self.settings.diffusion.process, scheduler)
         self._assigned_scheduler = None if scheduler is self._own_scheduler else scheduler
 
     @property
@@ -154,7 +162,7 @@ class AquariusPipeline(Publishes, DiffusionPipeline):
         if isinstance(device, torch.dtype):
             device, dtype = None, device
         self._graphs = {passes: GraphKeeper() for passes in self._graphs}
-        torch.nn.Module.to(self.unet, resolve_device(device or self.device), dtype)
+        nn.Module.to(self.unet, resolve_device(device or self.device), dtype)
         self.codec.to(self.device)
         self._accelerate_decoder()
         self.text_encoder.device = self.device

@@ -111,6 +111,6 @@ class DistillationTask(DiffusionTask):
         torch.clear_autocast_cache()  # it holds casts of the weights that have no gradient
         outputs = call(model, torch.cat(points), timesteps).chunk(steps)
         found = torch.stack([*map(process.to_clean, points, outputs, levels)])
-        if self.adapter.ends(self.model).bounded:
+        if self.adapter.is_bounded(self.model):
             goals = goals.clamp(-1, 1)
         return (found - goals).square().mean((0, 2, 3, 4))

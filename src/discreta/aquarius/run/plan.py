@@ -117,6 +117,7 @@ def make_plan(
     earlier = StoredModel.open(config.model.init_from) if config.model.init_from else None
     if earlier:
         config = config.with_defaults(_inherited(earlier, keeps_inputs))
+    config = config.with_defaults(FAMILIES[config.model.family].defaults)
     if not (given or config.data.path):
         config = config.with_defaults(
             DEMO | DEMO_WITH_MUON if config.optimizer.name == "muon" else DEMO
@@ -204,9 +205,11 @@ def _with_defaults(config: Config, splits: Splits, codec: Codec) -> Config:
     if config.diffusion.largest_weight is None:
         is_plain = config.diffusion.prediction == "x0" and not config.diffusion.min_snr
         values["diffusion.largest_weight"] = _LARGEST_WEIGHT if is_plain else 1
+    if codec.source and config.model.family == "dit":
+        config = config.with_defaults({"model.patch": 2})
     if not (config.diffusion.caption_dropout and config.text.encoder):
         config = config.with_defaults({"sampling.guidance_scale": 1})
-    return config.updated(values)
+    return config.with_defaults(config.diffusion.process.defaults).updated(values)
 
 
 def _buckets(data: Captioned, config: Config, codec: Codec, blueprint: Blueprint) -> list[Bucket]:
@@ -229,10 +232,12 @@ def _sample_size(config: Config, buckets: list[Bucket], earlier: StoredModel | N
 
 
 def _blueprint(model: ModelSection, ends: Ends, earlier: StoredModel | None) -> Blueprint:
+    family = FAMILIES[model.family]
+    new = family.blueprint(model.model_dump(), ends)
     if earlier is None:
-        return FAMILIES["unet"].blueprint(model.model_dump(), ends)
+        return new
     blueprint = earlier.file.blueprint
-    for change in differences(_shape_keys(blueprint), model.model_dump()).values():
+    for change in differences(_shape_keys(blueprint), family.shape(new.config)).values():
         raise DiscretaError(f"model.init_from: the network keeps its shape, but model.{change}")
     try:
         adapter_of(blueprint.family.model_class).check_ends(blueprint.config, ends)

@@ -12,11 +12,11 @@ from torch import nn
 from discreta.aquarius.lowbit.blueprint import Blueprint, Family
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.selection import opened
-from discreta.aquarius.networks.unet import PIXEL_UNET, UNET, family_of
+from discreta.aquarius.networks.families import OWN
+from discreta.aquarius.networks.unet import UNET, family_of
 from discreta.console import warn
 from discreta.errors import DiscretaError, first_line
 
-OWN = (UNET, PIXEL_UNET)
 _MAX_NUMBER = 2**24
 
 
@@ -24,6 +24,9 @@ def family_named(name: str | None, config: Mapping[str, Any]) -> Family:
     """Return the family of the class of this name. A file of Aquarius's UNet names none."""
     if name is None:
         return family_of(config)
+    for family in OWN:
+        if family.header.get("class") == name:
+            return family
     found = _diffusers_model(name)
     if found is None:
         raise DiscretaError(f"{name!r} is no model class of diffusers {diffusers.__version__}")
@@ -34,11 +37,12 @@ def family_named(name: str | None, config: Mapping[str, Any]) -> Family:
 def with_class(unnamed: Blueprint, model: Any) -> Blueprint:
     """Return the blueprint of `model` with its class and config, if those build it again."""
     name = type(model).__name__
-    is_own = isinstance(model, diffusers.UNet2DConditionModel)
+    is_unet = isinstance(model, diffusers.UNet2DConditionModel)
+    is_own = is_unet or any(type(model) is family.model_class for family in OWN)
     if not is_own and _diffusers_model(name) is not type(model):
         return unnamed
     try:
-        family = family_named(None if is_own else name, model.config)
+        family = family_named(None if is_unet else name, model.config)
         named = replace(unnamed, family=family, config=_keywords(model, family))
         skeleton = named.skeleton()
         with opened(skeleton), opened(model):

@@ -12,9 +12,10 @@ from discreta.aquarius.lowbit.backends.low_rank import CALL
 from discreta.aquarius.lowbit.casting import callers_type, cast
 from discreta.aquarius.lowbit.packed_state import PackedState
 from discreta.aquarius.networks import fused_decoder, fused_unet  # noqa: F401  for `native`
+from discreta.aquarius.networks.families import OWN
 from discreta.aquarius.storage import packed_model
 from discreta.aquarius.storage.any_model import as_model_file, check_fit, load_packed
-from discreta.aquarius.storage.families import OWN, family_named
+from discreta.aquarius.storage.families import family_named
 from discreta.aquarius.storage.lora import TakesLora
 from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile
 from discreta.aquarius.storage.publishing import Publishes
