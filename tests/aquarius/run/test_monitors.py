@@ -3,6 +3,7 @@ import torch
 from support import TINY_UNET
 
 from discreta import DiscretaError, aquarius
+from discreta.aquarius.networks.conditioning import Conditioning
 from discreta.aquarius.run import monitors
 
 
@@ -21,7 +22,8 @@ def test_the_watch_counts_zero_and_flipped_codes():
 )
 @torch.no_grad()
 def test_the_guards_stop_at_the_third_bad_check_in_a_row(layer, factor, finding):
-    unet, arguments = aquarius.build_unet(**TINY_UNET), ((4, 8, 8), torch.randn(1, 5, 32))
+    unet = aquarius.build_unet(**TINY_UNET)
+    arguments = (4, 8, 8), Conditioning(torch.randn(1, 5, 32))
     good = monitors.probe(unet, *arguments)
     getattr(unet, layer).weight *= factor
     bad = monitors.probe(unet, *arguments)
