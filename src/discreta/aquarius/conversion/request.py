@@ -9,6 +9,7 @@ from typing import Any, Self
 from pydantic import Field
 
 from discreta.aquarius.config import Config, DiffusionSection, ModelSection, TrainSection
+from discreta.aquarius.storage.model_file import FILE_NAME
 from discreta.aquarius.storage.pretrained import INDEX, Pretrained
 from discreta.aquarius.storage.stored import StoredModel
 from discreta.config import chosen_keys, flatten
@@ -119,13 +120,18 @@ class Request:
 
 def _open(name: str) -> Pretrained | StoredModel:
     found = here_or_on_hub(name, ["*.json"])
-    if (found / INDEX).is_file():
+    if (found / INDEX).is_file() and not (found / FILE_NAME).is_file():
         return Pretrained.check(name, found)
     if is_hub_id(name) or b"_class_name" in head(found / "config.json") or found.suffix == ".ckpt":
         raise DiscretaError(
             f"{name}: convert takes a whole pipeline of diffusers, with its {INDEX}"
         )
     stored = StoredModel.open(name)
+    if stored.has_user_network:
+        raise DiscretaError(
+            f"{name} holds your own network, which convert cannot build. Fine-tune it with "
+            "aquarius.train(config, network=...), model.init_from and model.mode=ternary"
+        )
     if stored.file.mode != "float":
         raise DiscretaError(f"{name}: this model is {stored.file.mode} already")
     return stored

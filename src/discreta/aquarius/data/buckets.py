@@ -43,7 +43,7 @@ class Bucket:
         if scaled.size == self.size:
             return scaled
         margins = (top, self.size[1] - bottom), (left, self.size[0] - right), (0, 0)
-        return Image.fromarray(np.pad(scaled, margins, mode="edge"))
+        return Image.fromarray(np.pad(np.asarray(scaled), margins, mode="edge"))
 
     def regions(self, members: np.ndarray, factor: int) -> np.ndarray:
         """Return a mask [B, 1, H, W] of the latent positions that hold these members' images."""

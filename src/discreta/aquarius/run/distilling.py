@@ -16,6 +16,7 @@ from discreta.aquarius.diffusion.samplers import DISTILLED
 from discreta.aquarius.run.plan import Plan
 from discreta.aquarius.run.task import DiffusionTask, TaskMaker, Workflow
 from discreta.aquarius.run.teacher import load_teacher
+from discreta.aquarius.run.user_code import check_network_of
 from discreta.aquarius.storage.stored import StoredModel
 from discreta.errors import DiscretaError
 from discreta.files import PathLike, existing
@@ -31,6 +32,7 @@ def student_config(teacher: PathLike, out: Path, steps: int, overrides: Sequence
         raise DiscretaError(f"a student takes from 1 to {MOST_STEPS} steps, and --steps is {steps}")
     asked, path = Config.load(None, overrides), existing(teacher).resolve()
     stored = StoredModel.open(path)
+    check_network_of(stored, str(teacher), is_given=False)
     training = stored.encoders.training
     if not asked.data.path and not training.get("data_fingerprint"):
         raise DiscretaError(f"{teacher}: only a run knows where its data is; add data.path=...")

@@ -20,6 +20,11 @@ from discreta.training.task import Batch
 
 
 def _task_maker(plan: Plan, device: torch.device) -> TaskMaker:
+    if plan.network or plan.blueprint.quantizer:
+        raise DiscretaError(
+            "teacher.goal=outputs learns its own scales in a network of ours, so it takes no "
+            "network or quantizer"
+        )
     teacher = load_teacher(plan, device)
     if plan.config.diffusion.process != teacher.process:
         raise DiscretaError(f"the diffusion must be the teacher's: {teacher.process}")

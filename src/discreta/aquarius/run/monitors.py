@@ -43,13 +43,13 @@ class CodeWatch:
         }
 
 
-def probe(network: nn.Module, shape: torch.Size, context: Tensor | None) -> dict[str, float]:
+def probe(network: nn.Module, shape: torch.Size, text: Conditioning) -> dict[str, float]:
     """Return the largest activation, and how far two inputs' outputs differ, for fixed noise."""
     adapter = adapter_of(network)
     noise = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
     noise = noise.to(adapter.device(network))
     timesteps = torch.full((2,), Process.length // 4, device=noise.device)
-    text = Conditioning(context).map(lambda part: part.to(noise)).repeat(2)
+    text = text.map(lambda part: part.to(noise.device)).repeat(2)
     peaks: list[Tensor] = []
     with ExitStack() as hooks:
         for block in adapter.blocks(network):

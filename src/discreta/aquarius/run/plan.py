@@ -24,18 +24,23 @@ from discreta.aquarius.encoders.text import TextEncoder, load_text
 from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.networks.adapter import Ends
 from discreta.aquarius.networks.families import FAMILIES, adapter_of
+from discreta.aquarius.run import user_code
 from discreta.aquarius.run.encoders import find_encoders, recorded_revisions, with_words
+from discreta.aquarius.run.user_code import NO_CODE, UserCode
 from discreta.aquarius.storage.frozen_encoders import FrozenEncoders
 from discreta.aquarius.storage.stored import StoredModel
 from discreta.data.captioned import Captioned
 from discreta.data.images import typical_side
 from discreta.devices import fastest_dtype
 from discreta.errors import DiscretaError
+from discreta.training.contents import identity_of
 from discreta.training.resuming import range_to_train_in, resumed
-from discreta.training.run_folder import differences, with_paths
+from discreta.training.run_folder import differences, folder_of, with_paths
+from discreta.training.supplied import Supplied
 
 _HEAD_CHANNELS = 32
 _LARGEST_WEIGHT = 4
+_USER_S_STRIDE = 8  # so that a network can halve its input three times
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,10 @@ class Plan:
     fingerprint: str
     is_given: bool
     """Whether the data came as Python objects, which the config alone cannot find again."""
+    network: Supplied | None
+    """The user's, with its low-bit layers."""
+    code: dict[str, dict[str, str]]
+    """The identities of the user's network and quantizer, where there are any."""
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -69,6 +78,7 @@ class Plan:
             "latents": {"factor": self.codec.factor},
             "diffusion": config.diffusion.model_dump(include={"schedule", "betas", "prediction"}),
             **({"source": self.earlier.digest()} if self.earlier else {}),
+            **self.code,
         }
 
     def buckets_of(self, data: Captioned) -> list[Bucket]:
@@ -86,7 +96,8 @@ class Plan:
     def training(self) -> dict[str, Any]:
         """What a model file records of its run."""
         fingerprint = None if self.is_given else self.fingerprint
-        return {"config": self.config.model_dump(mode="json"), "data_fingerprint": fingerprint}
+        config = self.config.model_dump(mode="json")
+        return {"config": config, "data_fingerprint": fingerprint, **self.code}
 
     @property
     def header(self) -> dict[str, Any]:
@@ -112,10 +123,16 @@ def make_plan(
     device: torch.device,
     scratch: Path,
     keeps_inputs: bool = False,
+    code: UserCode = NO_CODE,
 ) -> Plan:
     """Return the plan of a run. Nothing is written but a seeded encoder, to `scratch`."""
+    user_code.check_resume(folder_of(config), "network", code.network is not None)
+    network = None if code.network is None else Supplied.of("network", code.network, config.seed)
+    if network:
+        config = user_code.config_for(network.module, config)
     earlier = StoredModel.open(config.model.init_from) if config.model.init_from else None
     if earlier:
+        user_code.check_network_of(earlier, config.model.init_from, network is not None)
         config = config.with_defaults(_inherited(earlier, keeps_inputs))
     config = config.with_defaults(FAMILIES[config.model.family].defaults)
     if not (given or config.data.path):
@@ -136,7 +153,15 @@ def make_plan(
     if device.type == "cpu" and fastest_dtype(device) == torch.bfloat16:
         config = config.with_defaults({"train.precision": "bf16"})
     ends = Ends(codec.channels, text.width, config.diffusion.prediction == "x0")
-    blueprint = _blueprint(config.model, ends, earlier)
+    if network:
+        user_code.apply_mode(network.module, config.model, code.quantizer)
+        blueprint = Blueprint.of(network.module)
+    else:
+        blueprint = replace(_blueprint(config.model, ends, earlier), quantizer=code.quantizer)
+    user_code.check_quantizer(config, code.quantizer or blueprint.quantizer, earlier)
+    identities = {"network": network.identity} if network else {}
+    if blueprint.quantizer is not None:
+        identities["quantizer"] = identity_of(blueprint.quantizer)
     buckets = _buckets(splits.train, config, codec, blueprint)
     width, height = _sample_size(config, buckets, earlier if keeps_inputs else None)
     sections = config.model_dump(include={"text", "latents", "diffusion", "sampling"})
@@ -146,7 +171,18 @@ def make_plan(
     )
     fingerprint = splits.fingerprint()
     return Plan(
-        config, splits, buckets, text, codec, encoders, blueprint, earlier, fingerprint, bool(given)
+        config,
+        splits,
+        buckets,
+        text,
+        codec,
+        encoders,
+        blueprint,
+        earlier,
+        fingerprint,
+        bool(given),
+        network,
+        identities,
     )
 
 
@@ -161,7 +197,7 @@ def _inherited(earlier: StoredModel, keeps_inputs: bool) -> dict[str, Any]:
         length = settings.text.max_tokens or settings.text.tokens
         text |= {"max_tokens": None, "tokens": length if settings.text.sees_padding else None}
     return {
-        "model": kind | _shape_keys(blueprint),
+        "model": kind if earlier.has_user_network else kind | _shape_keys(blueprint),
         "text": text,
         "latents": settings.latents.model_dump(include={"patch", "grey"}),
         "diffusion": settings.diffusion.model_dump(include=PROCESS_KEYS),
@@ -213,7 +249,8 @@ def _with_defaults(config: Config, splits: Splits, codec: Codec) -> Config:
 
 
 def _buckets(data: Captioned, config: Config, codec: Codec, blueprint: Blueprint) -> list[Bucket]:
-    stride = adapter_of(blueprint.family.model_class).stride(blueprint.config)
+    kind = blueprint.family.model_class
+    stride = adapter_of(kind).stride(blueprint.config) if kind else _USER_S_STRIDE
     return assign_buckets(data, config.data, codec.factor, stride)
 
 

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from discreta.aquarius.data.batches import CachedBatches, conditioning
 from discreta.aquarius.lowbit.layers import quantized_ahead
+from discreta.aquarius.lowbit.packed_file import stored_tensors
 from discreta.aquarius.networks.families import adapter_of
 from discreta.aquarius.run.monitors import CodeWatch, enforce_guards, probe
 from discreta.aquarius.run.plan import Plan
@@ -67,7 +68,9 @@ class DiffusionTask(Task):
             yield
 
     def inspect(self, history: Sequence[Row]) -> Row:
-        row = probe(self.model, self.example["latents"].shape[1:], self.example.get("context"))
+        text = conditioning(self.example, self.plan.config.text)
+        row = probe(self.model.eval(), self.example["latents"].shape[1:], text)
+        self.model.train()  # in which the probe's noise would have entered batch statistics
         if self.plan.config.evaluation.guards:
             enforce_guards([*history[-2:], row])
         return row | self.codes.measure()
@@ -97,6 +100,8 @@ class DiffusionTask(Task):
         self.plan.encoders.write_folder(file, folder)
 
     def _packed(self, model: nn.Module) -> ModelFile:
+        if self.plan.network:  # whatever its class, the file names no code
+            return ModelFile.from_weights(self.plan.blueprint, stored_tensors(model), model)
         return ModelFile.from_unet(model)
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -26,6 +26,7 @@ def load_teacher(plan: Plan, device: torch.device) -> Teacher:
         backend, dtype = "dense", autocast_dtype(device, config.train.precision)
     else:
         backend, dtype = config.evaluation.backend, None
-    unet = PackedModel.build(stored.packed(), backend, device, dtype)
+    network = plan.network.module if plan.network else None
+    unet = PackedModel.build(stored.packed(), backend, device, dtype, network)
     guidance = Guidance(scale, own.sampling.guidance_interval)
     return Teacher(unet, own.diffusion.process, guidance, settings.steps)

@@ -1,103 +1,155 @@
 """A whole Aquarius run: from a config and data to a packed model and its report."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import nn
 
 from discreta.aquarius.config import Config
 from discreta.aquarius.data.batches import CachedBatches
 from discreta.aquarius.data.encoded import encode
 from discreta.aquarius.data.splits import Splits
-from discreta.aquarius.evaluation.copying import find_neighbours
-from discreta.aquarius.evaluation.judges import LabelJudge
-from discreta.aquarius.evaluation.report import write_results
-from discreta.aquarius.evaluation.scoring import generate, grid_prompts, prompt_agreement
+from discreta.aquarius.evaluation.scoring import grid_prompts
 from discreta.aquarius.evaluation.seen import record_training_images
 from discreta.aquarius.lowbit import backends
+from discreta.aquarius.lowbit.custom import GroupFunction
 from discreta.aquarius.networks.families import adapter_of
 from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 from discreta.aquarius.run.choosing import choose_workflow
 from discreta.aquarius.run.plan import Plan, make_plan, resumed_config
 from discreta.aquarius.run.previews import Previews
-from discreta.aquarius.storage.model_file import FILE_NAME
-from discreta.config import as_config
+from discreta.aquarius.run.reporting import final_backend, sample_and_report
+from discreta.aquarius.run.task import Workflow
+from discreta.aquarius.run.user_code import NO_CODE, UserCode
+from discreta.callbacks import Callback
+from discreta.config import Overrides, as_config
 from discreta.console import is_main_process, note
 from discreta.data.captioned import Captioned
+from discreta.devices import resolve_device
 from discreta.files import PathLike
 from discreta.randomness import Stream, borrowed_generators, seed_globals
 from discreta.training.budget import fitted_to_budget
 from discreta.training.disk import check_room
-from discreta.training.logs import read_rows
+from discreta.training.finished_run import Run, checked, finished
 from discreta.training.loop import Trainer
-from discreta.training.run_folder import amend_record, open_run
+from discreta.training.run_folder import amend_record, folder_of, open_run
+from discreta.training.supplied import ModuleSource
 from discreta.training.world import World, join_world
 
-_FROM_THE_LOG = (
-    *("step", "val_loss", "val_count"),
-    *("clip_ratio", "clip_ratio_low", "clip_ratio_high", "clip_count"),
-)
 _MOST_VALIDATION = 500
 
 
 @borrowed_generators()
 def train(
-    config: Config | PathLike | None = None, *, train_data: Any = None, validation_data: Any = None
-) -> Path:
+    config: Config | Mapping[str, Any] | PathLike | None = None,
+    *,
+    overrides: Overrides | None = None,
+    train_data: Any = None,
+    validation_data: Any = None,
+    network: ModuleSource | None = None,
+    quantizer: GroupFunction | None = None,
+    callbacks: Iterable[Callback] = (),
+) -> Run:
     """Train or resume, pack, sample, write the report, and return the run's folder.
 
-    `config` may be a YAML file or the name of a recipe. The data sets, if given, take the place
-    of `data.path`; their items are (image, caption) or (image, list of captions).
+    `config` may be a YAML file or the name of a recipe, and `overrides` changes keys of it. The
+    data sets take the place of `data.path`; their items are (image, caption) or (image, captions).
+
+    `network(x, timesteps, context, mask)` takes the place of the UNet, and returns a tensor like
+    `x`. A copy of it trains, with `model.mode` applied unless it has low-bit layers already.
+    `quantizer(groups)` takes weights [G, group size], and returns their codes and G scales.
     """
-    datasets = {"train": train_data, "validation": validation_data}
-    given = {k: Captioned.from_dataset(data) for k, data in datasets.items() if data is not None}
-    run, config, splits = fit(as_config(Config, config), given)
+    callbacks = checked(callbacks)
+    config = as_config(Config, config, overrides)
+    given = _captioned(train_data, validation_data)
+    run, config, splits = fit(config, given, UserCode(network, quantizer), callbacks)
     if is_main_process():
-        _sample_and_report(run, config, splits)
-    return run
+        sample_and_report(run, config, splits, network)
+    return finished(run, callbacks)
 
 
 @borrowed_generators()
 def fit(
-    config: Config, given: Mapping[str, Captioned] | None = None
+    config: Config,
+    given: Mapping[str, Captioned] | None = None,
+    code: UserCode = NO_CODE,
+    callbacks: Sequence[Callback] = (),
 ) -> tuple[Path, Config, Splits]:
     """Train or resume, and pack. Return the run's folder, its whole config and its splits."""
-    with join_world(config.device) as world, tempfile.TemporaryDirectory() as scratch:
-        config = resumed_config(config, bool(given))
-        workflow = choose_workflow(config)
-        plan = make_plan(config, given, world.device, Path(scratch), workflow.keeps_inputs)
+    with (
+        join_world(config.device) as world,
+        _planned(config, given, code, world.device) as (plan, workflow),
+    ):
         config = plan.config
-        backends.choose(_final_backend(config), config.model.mode, world.device, None)  # or refuse
+        backends.choose(final_backend(config), config.model.mode, world.device, None)  # or refuse
         make_task = workflow.task_maker(plan, world.device)
         note(f"{plan.splits}; {config.data.image_size} px; text encoder {config.text.encoder}")
-        with open_run(config, world, plan.identity, plan.counts, aquarius=plan.header) as run:
+        first = plan.network.started_from(folder_of(config)) if plan.network else {}
+        with open_run(
+            config, world, plan.identity, plan.counts, aquarius=plan.header, **first
+        ) as run:
             world.on_first(lambda: plan.encoders.copy_encoders(run / "model"))
             world.on_first(lambda: record_training_images(run, plan.splits.train))
-            unet = _initial_unet(plan).to(world.device)
-            previews = world.keep_on_first(lambda: _previews(plan, unet, run))
-            batches, validation = cached_batches(plan, unet, world, run)
+            network = _initial_network(plan, world)
+            previews = world.keep_on_first(lambda: _previews(plan, network, run))
+            batches, validation = cached_batches(plan, network, world, run)
             plan.text.release()
-            task = make_task(unet, plan, batches, validation, world, previews)
+            task = make_task(network, plan, batches, validation, world, previews)
             if config.train.minutes:
                 config = fitted_to_budget(task, config, world, run)
                 task.plan = replace(plan, config=config)
                 world.on_first(lambda: amend_record(run, config, aquarius=task.plan.header))
-            Trainer(task, config, world, run).fit()
+            Trainer(task, config, world, run, callbacks).fit()
     return run, config, plan.splits
 
 
-def _previews(plan: Plan, unet: Any, run: Path) -> Previews:
-    config, pipeline = plan.config, AquariusPipeline(unet, plan.text, plan.codec, plan.encoders)
+@contextmanager
+def planned(
+    config: Config,
+    *,
+    train_data: Any = None,
+    validation_data: Any = None,
+    network: ModuleSource | None = None,
+    quantizer: GroupFunction | None = None,
+) -> Iterator[Plan]:
+    """Yield the plan that `train` would follow with these arguments. Nothing lasting is written."""
+    given = _captioned(train_data, validation_data)
+    code = UserCode(network, quantizer)
+    with _planned(config, given, code, resolve_device(config.device)) as (plan, _):
+        yield plan
+
+
+@contextmanager
+def _planned(
+    config: Config, given: Mapping[str, Captioned] | None, code: UserCode, device: torch.device
+) -> Iterator[tuple[Plan, Workflow]]:
+    config = resumed_config(config, bool(given))
+    workflow = choose_workflow(config)
+    with tempfile.TemporaryDirectory() as scratch:
+        yield make_plan(config, given, device, Path(scratch), workflow.keeps_inputs, code), workflow
+
+
+def _captioned(train_data: Any, validation_data: Any) -> dict[str, Captioned]:
+    datasets = {"train": train_data, "validation": validation_data}
+    return {k: Captioned.from_dataset(data) for k, data in datasets.items() if data is not None}
+
+
+def _previews(plan: Plan, network: nn.Module, run: Path) -> Previews:
+    config = plan.config
+    pipeline = AquariusPipeline(network, plan.text, plan.codec, plan.encoders)
     prompts = grid_prompts(config.evaluation, config.data, plan.splits)
     return Previews(pipeline, prompts, plan.splits.validation, config.evaluation, run / "report")
 
 
 def cached_batches(
-    plan: Plan, unet: Any, world: World, run: Path
+    plan: Plan, network: nn.Module, world: World, run: Path
 ) -> tuple[CachedBatches, CachedBatches]:
     """Fill the cache, and return the training and the validation batches.
 
@@ -107,7 +159,7 @@ def cached_batches(
     stride = -(-len(splits.validation) // _MOST_VALIDATION)
     held_out = splits.validation.subset(np.arange(0, len(splits.validation), stride))
     wanted = [(splits.train, plan.buckets), (held_out, plan.buckets_of(held_out))]
-    reserved = world.on_first(lambda: check_room(run, unet, config.train, keeps_best=False))
+    reserved = world.on_first(lambda: check_room(run, network, config.train, keeps_best=False))
     train, validation = world.on_first(
         lambda: encode(wanted, config.data, run, plan.text, plan.codec, reserved)
     )
@@ -119,39 +171,13 @@ def cached_batches(
     )
 
 
-def _initial_unet(plan: Plan) -> Any:
+def _initial_network(plan: Plan, world: World) -> nn.Module:
     seed_globals(plan.config.seed, Stream.WEIGHTS)
-    unet = plan.blueprint.build()
+    network = plan.network.module if plan.network else plan.blueprint.build()
     if plan.earlier:
-        unet.load_state_dict(plan.earlier.weights_for(plan.blueprint))
+        network.load_state_dict(plan.earlier.weights_for(plan.blueprint, network))
+    elif plan.network:  # each rank may have drawn its own weights, and the average starts from them
+        network.load_state_dict(world.on_first(network.state_dict))
     if plan.config.model.gradient_checkpointing:
-        adapter_of(unet).checkpoint_gradients(unet)
-    return unet
-
-
-def _final_backend(config: Config) -> str:
-    return "dense" if config.model.mode == "float" else config.evaluation.backend
-
-
-def _sample_and_report(run: Path, config: Config, splits: Splits) -> None:
-    pipeline = AquariusPipeline.from_pretrained(run, _final_backend(config), device=config.device)
-    history = read_rows(run)
-    metrics: dict[str, Any] = {
-        **{key: value for row in history for key, value in row.items() if key in _FROM_THE_LOG},
-        "backend": pipeline.unet.backend,
-        "file_bytes": (run / "model" / FILE_NAME).stat().st_size,
-    }
-    prompts = grid_prompts(config.evaluation, config.data, splits)
-    images: list[Any] = []
-    if splits.labelled and len(splits.labelled[0].classes) > 1:
-        real, held_out = splits.labelled
-        judge = LabelJudge(real, pipeline.settings.height, pipeline.device, crop=config.data.crop)
-        measured, judged = prompt_agreement(
-            pipeline, judge, held_out, config.data, config.evaluation.count
-        )
-        metrics |= {"split": splits.final_name, **measured}
-        images = [] if config.evaluation.prompts else judged[: len(prompts)]  # the grid's own
-    if len(images) < len(prompts):
-        images = generate(pipeline, pipeline.encode_prompt(prompts, warn_of_losses=False))
-    neighbours = find_neighbours(images, splits.train, splits.final, crop=config.data.crop)
-    write_results(run / "report", images, prompts, history, metrics, neighbours)
+        adapter_of(network).checkpoint_gradients(network)
+    return network.to(world.device)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.lowbit.packed_file import ATTACHED
@@ -45,6 +45,14 @@ class StoredModel:
         file = replace(file, training={**file.training, "step": checkpoint.step})
         return cls(file, FrozenEncoders.find(file, run / "model" / FILE_NAME), checkpoint.weights)
 
+    @property
+    def has_user_network(self) -> bool:
+        return self.file.blueprint.family.model_class is None
+
+    @property
+    def has_user_quantizer(self) -> bool:
+        return "quantizer" in self.file.training
+
     def digest(self) -> str:
         """Return a hash of the UNet's weights."""
         digest = hashlib.sha256()
@@ -59,12 +67,18 @@ class StoredModel:
             return self.packed().latent_weights()
         return self.latent or self.file.latent_weights()
 
-    def weights_for(self, blueprint: Blueprint) -> dict[str, Tensor]:
-        """Return the weights from which a model of this blueprint starts."""
+    def weights_for(self, blueprint: Blueprint, network: nn.Module) -> dict[str, Tensor]:
+        """Return the weights from which `network`, which has this blueprint, starts."""
+        if self.has_user_network:
+            if blueprint.mode == "float":
+                return self.latent or self.file.dense_weights(network)
+            return self.latent or self.file.latent_weights(network, blueprint.quantizer)
         if self.file.mode == "float":
             return blueprint.latent(self.latent_weights())
         if blueprint.mode == "float" and self.latent is None:
             return self.file.dense_weights()
+        if self.latent is None:
+            return self.file.latent_weights(quantizer=blueprint.quantizer)
         return self.latent_weights()
 
     def packed(self, mode: str | None = None) -> ModelFile:
@@ -74,6 +88,8 @@ class StoredModel:
             raise DiscretaError(f"this model is {file.mode}; only a float one takes another mode")
         if self.latent is None and mode == file.mode:
             return file
+        if self.has_user_network or self.has_user_quantizer:
+            return self._exported(mode)
         weights = self.latent or file.latent_weights()
         blueprint = replace(file.blueprint, mode=mode)
         if mode != file.mode:  # its weights may be low-bit already
@@ -81,3 +97,19 @@ class StoredModel:
             weights = blueprint.latent(weights)
         packed = ModelFile.from_weights(blueprint, weights)
         return replace(packed, pipeline=file.pipeline, training=file.training)
+
+    def _exported(self, mode: str) -> ModelFile:
+        """Return what the run itself packed, at a time when it had the user's code."""
+        name = "network" if self.has_user_network else "quantizer"
+        path = self.encoders.location
+        step = self.file.training.get("step")
+        if mode != self.file.mode:
+            keys = f"model.init_from and model.mode={mode}"
+        elif path and path.is_file() and (file := ModelFile.read(path)).training["step"] == step:
+            return file
+        else:
+            keys = "train.steps at the step of its newest checkpoint, which packs that one"
+        raise DiscretaError(
+            f"packing these weights needs your own {name}, which no file holds. Call "
+            f"aquarius.train(config, {name}=...) with {keys}"
+        )
