@@ -221,11 +221,11 @@ class EvaluationSection(Section):
     prompts: list[str] = Field(default_factory=list)
     """For the sample grids. By default the classes, or some validation captions."""
     count: int = Field(200, ge=1)
-    """Images generated for prompt agreement, or at most for kernel_distance."""
+    """Images generated for prompt agreement, or at most for the distances in features."""
     backend: Literal[CHOICES] = "auto"  # type: ignore[valid-type]
     """The backend for the samples at the end of training."""
     feature_model: str = "facebook/dinov2-small"
-    """For kernel_distance: an image model of transformers, by hub name or folder."""
+    """For kernel_distance and feature_frechet_distance: an image model, by hub name or folder."""
     clip_model: str = "openai/clip-vit-base-patch32"
     """For clip_ratio, by hub name or folder."""
     clip_captions: int = Field(100, ge=2)

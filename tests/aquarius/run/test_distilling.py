@@ -6,6 +6,7 @@ from support import aquarius_config, last_checkpoint, relative_error, seeded
 
 from discreta import DiscretaError, aquarius
 from discreta.aquarius import AquariusPipeline
+from discreta.aquarius.run.workflow import fit
 
 QUICK = ["device=cpu", "train.batch_size=4", "teacher.steps=4", "train.precision=bf16"]
 
@@ -63,3 +64,16 @@ def test_a_student_that_cannot_be_is_refused_before_its_folder_is_made(
 def test_a_teacher_s_keys_are_not_ignored_without_one(classes):
     with pytest.raises(DiscretaError, match=r"need teacher\.path"):
         aquarius.train(aquarius_config("run", classes, {"teacher.steps": 4}))
+
+
+def test_a_dit_of_a_flow_is_distilled_and_never_resumed_as_a_unet(classes, cli):
+    keys = {"model.family": "dit", "diffusion.schedule": "flow", "train.steps": 2}
+    fit(aquarius_config("dit", classes, keys))
+    with pytest.raises(DiscretaError, match=r"model\.family was dit"):
+        fit(aquarius_config("dit", classes, keys | {"model.family": "unet"}))
+    words = ["--steps", 2, *QUICK, "train.precision=fp32", "train.steps=1"]
+    status, _, error = cli("aquarius", "distill", "dit", "--out", "student", *words)
+    assert status == 0, error
+    student = AquariusPipeline.from_pretrained("student", "dense")
+    assert (student.settings.diffusion.schedule, student.settings.sampling.steps) == ("flow", 2)
+    assert type(student.unet).__name__ == "PackedAquariusDiT"

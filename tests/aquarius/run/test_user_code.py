@@ -96,7 +96,8 @@ def test_a_run_resumes_exactly_with_the_same_code_and_is_refused_with_other(own_
 def test_a_network_s_own_low_bit_layers_decide_and_a_budget_is_kept(classes):
     network = aquarius.make_lowbit(Denoiser(), "binary", 16, skip="first")
     run, config, _ = fit(
-        own_config("run", classes, {"train.minutes": 0.001}), code=UserCode(network)
+        own_config("run", classes, {"train.steps": None, "train.minutes": 0.001}),
+        code=UserCode(network),
     )
     assert (config.model.mode, config.model.group_size) == ("binary", 16)
     record = read_json(run / "run.json")
@@ -129,7 +130,6 @@ def test_each_command_works_with_a_user_s_network_or_says_what_to_do(own_run, cl
     for words in (
         ["sample", own_run, "a photo"],
         ["eval", own_run, "--out", "out"],
-        ["export", own_run, "--out", "out"],
         ["distill", own_run, "--out", "out", "--steps", 1],
         ["convert", own_run, "--out", "out"],
         ["train", f"model.init_from={own_run}", "output_dir=out"],
@@ -137,6 +137,7 @@ def test_each_command_works_with_a_user_s_network_or_says_what_to_do(own_run, cl
     ):
         status, _, error = cli("aquarius", *words)
         assert (status, "network=" in error) == (2, True), (words, error)
+    assert "own networks" in cli("aquarius", "export", own_run, "--out", "out")[2]
     assert cli("aquarius", "pack", own_run, "--out", "packed")[0] == 0
     pipelines = [
         AquariusPipeline.from_pretrained(p, "dense", network=Denoiser())
@@ -162,8 +163,8 @@ def test_our_quantizer_never_takes_the_place_of_the_user_s_in_silence(classes, c
     keys = {"train.steps": 2, "train.checkpoint_every": 1}
     fit(aquarius_config("run", classes, keys), code=UserCode(quantizer=above(0.7)))
     assert cli("aquarius", "pack", "run", "--out", "packed")[0] == 0
-    name = "mid_block.resnets.0.conv1.weight"
-    weights = aquarius.load_packed("packed", "dense").get_parameter(name)
+    name = "mid_block.resnets.0.conv1"
+    weights = aquarius.load_packed("packed", "dense").get_submodule(name).weight
     assert (weights == 0).float().mean() > 0.6  # ours leaves about a quarter
     quick = ["train.steps=1", "train.batch_size=2", "device=cpu"]
     for words in (

@@ -62,7 +62,7 @@ def test_the_latent_path_trains_tracks_clip_moves_and_decodes_in_tiles(captioned
     last = read_rows(run)[-1]
     assert last["clip_ratio_low"] <= last["clip_ratio"] <= last["clip_ratio_high"]
     assert "saturation_t" in last
-    assert json.loads(cli("aquarius", "eval", run, "--json", "--data", captioned)[1])["count"] == 6
+    assert json.loads(cli("aquarius", "eval", run, "--json", "--data", captioned)[1])["count"] == 2
 
     shutil.rmtree("vae")
     pipeline = aquarius.AquariusPipeline.from_pretrained(

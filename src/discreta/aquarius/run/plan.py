@@ -68,7 +68,7 @@ class Plan:
         """What a resume may not change."""
         config = self.config
         return {
-            "model": self.blueprint.header(),
+            "model": self.blueprint.header() | {"family": config.model.family},
             "data": {
                 "fingerprint": self.fingerprint,
                 **config.data.model_dump(include={"image_size", "crop", *DECODING_KEYS}),
@@ -280,4 +280,4 @@ def _blueprint(model: ModelSection, ends: Ends, earlier: StoredModel | None) -> 
         adapter_of(blueprint.family.model_class).check_ends(blueprint.config, ends)
     except DiscretaError as error:
         raise DiscretaError(f"model.init_from: {error}") from None
-    return replace(blueprint, mode=model.mode, group_size=model.group_size)
+    return replace(blueprint, mode=model.mode, group_size=model.group_size, quantizer=None)
