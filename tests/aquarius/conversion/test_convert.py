@@ -303,6 +303,7 @@ def with_scheduler(source, name, config, pipeline="DDPMPipeline"):
     return Pretrained.check("source", Path("source")).diffusion
 
 
+@pytest.mark.filterwarnings("ignore:__array")  # diffusers' constructors give tensors to numpy
 def test_each_scheduler_of_diffusers_is_reproduced_with_its_own_defaults_or_refused(source):
     taken = set()
     for name in (name for name in dir(diffusers) if name.endswith("Scheduler")):
