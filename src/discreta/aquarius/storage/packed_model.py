@@ -13,8 +13,6 @@ from discreta.errors import DiscretaError
 def __getattr__(name: str) -> type:
     if name == "ModelMixin":  # a stock pipeline looks here for a part's base class
         return import_module("diffusers").ModelMixin
-    if name in ("PackedModel", "as_model_file"):
-        return getattr(import_module(f"{__package__}.packed_classes"), name)
     if name.startswith("Packed"):
         classes = import_module(f"{__package__}.packed_classes")
         with suppress(DiscretaError):
