@@ -224,6 +224,8 @@ def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
     distill.add_argument("--steps", type=_count, required=True, metavar="N", help="from 1 to 4")
     distill.add_argument("overrides", nargs="*", metavar="key=value", help="as in train.minutes=10")
 
+    _config_arguments(add("study", "the original report's table, on any data set"), required=True)
+
     pack = add("pack", "a run, checkpoint or model, to one base-3 file")
     pack.add_argument("run", metavar="RUN", help="a run folder, a checkpoint in one, or a model")
     pack.add_argument("--out", type=_path, required=True, metavar="FILE")

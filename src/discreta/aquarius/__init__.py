@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from discreta.aquarius.lowbit.selection import make_lowbit as make_lowbit
     from discreta.aquarius.networks.unet import build_unet as build_unet
     from discreta.aquarius.pipeline.text_to_image import AquariusPipeline as AquariusPipeline
+    from discreta.aquarius.run.study import study as study
     from discreta.aquarius.run.workflow import train as train
     from discreta.aquarius.storage.any_model import load_packed as load_packed
     from discreta.aquarius.storage.any_model import save_packed as save_packed
@@ -28,6 +29,7 @@ _HOMES = {
     "pack_base3": "lowbit.packing",
     "quantize": "lowbit.quantizer",
     "save_packed": "storage.any_model",
+    "study": "run.study",
     "train": "run.workflow",
     "unpack_base3": "lowbit.packing",
 }

@@ -25,6 +25,7 @@ from discreta.aquarius.pipeline.requests import seed_range, warn_of_new_size
 from discreta.aquarius.pipeline.text_to_image import AquariusPipeline, picture_size
 from discreta.aquarius.run import workflow
 from discreta.aquarius.run.distilling import student_config
+from discreta.aquarius.run.study import Study
 from discreta.aquarius.serving.caption_files import open_captions
 from discreta.aquarius.serving.records import file_name, recorded_png
 from discreta.aquarius.serving.sample_folder import check_captions, draw_captions
@@ -37,6 +38,7 @@ from discreta.devices import resolve_device
 from discreta.errors import DiscretaError
 from discreta.files import existing, filling, read_json, unused_folder, writable_folder, write_new
 from discreta.hub import offline_if_possible
+from discreta.studies.running import print_study
 from discreta.training.evaluating import print_results, report_folder
 from discreta.training.logs import read_rows
 from discreta.training.run_folder import enclosing_run
@@ -56,6 +58,10 @@ def convert(arguments: Namespace) -> None:
     asked = arguments.source, arguments.prompts_file, arguments.config, arguments.overrides
     conversion.convert(Request.check(*asked), arguments.out)
     _print_run(arguments.out)
+
+
+def study(arguments: Namespace) -> None:
+    print_study(Study.of(arguments.config, arguments.overrides))
 
 
 def _train(config: Config) -> None:
