@@ -53,6 +53,12 @@ def test_a_fit_in_batches_is_scikit_learn_s_logistic_regression(monkeypatch):
     assert (rows @ weights.T).softmax(1).numpy() == pytest.approx(expected, abs=0.01)
 
 
+def test_a_few_images_of_one_class_in_another_s_folder_are_all_listed():
+    x, y = blobs([35, 30, 30], 0, width=3, apart=30)
+    given = np.where(np.arange(len(y)) < 5, 2, y)
+    assert sorted(DiDiCMClassifier().fit(x, given).suspects_) == [0, 1, 2, 3, 4]
+
+
 @pytest.mark.parametrize(("share", "to_neighbour"), [(0.4, False), (0.25, True)])
 def test_wrong_labels_are_counted_found_and_withstood(share, to_neighbour):
     (x, y), test = blobs(UNEQUAL, 0, apart=4.5), blobs([200] * 5, 1, apart=4.5)

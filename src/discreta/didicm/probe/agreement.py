@@ -29,6 +29,9 @@ RATE_SPREAD = 0.5
 """How much the classes' rates of confusion are expected to differ, in log odds."""
 ESTIMATE_SPREAD = 0.5
 """How far off the log odds of a wrong label are expected to be, until a user decides on some."""
+FAR_APART = 4.0
+"""A class's mean margin, in deviations, from which on the model has no errors of its own."""
+_SURE_MARGIN = 10.0
 _USUAL_SCALE = 3.0  # of prototypes, for when no image can be held out
 _UNFORESEEN = 1e-4  # the probability of a mistake that the model does not allow for
 _LEAST_FOR_SHIFT = 10  # images of a class
@@ -121,6 +124,8 @@ class Sample:
         Where people err on hard images, most of their mistakes pass for the model's doubt, and
         the likelihood hardly tells how many. Confident learning's count then decides.
         """
+        if share is None and (apart := self._far_apart()):
+            return apart
         found = self.likeliest()
         if share is None and found.mistakes.plausibility and not found.mistakes.confusion.any():
             share = min(max(self._confident_count(), found.share), HIDDEN * found.share)
@@ -133,6 +138,32 @@ class Sample:
                 break
             found = self.fit(found.mistakes.times(share / max(found.share, 1e-9)))
         return self._sharpened(found)
+
+    def _far_apart(self) -> Agreement | None:
+        """If no image lies near a boundary, return that each label on the wrong side is wrong.
+
+        The likelihood cannot show this where all the mistakes go one way, since the head then
+        learns them as doubt about the whole class.
+        """
+        count, classes = self.logits.shape
+        top, places = self.logits.topk(2)
+        predicted = places[:, 0]
+        is_right = predicted == self.given
+        sizes = self.given.bincount(minlength=classes)
+        keeps_most = 2 * self.given[is_right].bincount(minlength=classes) > sizes
+        if is_right.all() or not keeps_most[sizes > 0].all():
+            return None
+        margins = top[:, 0] - top[:, 1]
+        usual = (predicted.bincount(margins) / predicted.bincount())[predicted]
+        variance = (margins / usual - 1).square().sum() / max(1, count - classes)
+        if not variance * FAR_APART**2 < 1:
+            return None
+        share = float(1 - is_right.float().mean())
+        mistakes = Mistakes.uniform(share * classes / (classes - 1), classes)
+        scale = _SURE_MARGIN / float(usual.min())
+        bias = self.shares.log()
+        loss = -self._likelihood(mistakes, scale * self.logits + bias).log().sum()
+        return Agreement(scale, bias, mistakes, float(loss), share, 1.0)
 
     def _sharpened(self, found: Agreement) -> Agreement:
         """Shift the odds by how many more of the decided labels were wrong than was expected.
