@@ -39,7 +39,7 @@ function paint(card) {
     button.setAttribute("aria-pressed", button.dataset.choice === choice);
   }
   const other = card.querySelector("[data-choice=other]");
-  other.textContent = choice === "other" ? decisions.get(card) : "Other…";
+  other.textContent = choice === "other" ? decisions.get(card) : "Other";
 }
 
 function paintBar() {
