@@ -152,6 +152,8 @@ def test_a_user_s_network_is_distilled_in_python_from_its_own_weights(own_run, c
     teacher = own_run / start
     keys = {**STUDENT, "model.init_from": teacher, "teacher.path": teacher, "optimizer.lr": 1e-9}
     config = own_config("student", classes, {**keys, "train.steps": 1, "text.encoder": "inherited"})
+    with pytest.raises(DiscretaError, match="does not fit"):
+        fit(config, code=UserCode(nn.Linear(2, 2), above(0.7)))
     run = fit(config, code=UserCode(Denoiser, above(0.7)))[0]
     student, taught = (
         AquariusPipeline.from_pretrained(p, "dense", network=Denoiser()) for p in (run, own_run)

@@ -32,7 +32,7 @@ def student_config(teacher: PathLike, out: Path, steps: int, overrides: Sequence
         raise DiscretaError(f"a student takes from 1 to {MOST_STEPS} steps, and --steps is {steps}")
     asked, path = Config.load(None, overrides), existing(teacher).resolve()
     stored = StoredModel.open(path)
-    check_network_of(stored, str(teacher), is_given=False)
+    check_network_of(stored, str(teacher), network=None)
     training = stored.encoders.training
     if not asked.data.path and not training.get("data_fingerprint"):
         raise DiscretaError(f"{teacher}: only a run knows where its data is; add data.path=...")

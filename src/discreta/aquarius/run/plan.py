@@ -1,4 +1,4 @@
-"""What a config comes to: its data, its encoders, and the UNet whose sizes follow from them."""
+"""What a config comes to: its data, its encoders, and the network whose sizes follow from them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -132,7 +132,9 @@ def make_plan(
         config = user_code.config_for(network.module, config)
     earlier = StoredModel.open(config.model.init_from) if config.model.init_from else None
     if earlier:
-        user_code.check_network_of(earlier, config.model.init_from, network is not None)
+        user_code.check_network_of(
+            earlier, config.model.init_from, network.module if network else None
+        )
         config = config.with_defaults(_inherited(earlier, keeps_inputs))
     config = config.with_defaults(FAMILIES[config.model.family].defaults)
     if not (given or config.data.path):

@@ -1,19 +1,21 @@
 """The user's own network and quantizer, and what they mean for a run's config."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import nn
+from torch import Size, Tensor, nn
 
 from discreta.aquarius.config import Config, ModelSection
 from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.lowbit.custom import GroupFunction, quantizer_with
 from discreta.aquarius.lowbit.layers import low_bit_layers, swap_layers
 from discreta.aquarius.lowbit.selection import make_lowbit
+from discreta.aquarius.storage.any_model import check_fit
 from discreta.aquarius.storage.stored import StoredModel
 from discreta.config import chosen_keys, flatten
 from discreta.console import warn
-from discreta.errors import DiscretaError
+from discreta.errors import DiscretaError, first_few
 from discreta.training.checkpoints import Checkpoints
 from discreta.training.run_folder import RECORD, folder_of, read_record
 from discreta.training.supplied import ModuleSource
@@ -79,14 +81,27 @@ def apply_mode(network: nn.Module, model: ModelSection, quantizer: GroupFunction
         make_lowbit(network, model.mode, model.group_size, quantizer=quantizer)
 
 
-def check_network_of(earlier: StoredModel, path: str | None, is_given: bool) -> None:
-    if earlier.has_user_network and not is_given:
+def check_network_of(earlier: StoredModel, path: str | None, network: nn.Module | None) -> None:
+    """Raise unless `earlier` holds the weights of `network`, or without one a network of ours."""
+    if network is None:
+        if not earlier.has_user_network:
+            return
         raise DiscretaError(
             f"{path} was trained with your own network, which no file holds. Go on from it in "
             "Python, with aquarius.train(config, network=...); docs/aquarius.md has the keys"
         )
-    if is_given and not earlier.has_user_network:
+    if not earlier.has_user_network:
         raise DiscretaError(f"{path} holds a network of Discreta's; leave network= out")
+    if earlier.latent is None:
+        check_fit(earlier.file, network, str(path))
+    elif wrong := sorted(
+        {key for key, _ in _shapes(earlier.latent) ^ _shapes(network.state_dict())}
+    ):
+        raise DiscretaError(f"{path} does not fit this network, in {first_few(wrong, 3)}")
+
+
+def _shapes(weights: Mapping[str, Tensor]) -> set[tuple[str, Size]]:
+    return {(key, tensor.shape) for key, tensor in weights.items()}
 
 
 def check_quantizer(

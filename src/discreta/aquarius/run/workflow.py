@@ -175,7 +175,8 @@ def _initial_network(plan: Plan, world: World) -> nn.Module:
     seed_globals(plan.config.seed, Stream.WEIGHTS)
     network = plan.network.module if plan.network else plan.blueprint.build()
     if plan.earlier:
-        network.load_state_dict(plan.earlier.weights_for(plan.blueprint, network))
+        weights = plan.earlier.weights_for(plan.blueprint, network)
+        network.load_state_dict(weights, strict=not plan.network)  # a tied weight is stored once
     elif plan.network:  # each rank may have drawn its own weights, and the average starts from them
         network.load_state_dict(world.on_first(network.state_dict))
     if plan.config.model.gradient_checkpointing:
