@@ -157,7 +157,7 @@ def scale(folder: Path, _: Path | None) -> None:
 
 def photos(folder: Path, _: Path | None) -> None:
     """Time the pass over the images and the search, beside the whole command with neither."""
-    for i, image in enumerate(crops(100, (500, 375))):
+    for i, image in enumerate(crops(48, (500, 375))):
         (home := folder / "data" / f"scene {i % 4}").mkdir(parents=True, exist_ok=True)
         for k, version in enumerate([image, ImageOps.mirror(image), scaled(image, 0.8)]):
             version.save(home / f"{i}-{k}.jpg", quality=85)
