@@ -48,7 +48,7 @@ class Corrections:
             )
         names = splits.get("train", next(iter(splits.values()))).classes
         labels = {
-            (row.label, splits[image.split].target(image.index))
+            (row.label, splits[image.split].target(image.place))
             for row in rows
             for image in found[row.path]
         }
@@ -65,10 +65,10 @@ class Corrections:
                 )
             for image in found[row.path] if row.correct_label else ():
                 data = splits[image.split]
-                label = spelt.get(given := data.target(image.index), given)
+                label = spelt.get(given := data.target(image.place), given)
                 correct = classes.named(row.correct_label, where)
                 decision = Decision(image.name, image.split, label, correct)
-                first = decided[image.split].setdefault(int(data.rows[image.index]), decision)
+                first = decided[image.split].setdefault(int(data.rows[image.place]), decision)
                 if first != decision:
                     raise DiscretaError(
                         f"{where}: {row.path!r} is {correct!r} here, and "

@@ -16,7 +16,7 @@ from discreta.data.labelled import Labelled
 
 class Found(NamedTuple):
     split: str
-    index: int
+    place: int
     path: str
     name: str
 

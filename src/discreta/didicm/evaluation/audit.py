@@ -3,7 +3,7 @@
 import base64
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -248,8 +248,8 @@ def _pictures(places: Mapping[str, tuple[Images, int]]) -> dict[str, bytes]:
         small.save(out := io.BytesIO(), "JPEG", quality=95 if is_enlarged else 75)
         return out.getvalue()
 
-    rows = np.arange(len(listed))
-    are_files = all(isinstance(images, FileImages) for images, _ in listed)
-    # A user's data set may not suit threads.
-    made = scan(picture, rows, "picturing the suspects") if are_files else map(picture, rows)
+    made: Iterator[bytes] = map(picture, range(len(listed)))
+    # Only files are read in threads, which a user's data set may not suit.
+    if listed and all(isinstance(images, FileImages) for images, _ in listed):
+        made = scan(picture, np.arange(len(listed)), "picturing the suspects")
     return dict(zip(places, made, strict=True))

@@ -87,7 +87,7 @@ def fit_temperature(probs: np.ndarray, labels: np.ndarray, weights: np.ndarray |
 
     def loss(temperature: float) -> float:
         each = special.logsumexp(logits / temperature, 1) - true / temperature
-        return np.average(each, 0, weights)
+        return float(np.average(each, 0, weights))
 
     return float(optimize.minimize_scalar(loss, bounds=_TEMPERATURES).x)
 
