@@ -36,6 +36,10 @@ def above(threshold):
     return quantizer
 
 
+def signs(groups):
+    return groups.sign(), torch.full((len(groups),), 0.25)
+
+
 def own_config(run, data, keys=None):
     usual = {"model.channels": aquarius.Config().model.channels, "latents.patch": 1}
     return aquarius_config(run, data, {**usual, **SCHEDULE, "train.steps": 4, **(keys or {})})
@@ -97,11 +101,13 @@ def test_a_network_s_own_low_bit_layers_decide_and_a_budget_is_kept(classes):
     network = aquarius.make_lowbit(Denoiser(), "binary", 16, skip="first")
     run, config, _ = fit(
         own_config("run", classes, {"train.steps": None, "train.minutes": 0.001}),
-        code=UserCode(network),
+        code=UserCode(network, signs),
     )
     assert (config.model.mode, config.model.group_size) == ("binary", 16)
     record = read_json(run / "run.json")
     assert record["aquarius"]["layers"].keys() == {"words", "rest.2"}
+    packed = AquariusPipeline.from_pretrained(run, "dense", network=Denoiser()).unet
+    assert packed.words.weight.abs().unique().tolist() == [0.25]
     assert last_checkpoint(run).step == record["budget"]["steps"]
 
 

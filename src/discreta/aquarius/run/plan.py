@@ -22,7 +22,7 @@ from discreta.aquarius.data.splits import Splits, make_splits
 from discreta.aquarius.encoders.codec import Codec, load_codec
 from discreta.aquarius.encoders.text import TextEncoder, load_text
 from discreta.aquarius.lowbit.blueprint import Blueprint
-from discreta.aquarius.networks.adapter import Ends
+from discreta.aquarius.networks.adapter import ConfiguredAdapter, Ends
 from discreta.aquarius.networks.families import FAMILIES, adapter_of
 from discreta.aquarius.run import user_code
 from discreta.aquarius.run.encoders import find_encoders, recorded_revisions, with_words
@@ -207,9 +207,15 @@ def _inherited(earlier: StoredModel, keeps_inputs: bool) -> dict[str, Any]:
     }
 
 
+def _adapter(blueprint: Blueprint) -> ConfiguredAdapter:
+    adapter = adapter_of(blueprint.family.model_class)
+    assert isinstance(adapter, ConfiguredAdapter), "a user's network has no config"
+    return adapter
+
+
 def _shape_keys(blueprint: Blueprint) -> dict[str, Any]:
     """Return the `model` keys that state a network's shape, or their defaults if none can."""
-    keys = adapter_of(blueprint.family.model_class).shape(blueprint.config)
+    keys = _adapter(blueprint).shape(blueprint.config)
     try:
         ModelSection.model_validate(keys)
     except ValidationError:
@@ -251,8 +257,8 @@ def _with_defaults(config: Config, splits: Splits, codec: Codec) -> Config:
 
 
 def _buckets(data: Captioned, config: Config, codec: Codec, blueprint: Blueprint) -> list[Bucket]:
-    kind = blueprint.family.model_class
-    stride = adapter_of(kind).stride(blueprint.config) if kind else _USER_S_STRIDE
+    is_ours = blueprint.family.model_class is not None
+    stride = _adapter(blueprint).stride(blueprint.config) if is_ours else _USER_S_STRIDE
     return assign_buckets(data, config.data, codec.factor, stride)
 
 
@@ -279,7 +285,7 @@ def _blueprint(model: ModelSection, ends: Ends, earlier: StoredModel | None) -> 
     for change in differences(_shape_keys(blueprint), family.shape(new.config)).values():
         raise DiscretaError(f"model.init_from: the network keeps its shape, but model.{change}")
     try:
-        adapter_of(blueprint.family.model_class).check_ends(blueprint.config, ends)
+        _adapter(blueprint).check_ends(blueprint.config, ends)
     except DiscretaError as error:
         raise DiscretaError(f"model.init_from: {error}") from None
     return replace(blueprint, mode=model.mode, group_size=model.group_size, quantizer=None)

@@ -9,7 +9,7 @@ from torch import Size, Tensor, nn
 from discreta.aquarius.config import Config, ModelSection
 from discreta.aquarius.lowbit.blueprint import Blueprint
 from discreta.aquarius.lowbit.custom import GroupFunction, quantizer_with
-from discreta.aquarius.lowbit.layers import low_bit_layers, swap_layers
+from discreta.aquarius.lowbit.layers import low_bit_layers, swap_layers, weight_layers
 from discreta.aquarius.lowbit.selection import make_lowbit
 from discreta.aquarius.storage.any_model import check_fit
 from discreta.aquarius.storage.stored import StoredModel
@@ -76,7 +76,8 @@ def apply_mode(network: nn.Module, model: ModelSection, quantizer: GroupFunction
     """Make a network low-bit, in place. One that is so already changes its quantizer at most."""
     if layers := low_bit_layers(network):
         if quantizer is not None:
-            swap_layers(layers.values(), quantizer_with(quantizer, model.mode, model.group_size))
+            own = [layer for name, layer in weight_layers(network).items() if name in layers]
+            swap_layers(own, quantizer_with(quantizer, model.mode, model.group_size))
     elif model.mode != "float":
         make_lowbit(network, model.mode, model.group_size, quantizer=quantizer)
 
