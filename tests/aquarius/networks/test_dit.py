@@ -85,16 +85,12 @@ def test_every_backend_draws_dense_s_picture(run, pipeline, backend):
     assert relative_error(draw(other), draw(pipeline)) < 0.02
 
 
-def test_a_student_of_the_flow_exports_and_draws_the_same_picture_in_onnx(run, cli):
-    quick = ["train.steps=2", "train.batch_size=2", "teacher.steps=2", "train.workers=0"]
-    status, _, error = cli("aquarius", "distill", run, "--out", "student", "--steps", 2, *quick)
+def test_the_export_draws_the_same_picture_in_onnx(run, pipeline, cli):
+    status, _, error = cli("aquarius", "export", run, "--out", "onnx", "--height", 6, "--steps", 4)
     assert status == 0, error
-    status, _, error = cli("aquarius", "export", "student", "--out", "onnx", "--height", 6)
-    assert status == 0, error
-    student = aquarius.AquariusPipeline.from_pretrained("student", "dense", dtype=torch.float32)
     generator = seeded()
     found = Model(Path("onnx")).draw(PROMPT, lambda s: torch.randn(s, generator=generator).numpy())
-    expected = draw(student, height=6)[0].permute(1, 2, 0).numpy()
+    expected = draw(pipeline, height=6, num_inference_steps=4)[0].permute(1, 2, 0).numpy()
     assert found == pytest.approx(expected, abs=1e-3)
 
 
