@@ -1,4 +1,4 @@
-"""The frozen models around the UNet: where they come from, the text encoder and the image codec.
+"""The frozen models around the denoiser: their sources, the text encoder and the image codec.
 
 It imports `config` alone.
 """

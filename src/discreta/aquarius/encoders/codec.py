@@ -1,4 +1,4 @@
-"""From images in [-1, 1] to what the UNet denoises, and back: a frozen VAE, or plain pixels."""
+"""From images in [-1, 1] to what the denoiser denoises, and back: a frozen VAE, or plain pixels."""
 
 from collections.abc import Sequence
 from typing import Self

@@ -50,7 +50,7 @@ def export(location: Path, out: Path, sides: list[int | None], sampling: Mapping
             _write_pipeline(file, FrozenEncoders.find(file, location), scratch, sides, sampling)
         elif sampling:
             raise DiscretaError(
-                f"{location} takes no prompt, so its UNet is exported without a sampler"
+                f"{location} takes no prompt, so its denoiser is exported without a sampler"
             )
         else:
             own = file.blueprint.config.get("sample_size") or _USUAL_LATENT_SIDE
@@ -71,7 +71,7 @@ def _adapter(file: ModelFile) -> ConfiguredAdapter:
 def write_unet(
     file: ModelFile, path: Path, sides: list[int], tokens: int | None, has_mask: bool
 ) -> None:
-    """Write the UNet for latents of these `sides`, and for any number of `tokens` if it is None."""
+    """Write the denoiser for latents of these `sides`. With `tokens` None, it takes any number."""
     adapter = _adapter(file)
     unet = file.blueprint.shell()
     low_bit = {

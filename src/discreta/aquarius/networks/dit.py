@@ -70,8 +70,8 @@ class AquariusDiT(ModelMixin, ConfigMixin):
         height, width = x.shape[2:]
         patches = F.pixel_unshuffle(F.pad(x, (0, -width % patch, 0, -height % patch)), patch)
         tokens = self.patch_embedding(patches.permute(0, 2, 3, 1))
-        grid = tokens.shape[1:3]
-        tokens = tokens.flatten(1, 2) + _positions(*grid, self.config.width, x.device).to(tokens)
+        _, rows, columns, features = tokens.shape
+        tokens = tokens.flatten(1, 2) + _positions(rows, columns, features, x.device).to(tokens)
         mask = torch.ones_like(context[..., 0], dtype=torch.bool) if mask is None else mask.bool()
         summary = (context * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
         condition = self.embed_time(timesteps) + self.text_embedding(summary)
@@ -82,7 +82,7 @@ class AquariusDiT(ModelMixin, ConfigMixin):
                 tokens = self._gradient_checkpointing_func(block, *inputs)
             else:
                 tokens = block(*inputs)
-        patches = self.proj_out(_modulated(tokens, *modulation[6:])).unflatten(1, grid)
+        patches = self.proj_out(_modulated(tokens, *modulation[6:])).unflatten(1, (rows, columns))
         output = F.pixel_shuffle(patches.permute(0, 3, 1, 2), patch)[..., :height, :width]
         if self.head is not None:
             output = self.head(output, x, condition)

@@ -1,4 +1,4 @@
-"""Trying a scheduler of diffusers on a Gaussian, whose exact denoiser is known, before the UNet.
+"""Trying a scheduler of diffusers on a Gaussian, whose exact denoiser is known, before the model.
 
 Many schedulers have the right methods and another purpose, such as inverting or inpainting. Others
 diverge on some noise schedules. A few milliseconds tell them apart, with no list of their names.

@@ -191,7 +191,7 @@ class AquariusPipeline(Publishes, DiffusionPipeline):
         *,
         weight_name: str | None = None,
     ) -> None:
-        """Add a LoRA in diffusers' format beside the UNet's weights, which stay packed."""
+        """Add a LoRA in diffusers' format beside the denoiser's weights, which stay packed."""
         self.unet.load_lora_adapter(
             pretrained_model_name_or_path_or_dict,
             adapter_name=adapter_name,
