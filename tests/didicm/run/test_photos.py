@@ -138,10 +138,13 @@ def test_copies_of_noise_are_listed_and_are_not_learned_from_their_twins(backbon
     assert "not searched" in str(unsearched)
 
 
-def test_one_image_a_class_is_enough_and_is_warned_of(backbone):
+def test_one_image_a_class_is_enough_and_nothing_is_measured_on_it(backbone, cli):
     with pytest.warns(UserWarning, match="only one or two images show"):
         run, _ = fit(photos(backbone, write_classes(Path("data"), NAMES, 1)))
     assert didicm.Classifier.load(run).predict([picture(5, channel=2)]) == ["blue"]
+    summary = cli("didicm", "eval", run)[1]
+    assert "Nothing could be measured" in summary
+    assert "0.00%" not in summary + (run / "report/report.html").read_text()
 
 
 def test_audit_lists_the_wrong_labels_and_the_twin_in_every_form(messy, cli):
