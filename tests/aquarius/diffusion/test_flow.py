@@ -5,8 +5,10 @@ import torch
 from support import relative_error, seeded
 
 from discreta.aquarius.diffusion.flow import Flow
+from discreta.aquarius.diffusion.guidance import Guidance
 from discreta.aquarius.diffusion.matching import picture_errors
 from discreta.aquarius.diffusion.samplers import SAMPLERS
+from discreta.aquarius.export.steps import step_table
 from discreta.aquarius.pipeline.rehearsal import rehearse
 from discreta.aquarius.pipeline.stepping import SchedulerSteps, SolverSteps, check_scheduler
 
@@ -86,3 +88,10 @@ def test_every_drawn_timestep_is_on_the_path_and_has_a_finite_weight():
     x = torch.randn(2, 1, 4, 4)
     assert picture_errors(process, x, ends, 8).isfinite().all()
     assert process.loss(lambda x, _: x, x, -x, ends, min_snr=5).isfinite().all()
+
+
+def test_the_exported_table_of_a_flow_starts_with_euler_s_step():
+    steps = SolverSteps(Flow(prediction="v"), SAMPLERS["dpmpp_2m"], 4)
+    first, second, *_ = step_table(steps, Guidance(1))
+    assert (first["estimate"], first["latents"], first["estimates"]) == ([1, -1], 0.75, [0.25])
+    assert second["estimates"] == pytest.approx([1 / 3])  # pure noise gives no slope
