@@ -1,3 +1,4 @@
+import importlib
 import random
 from pathlib import Path
 
@@ -5,7 +6,6 @@ import generate_config
 import pytest
 
 from discreta import DiscretaError, aquarius, didicm
-from discreta.didicm.run.study import Study
 
 RECIPES = sorted(Path(__file__).parents[1].glob("configs/*/*.yaml"))
 
@@ -88,7 +88,11 @@ def test_garbled_overrides_give_a_config_or_our_error():
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_every_recipe_loads_by_its_name(path):
     if path.stem.startswith("study"):
-        assert list(Study.load(path.stem).cells())
+        assert list(
+            importlib.import_module(f"discreta.{path.parent.name}.run.study")
+            .Study.load(path.stem)
+            .cells()
+        )
     else:
         kind = {"didicm": didicm, "aquarius": aquarius}[path.parent.name].Config
         assert kind.load(path.stem) == kind.load(path) != kind()

@@ -74,7 +74,7 @@ def _print_run(run: Path) -> None:
         print(*summary(metrics), sep="\n")
         step = metrics["step"]
         weights = f"the last checkpoint, of step {step:,}" if step else "rounded, and not trained"
-        size = f"packed UNet: {metrics['file_bytes'] / 1e6:.2f} MB"
+        size = f"packed: {metrics['file_bytes'] / 1e6:.2f} MB"
         print(f"model:   {run / 'model'} ({weights}; {size})")
         print(f"samples: {run / 'report' / 'samples.png'}")
         print(f"report:  {run / 'report' / 'report.html'}")
