@@ -107,7 +107,7 @@ def main() -> None:
     torch.set_num_threads(1)
     print(hardware(torch.device("cpu")))
     rows = recipes(options) if options.what == "recipes" else changes(options)
-    print_table(["", "steps", "Fréchet distance", "prompt agreement"], rows)
+    print_table(["", "steps", "Fréchet (not FID)", "prompt agreement"], rows)
 
 
 if __name__ == "__main__":

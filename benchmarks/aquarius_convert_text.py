@@ -137,7 +137,7 @@ def main() -> None:
         distance, agreement, images = fashion.score(pipeline, "test", options.count, **sampling)
         rows.append([name, f"{distance:.1f}", f"{agreement:.1%}"])
         shown.append(images[:10])
-    print_table(["", "Fréchet distance", "prompt agreement"], rows)
+    print_table(["", "Fréchet (not FID)", "prompt agreement"], rows)
     fashion.write_rows(out / "samples.png", shown)
 
 

@@ -41,7 +41,7 @@ def main() -> None:
             figures = f"{size:.2f}", file.training["step"], f"{distance:.1f}", f"{agreement:.1%}"
             rows.append([name, mode, *figures])
             shown.append(images[:20])
-    print_table(["", "weights", "MB", "steps", "Fréchet distance", "prompt agreement"], rows)
+    print_table(["", "weights", "MB", "steps", "Fréchet (not FID)", "prompt agreement"], rows)
     fashion.write_rows(options.out / "samples.png", shown)
 
 

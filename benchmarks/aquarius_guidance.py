@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=450)
     options = parser.parse_args()
     print(hardware(torch.device("cpu")))
-    header = ["scale", "timesteps", "Fréchet distance", "prompt agreement", "on unseen classes"]
+    header = ["scale", "timesteps", "Fréchet (not FID)", "prompt agreement", "on unseen classes"]
     print_table(header, rows(options.run, options.choices, options.count))
 
 

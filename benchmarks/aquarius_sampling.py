@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="ROW", help="of the solvers")
     parser.add_argument("--split", choices=["validation", "test"], default="validation")
     parser.add_argument("--count", type=int, default=1000)
-    options, header = parser.parse_args(), ["", "Fréchet distance", "prompt agreement"]
+    options, header = parser.parse_args(), ["", "Fréchet (not FID)", "prompt agreement"]
     print(hardware(torch.device("cpu")))
     if options.what == "solvers":
         print_table(header, solvers(options))

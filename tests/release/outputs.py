@@ -167,7 +167,9 @@ def exported_pipeline(run):
 
     command("aquarius", "export", run, "--out", "exported")
     sampling = json.loads(Path("exported/sampling.json").read_text())
-    texts = Tokenizer.from_file("exported/tokenizer.json").encode_batch(PROMPTS)
+    tokenizer = Tokenizer.from_file("exported/tokenizer.json")
+    tokenizer.enable_truncation(tokenizer.padding["length"])  # the changelog's upgrade step
+    texts = tokenizer.encode_batch(PROMPTS)
     ids = np.array([text.ids for text in texts])
     seen = np.array([text.attention_mask for text in texts])
     context, mask = call("text_encoder", input_ids=ids, attention_mask=seen)

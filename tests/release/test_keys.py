@@ -12,7 +12,7 @@ from release.running import command
 from discreta.config import flatten
 
 models_of_ours = pytest.mark.parametrize("model", ["didicm", "aquarius"])
-_OF_OTHER_PROGRAMS = re.compile(r"`(torchrun|srun|sbatch) [^`]*`|```.*?```", re.DOTALL)
+_OF_OTHER_PROGRAMS = re.compile(r"`(torchrun|srun|sbatch|tensorboard) [^`]*`|```.*?```", re.DOTALL)
 _OF_TORCHRUN = {"--max-restarts", "--nproc-per-node", "--standalone"}
 
 

@@ -70,6 +70,8 @@ def home(data, models, tmp_path_factory):
         for name, source in names.items():
             copy = shutil.copytree if (root / source).is_dir() else shutil.copyfile
             copy(root / source, folder / name)
+    # The stand-in for CLIP has a token for each letter, and reads twelve.
+    (folder / "prompts.txt").write_text("a red bus\na cat\n")
     # The authors' checkpoint has five classes.
     for name in ("x", "y"):
         shutil.copytree(data / "classes" / "9", folder / "imagenet" / "train" / name)

@@ -33,6 +33,9 @@ def check(network: nn.Module, name: str, side: int) -> None:
     with _trying(network, name, side) as images, ExitStack() as hooks:
         reached: set[str] = set()
         stages = network.stages if isinstance(network, ConditionedStages) else []
+        modules = dict(network.named_modules(remove_duplicate=False))
+        if absent := [stage for stage in stages if f"trunk.{stage}" not in modules]:
+            raise DiscretaError(f"it has no stage '{absent[0]}', which it lists, {_USE_THE_HEAD}")
         for stage in stages:
             hook = partial(_check_stage, network, stage, reached)
             hooks.enter_context(network.get_submodule(f"trunk.{stage}").register_forward_hook(hook))
