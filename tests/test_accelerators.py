@@ -40,7 +40,7 @@ def test_the_largest_recipe_fits_its_gpus_and_each_recipe_names_those_that_are_e
     named = {
         name: re.search(r"GPUs? of (\d+) GB", text)
         for name, text in recipes.items()
-        if "GPU" in text
+        if "GPU" in text and not name.startswith("study")  # which names the recipe that it runs
     }
     assert {name: int(found[1]) for name, found in named.items()} == {
         name: size for name, (_, size) in HARDWARE.items()

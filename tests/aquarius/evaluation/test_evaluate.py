@@ -109,8 +109,8 @@ def test_the_images_of_earlier_models_are_left_out_even_once_those_are_gone(back
     keys = {"evaluation.feature_model": backbone, "evaluation.clip_model": "./absent"}
     keys["train.steps"] = 1
     for name, first in (("grandparent", 100), ("parent", 200), ("child", 300)):
-        write_pictures(f"{name}_data", range(first, first + 4))  # two train, and two validate
-        write_pictures("all", range(first, first + 4))
+        write_pictures(f"{name}_data", range(first, first + 6))  # four train, and two validate
+        write_pictures("all", range(first, first + 6))
         fit(aquarius_config(name, f"{name}_data", keys))
         keys["model.init_from"] = name
 
