@@ -94,7 +94,8 @@ def start_long_drawing(visitor):
 
 
 def is_idle(server):
-    return psutil.Process(server.process.pid).cpu_percent(1) < 5
+    """gradio's polling takes 5 to 8% of a core before any drawing. A drawing takes all it gets."""
+    return psutil.Process(server.process.pid).cpu_percent(1) < 15
 
 
 def test_stop_during_the_first_picture_says_so_and_leaves_the_server_idle(visitor, server):
