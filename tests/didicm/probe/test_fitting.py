@@ -176,3 +176,16 @@ def test_an_impossible_share_of_wrong_labels_is_refused(wrong):
 def test_two_samples_are_enough_even_if_their_labels_are_doubted():
     fitted = DiDiCMClassifier(wrong_labels=0.1).fit([[0.0], [1.0]], ["a", "b"])
     assert fitted.predict([[0.2], [0.8]]).tolist() == ["a", "b"]
+
+
+def test_a_few_plain_mistakes_in_a_small_folder_are_mostly_listed():
+    listed = []
+    for seed in range(8):
+        labels = np.arange(60) % 3
+        centres = 4 * np.eye(3, 30)
+        features = np.random.default_rng(seed).normal(size=(60, 30)) + centres[labels]
+        features[:3] = centres
+        labels[:3] = [1, 2, 0]
+        listed.append(DiDiCMClassifier().fit(features, labels).suspects_)
+    assert sum(len(suspects) > 0 and suspects[0] < 3 for suspects in listed) > 4
+    assert max(map(len, listed)) <= 6

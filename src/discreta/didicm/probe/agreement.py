@@ -31,7 +31,12 @@ ESTIMATE_SPREAD = 0.5
 """How far off the log odds of a wrong label are expected to be, until a user decides on some."""
 FAR_APART = 4.0
 """A class's mean margin, in deviations, from which on the model has no errors of its own."""
+FEW_IMAGES = 500
+"""In fewer, a handful of plain mistakes often falls short of `EVIDENCE`."""
+USUAL_SHARE = 0.05
+"""Of slips, where the images are too few to tell."""
 _SURE_MARGIN = 10.0
+_SKILL_TO_ASSUME = 0.75
 _USUAL_SCALE = 3.0  # of prototypes, for when no image can be held out
 _UNFORESEEN = 1e-4  # the probability of a mistake that the model does not allow for
 _LEAST_FOR_SHIFT = 10  # images of a class
@@ -138,6 +143,14 @@ class Sample:
                 break
             found = self.fit(found.mistakes.times(share / max(found.share, 1e-9)))
         return self._sharpened(found)
+
+    def assuming_usual_slips(self) -> Agreement | None:
+        """Return the fit at `USUAL_SHARE`, if images are few and a good model then doubts one."""
+        if len(self.given) >= FEW_IMAGES:
+            return None
+        found = self.fit(Mistakes.uniform(USUAL_SHARE, len(self.shares)))
+        has_suspect = round(found.share * len(self.given)) > 0
+        return self._sharpened(found) if has_suspect and found.skill >= _SKILL_TO_ASSUME else None
 
     def _far_apart(self) -> Agreement | None:
         """If no image lies near a boundary, return that each label on the wrong side is wrong.

@@ -77,9 +77,10 @@ def fit_probe(
     weight, bias = basis.layer(weights * found.scale)
     logits = folds.logits(last.heads)
     calibrated = replace(logits, weight=logits.weight * found.scale, bias=logits.bias + found.bias)
-    estimate = folds.sample(last.heads, last.shares, folds.learnable).estimate(wrong or None)
+    sample = folds.sample(last.heads, last.shares, folds.learnable)
+    estimate = sample.estimate(wrong or None)
     if not estimate.mistakes:  # in few images, evidence that the first round found can be lost
-        estimate = found
+        estimate = found if found.mistakes else sample.assuming_usual_slips() or found
     allowed = Review.of(found, logits, given, folds.doubted)
     return Probe(
         weight,
