@@ -72,10 +72,14 @@ def may_replace(path: Path) -> bool:
 def check_replaceable(*paths: Path) -> None:
     """Raise unless each path is free, or holds what Discreta wrote. Call it before long work."""
     if theirs := [path for path in paths if not may_replace(path)]:
-        raise DiscretaError(
-            f"{first_few(theirs)}: not written by Discreta, or edited since, and would be "
-            "overwritten. Move that away, or choose another place for the output"
-        )
+        raise _in_the_way(theirs)
+
+
+def _in_the_way(theirs: Sequence[Path]) -> DiscretaError:
+    return DiscretaError(
+        f"{first_few(theirs)}: not written by Discreta, or edited since, and would be "
+        "overwritten. Move that away, or choose another place for the output"
+    )
 
 
 def check_apart(out: Path, inputs: Iterable[PathLike], is_run: bool) -> None:
@@ -144,9 +148,10 @@ def replacing(path: Path, reserved: bool = False) -> Iterator[Path]:
         written = scratch / path.name
         yield written
         if not reserved:
-            if not may_replace(path) and path.is_file() and filecmp.cmp(written, path, False):
-                return
-            check_replaceable(path)
+            if not may_replace(path):
+                if path.is_file() and filecmp.cmp(written, path, False):
+                    return
+                raise _in_the_way([path])
             record(written, path)
         _move(written, path)
 
@@ -170,7 +175,7 @@ def filling(folder: Path) -> Iterator[Path]:
     """Yield a scratch folder, whose contents move into the unused `folder` once all are there."""
     is_new = not unused_folder(folder).exists()
     try:
-        with _scratch_for(folder / "contents") as scratch:
+        with _scratch_for(folder / "contents", shown=folder) as scratch:
             yield scratch
             unused_folder(folder)
             for item in scratch.iterdir():
@@ -195,16 +200,15 @@ def remove(path: Path) -> None:
 
 
 @contextmanager
-def _scratch_for(path: Path) -> Iterator[Path]:
-    """Yield a hidden folder beside `path`, which is this writer's own."""
+def _scratch_for(path: Path, shown: Path | None = None) -> Iterator[Path]:
+    """Yield a hidden folder beside `path`, which is this writer's own. Errors name `shown`."""
     scratch = path.with_name(f".{path.name[:200]}.{uuid.uuid4().hex[:8]}.partial")
     try:
         _clear_abandoned(path.parent.absolute())
         scratch.mkdir(parents=True)
         yield scratch
     except OSError as error:
-        shown = path.parent if path.name == "contents" else path
-        raise DiscretaError(f"{shown}: cannot write: {error.strerror or error}") from error
+        raise DiscretaError(f"{shown or path}: cannot write: {error.strerror or error}") from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 

@@ -33,7 +33,8 @@ def is_ours(path: Path) -> bool:
     if path.is_symlink() or not path.is_file():
         return False
     digests = [digest for name, digest in _entries(path.parent) if name == path.name]
-    return _digest(path) in digests or _is_marked(path)
+    head = _head(path)
+    return _digest(path, head) in digests or _is_marked(path, head)
 
 
 def record(written: Path, path: Path) -> None:
@@ -41,18 +42,19 @@ def record(written: Path, path: Path) -> None:
 
     Lines are only ever added, so writers need no lock, and after a crash both files are ours.
     """
-    if _is_marked(written):
+    head = _head(written)
+    if _is_marked(written, head):
         return
     ledger = path.with_name(LEDGER)
     entries = [] if ledger.exists() else _entries(path.parent)
-    entries.append((path.name, _digest(written)))
+    entries.append((path.name, _digest(written, head)))
     with ledger.open("a") as file:
         file.write("".join(f"\n{json.dumps(entry)}" for entry in entries))
 
 
 def _entries(folder: Path) -> list[tuple[str, str]]:
     if not (folder / LEDGER).exists():
-        return [(path.name, _digest(path)) for path in _from_before_the_ledger(folder)]
+        return [(path.name, _digest(path, _head(path))) for path in _from_before_the_ledger(folder)]
     entries = []
     for line in (folder / LEDGER).read_bytes().splitlines():
         with suppress(ValueError, TypeError):  # a line that a crash cut short
@@ -73,12 +75,12 @@ def _from_before_the_ledger(folder: Path) -> list[Path]:
     return found if is_in_run or any(path.suffix != ".png" for path in found) else []
 
 
-def _is_marked(path: Path) -> bool:
-    return path.suffix not in (".html", ".md", ".csv") and bool(_MARKER.search(_head(path)))
+def _is_marked(path: Path, head: bytes) -> bool:
+    return path.suffix not in (".html", ".md", ".csv") and bool(_MARKER.search(head))
 
 
-def _digest(path: Path) -> str:
-    return hashlib.sha256(b"%d " % path.stat().st_size + _head(path)).hexdigest()[:16]
+def _digest(path: Path, head: bytes) -> str:
+    return hashlib.sha256(b"%d " % path.stat().st_size + head).hexdigest()[:16]
 
 
 def _head(path: Path) -> bytes:
