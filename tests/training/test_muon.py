@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import relative_error
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from discreta.training.config import OptimizerSection
 from discreta.training.muon import orthogonalized
@@ -20,6 +21,44 @@ def test_the_iteration_is_its_polynomial_on_the_singular_values(shape):
         values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
     assert relative_error(orthogonalized(matrices), left * values[:, None] @ right) < 0.01
     assert not orthogonalized(0 * matrices).any()
+
+
+class RoundedFactors(TorchDispatchMode):
+    """Rounds the factors of each product to so many bits of mantissa, as tensor cores do."""
+
+    def __init__(self, bits):
+        super().__init__()
+        self.unit = 1 << (23 - bits)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function in (torch.ops.aten.bmm.default, torch.ops.aten.baddbmm.default):
+            rounded = [(x.view(torch.int32) + self.unit // 2) & -self.unit for x in args[-2:]]
+            args = *args[:-2], *(x.view(torch.float32) for x in rounded)
+        return function(*args, **(kwargs or {}))
+
+
+def largest_singular_value(dtype=torch.float32):
+    """Of the updates for gradients in which a few directions dominate, as in real ones."""
+    decay = torch.arange(1, 65.0) ** -torch.tensor([1.0, 2, 4])[:, None, None]
+    gradients = torch.randn(3, 64, 64) * decay @ torch.randn(3, 64, 192)
+    return float(torch.linalg.matrix_norm(orthogonalized(gradients, dtype), 2).max())
+
+
+@pytest.mark.parametrize(("precision", "bits"), [("tf32", 10), ("bf16", 7)])
+def test_an_update_keeps_its_size_when_torch_is_set_to_round_products(precision, bits):
+    products = torch.backends.mkldnn.matmul
+    before = products.fp32_precision
+    with RoundedFactors(bits):
+        assert not largest_singular_value() < 1.5  # while the iteration knows of no rounding
+        products.fp32_precision = precision
+        try:
+            assert 1.1 < largest_singular_value() < 1.25
+        finally:
+            products.fp32_precision = before
+
+
+def test_an_update_keeps_its_size_in_bf16():
+    assert 1.1 < largest_singular_value(torch.bfloat16) < 1.25
 
 
 def test_hidden_matrices_move_as_under_torch_s_muon_and_the_rest_as_under_its_adamw():

@@ -67,7 +67,7 @@ class Trainer:
         self.dtype = autocast_dtype(world.device, config.train.precision)
         self.model = task.model.to(world.device)
         self.average = Average(self.model, config.train.ema_decay)
-        self.optimizer = build_optimizer(self.model, config.optimizer)
+        self.optimizer = build_optimizer(self.model, config.optimizer, self.dtype)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
         usual = default_workers(task.batches.reads_files, world.device)
         self.workers = usual if config.train.workers is None else config.train.workers

@@ -7,6 +7,7 @@ which most CPUs emulate slowly.
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -25,36 +26,56 @@ def is_hidden_matrix(parameter: Tensor) -> bool:
     return parameter.ndim > 1 and min(parameter.shape[:2]) >= _SMALLEST_SIDE
 
 
-def orthogonalized(matrices: Tensor) -> Tensor:
+def orthogonalized(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Return matrices [B, m, n] with their singular values moved to about 1, by Newton-Schulz.
 
-    Each iteration multiplies X by a polynomial in XXᵀ. The polynomials are gathered at that small
-    size, so that the wide matrix is touched only twice.
+    Each iteration multiplies X by a polynomial in XXᵀ. With float32's precision they can all work
+    at that small size, and touch the wide matrix only twice. With less, rounding gives XXᵀ negative
+    eigenvalues, which would grow without bound, so each iteration forms it anew.
     """
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalized(matrices.mT).mT
+        return orthogonalized(matrices.mT, dtype).mT
+    x = (matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-20)).to(dtype)
+    at_once = _ITERATIONS if _has_float32_products(x) else 1
+    for _ in range(_ITERATIONS // at_once):
+        x = _polynomial(x @ x.mT, at_once) @ x
+    return x.to(matrices.dtype)
+
+
+def _has_float32_products(x: Tensor) -> bool:
+    """A global setting lets torch round the factors of a float32 product to TF32 or bf16."""
+    backend: Any = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
+    return x.dtype == torch.float32 and backend.matmul.fp32_precision in ("none", "ieee")
+
+
+def _polynomial(gram: Tensor, iterations: int) -> Tensor:
+    """Return the matrix by which so many iterations multiply X, from XXᵀ."""
     a, b, c = _QUINTIC
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-20)
-    gram, product = x @ x.mT, None
-    for remaining in reversed(range(_ITERATIONS)):
+    factors = []
+    for remaining in reversed(range(iterations)):
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         factor.diagonal(dim1=1, dim2=2).add_(a)
-        product = factor if product is None else factor @ product
+        factors.append(factor)
         if remaining:
             gram = factor @ gram @ factor
-    return product @ x
+    return reduce(lambda product, factor: factor @ product, factors)
 
 
 class Muon(Optimizer):
     """Steps `matrices` itself, and has `others` step the remaining parameters.
 
     The updates have the size of AdamW's (Liu et al., 2025), so one learning rate serves both.
+    In a run whose `dtype` is bf16, a GPU iterates in that type too, on its tensor cores.
     """
 
-    def __init__(self, matrices: Sequence[Tensor], weight_decay: float, others: Optimizer) -> None:
+    def __init__(
+        self, matrices: Sequence[Tensor], weight_decay: float, others: Optimizer, dtype: torch.dtype
+    ) -> None:
         own = {"params": list(matrices), "weight_decay": weight_decay}
         super().__init__([own, *others.param_groups], others.defaults)
-        self.others, others.state = others, self.state
+        self.others = others
+        others.state = self.state
+        self.dtype = dtype if matrices[0].is_cuda and dtype == torch.bfloat16 else torch.float32
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -77,7 +98,7 @@ class Muon(Optimizer):
         torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
         ahead = torch.stack(torch._foreach_lerp(gradients, momenta, _MOMENTUM))  # Nesterov's
         matrices = ahead.flatten(2)
-        updates = orthogonalized(matrices).reshape(ahead.shape)
+        updates = orthogonalized(matrices, self.dtype).reshape(ahead.shape)
         if weight_decay:
             torch._foreach_mul_(parameters, 1 - lr * weight_decay)
         size = 0.2 * math.sqrt(max(matrices.shape[1:]))

@@ -35,7 +35,9 @@ class WarmupCosine:
         return self.peak * (self.final_ratio + (1 - self.final_ratio) * cosine)
 
 
-def build_optimizer(model: nn.Module, config: OptimizerSection) -> Optimizer:
+def build_optimizer(
+    model: nn.Module, config: OptimizerSection, dtype: torch.dtype = torch.float32
+) -> Optimizer:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     hidden = [p for p in trained if config.name == "muon" and is_hidden_matrix(p)]
     trained = [p for p in trained if not (hidden and is_hidden_matrix(p))]
@@ -48,7 +50,7 @@ def build_optimizer(model: nn.Module, config: OptimizerSection) -> Optimizer:
 
         return Lamb(groups, config.lr, betas=config.betas, max_grad_norm=None)
     adamw = torch.optim.AdamW(groups, config.lr, config.betas, fused=config.fused or None)
-    return Muon(hidden, config.weight_decay, adamw) if hidden else adamw
+    return Muon(hidden, config.weight_decay, adamw, dtype) if hidden else adamw
 
 
 def optimizer_state(optimizer: Optimizer, model: nn.Module) -> dict[str, Tensor]:
