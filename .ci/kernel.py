@@ -52,7 +52,7 @@ def emulated(folder: Path) -> None:
     """The tests on the other paths, with their instructions emulated. It needs AVX2."""
     succeed(*compiler.build(folder, only=["portable"]).values())
     flags = ["-shared", *compiler.paths()["avx2"], f"-I{TESTS / 'emulation'}", "-include", "x86.h"]
-    for path in ("avx512_vnni", "avx_vnni", "sdot"):
+    for path in ("amx", "avx512_vnni", "avx_vnni", "sdot"):
         print(f"{path}, in the place of avx2:", flush=True)
         succeed(compiler.compile_path(path, folder / compiler.library_name("avx2"), flags))
         run_tests(folder, "-k", "avx2")

@@ -18,8 +18,10 @@ from pathlib import Path
 HERE = Path(__file__).parent
 SOURCES = HERE / "csrc"
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_AVX512 = [*_AVX2, "-mavx512vnni", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
 _X86 = {
-    "avx512_vnni": [*_AVX2, "-mavx512vnni", "-mavx512bw", "-mavx512vl", "-mavx512dq"],
+    "amx": [*_AVX512, "-mavx512bf16", "-mamx-tile", "-mamx-int8", "-mamx-bf16"],
+    "avx512_vnni": _AVX512,
     "avx_vnni": [*_AVX2, "-mavxvnni"],
     "avx2": _AVX2,
 }

@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "tiles.h"
+
 // Adds to each 32-bit lane the products of its elements of type A in `a` and of type B in `b`.
 template <class A, class B, class Vector>
 Vector emulated_dot(Vector sums, Vector a, Vector b) {

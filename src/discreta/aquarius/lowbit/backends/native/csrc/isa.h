@@ -16,6 +16,10 @@
 
 #include <cstdint>
 
+#if defined(PATH_AMX)  // which is AVX-512 VNNI wherever it does not use the tiles
+#define PATH_AVX512_VNNI
+#endif
+
 #if defined(PATH_AVX512_VNNI)
 #include <immintrin.h>
 constexpr int kLanes = 16, kRows = 6, kVectors = 4;
