@@ -15,7 +15,7 @@ from diffusers.models.transformers.transformer_2d import Transformer2DModel
 from torch import Tensor, nn
 
 from discreta.aquarius.lowbit.backends.base import PackedLayer
-from discreta.aquarius.lowbit.backends.native.attention import attend
+from discreta.aquarius.lowbit.backends.native.attention import attend_pixels
 from discreta.aquarius.lowbit.backends.native.layer import NativeLayer
 from discreta.aquarius.lowbit.backends.native.stand_ins import StandIn
 from discreta.aquarius.lowbit.layers import Layer
@@ -145,8 +145,8 @@ def _attention(
         to.multiply(rounded) if context is None else _projected(to, context)
         for to in (layer.to_k, layer.to_v)
     )
-    queries = layer.to_q.multiply(rounded)
-    mixed = attend(out.library, queries, keys, values, layer.heads, layer.scale, bias)
+    operands = [layer.to_q.multiply(rounded), keys, values]
+    mixed = attend_pixels(out.library.path, operands, layer.heads, layer.scale, bias=bias)
     return out.multiply(out.round(mixed), residual=x)
 
 

@@ -43,10 +43,12 @@ Product = _struct(
     (Axis, "y x"),
     (c_int64, "rows group_size last_group bias_stride gated"),
 )
+Operand = _struct((c_void_p, "data turns"), (c_int64, "tokens image head token channel"))
 Attention = _struct(
-    (c_void_p, "queries keys values bias out rounded scales"),
-    (c_int64, "images heads width query_count key_count"),
-    (c_double, "scale"),
+    (Operand, "queries keys values out"),
+    (c_void_p, "bias rounded ranges"),
+    (c_int64, "images heads width"),
+    (c_double, "scale epsilon"),
 )
 Winograd = _struct(
     (c_void_p, "x gain shift kernels weights bias residual out"),

@@ -1,210 +1,272 @@
-// Attention that never holds its scores, with both products in 16-bit integers.
+// Attention that never holds its scores, with both products in 8 or 16 bits.
 //
 // Queries lie across the lanes, so the softmax needs no sum over lanes. It is the online one: each
 // block of keys is weighted by its own largest score, and then merged into a running result.
-#include <cmath>
+//
+// Each channel of the keys and of the values is rounded on its own range, so that a loud channel
+// drowns no other. A key's step moves into the queries, and its middle changes no softmax.
+#include "attention_formats.h"
+#include "attention_tokens.h"
 
-#include "runtime.h"
-#include "tile.h"
+struct Range {
+  float middle, radius;  // the radius is NaN if a value is not finite
+};
 
 struct Attention {
-  const float *queries, *keys, *values;  // [images, heads * width, tokens]
-  const float* bias;                     // [images, key_count], added to the scores; may be null
-  float* out;                            // like the queries
-  // Room for each head's keys and values in 16 bits, and their scales: see `Head`.
-  int16_t* rounded;
-  float* scales;
-  Index images, heads, width, query_count, key_count;
-  double scale;
+  Operand queries, keys, values, out;
+  const float* bias;  // [images, keys], added to the scores; may be null
+  // Room for each head's rounded keys and values, and their ranges: see `Head`.
+  uint16_t* rounded;
+  Range* ranges;
+  Index images, heads, width;
+  double scale, epsilon;
 };
 
 namespace {
 
-// The sum over a block, of weights times values, must fit 32 bits: 128 * 32,000 * 511 < 2^31.
-constexpr Index kKeyBlock = 128;
-constexpr float kLargestWeight = 32000, kLargestValue = 511;
-constexpr Index kStripsInTask = 128 / kColumns;  // they share each block of keys while it is cached
+constexpr Index kBlock = Tokens::kMost;
 constexpr float kNoScore = -1e30f;
 
+template <class Format>
 struct Head {
-  Index width, keys_padded;  // rounded up to a pair, and to a block
-  int16_t* keys;             // [keys_padded, width]
-  int16_t* values;           // [blocks, width, kKeyBlock]
-  float* scales;             // of each channel of the values, and then of the keys
+  using Element = typename Format::Element;
+  static constexpr Index kInWord = 4 / sizeof(Element);
 
-  Head(const Attention& job, Index head)
-      : width(round_up(job.width, 2)),
-        keys_padded(round_up(job.key_count, kKeyBlock)),
-        keys(job.rounded + 2 * head * keys_padded * width),
-        values(keys + keys_padded * width),
-        scales(job.scales + head * (width + 1)) {}
+  const Attention& job;
+  const Index image, head, width, blocks;  // the width is padded
+  Element* const keys;                     // [blocks, kBlock, width]
+  Element* const values;                   // [blocks, width, kBlock]
+  Range *const key_ranges, *const value_ranges;
 
-  // The largest query or key for which a score fits 32 bits.
-  float largest() const { return std::min(32000.0f, std::sqrt(2e9f / width)); }
+  Head(const Attention& request, Index number)
+      : job(request),
+        image(number / job.heads),
+        head(number % job.heads),
+        width(round_up(job.width, Format::kStep)),
+        blocks(ceil_div(job.keys.tokens, kBlock)),
+        keys(reinterpret_cast<Element*>(job.rounded) + 2 * number * blocks * kBlock * width),
+        values(keys + blocks * kBlock * width),
+        key_ranges(job.ranges + 2 * number * width),
+        value_ranges(key_ranges + width) {}
+
+  // Returns the words that hold element(0), element(1) and so on.
+  template <class Get>
+  __attribute__((always_inline)) static Words word_of(Get element) {
+    Words word{};
+#pragma GCC unroll 4
+    for (int i = 0; i < kInWord; ++i) word |= Format::encode(element(i)) << i * 32 / kInWord;
+    return word;
+  }
+
+  void round_keys() const {
+    const float largest = Format::largest_key(width);
+    round(job.keys, key_ranges, keys, largest, [&](const Tokens& block, Index first) {
+      for (Index v = 0; v < block.vectors(); ++v) {
+        for (Index c = 0; c < width; c += kLanes * kInWord) {
+          const Index used = std::min<Index>(kLanes, (width - c) / kInWord);
+          Words square[kLanes] = {};
+          for (Index w = 0; w < used; ++w) {
+            square[w] = word_of(
+                [&](int i) { return block.at(c + w * kInWord + i, v) + Format::kKeyOffset; });
+          }
+          transpose(square);
+          for (Index i = 0; i < kLanes; ++i) {
+            Element* row = keys + (first + v * kLanes + i) * width + c;
+            used == kLanes ? store(row, square[i]) : void(std::memcpy(row, square + i, 4 * used));
+          }
+        }
+      }
+    });
+  }
+
+  void round_values() const {
+    round(job.values, value_ranges, values, Format::kLargestValue,
+          [&](const Tokens& block, Index first) {
+            typedef Element Narrow __attribute__((vector_size(kLanes * sizeof(Element))));
+            for (Index c = 0; c < width; ++c) {
+              for (Index v = 0; v < block.vectors(); ++v) {
+                store(values + first * width + c * kBlock + v * kLanes,
+                      __builtin_convertvector(Format::encode(block.at(c, v)), Narrow));
+              }
+            }
+          });
+  }
+
+ private:
+  // Finds each channel's range, and calls put(block, first token) with values of at most `largest`.
+  template <class Put>
+  void round(const Operand& x, Range* ranges, Element* rounded, float largest, Put put) const {
+    Scratch scratch;
+    Tokens block(job.width, job.epsilon, scratch);
+    Floats *low = scratch.take<Floats>(width), *high = scratch.take<Floats>(width), poison{};
+    for (Index first = 0; first < x.tokens; first += kBlock) {
+      block.read(x, image, head, first);
+      for (Index c = 0; c < width; ++c) {
+        Floats least = first ? low[c] : block.at(c, 0), most = first ? high[c] : least, zero{};
+        for (Index v = 0; v < block.vectors(); ++v) {
+          const Floats value = block.at(c, v);
+          least = min(least, value), most = max(most, value), zero += value * 0;
+        }
+        low[c] = least, high[c] = most, poison += zero;
+      }
+    }
+    for (Index c = 0; c < width; ++c) {
+      const float least = min_of(low[c]), most = max_of(high[c]), middle = least / 2 + most / 2;
+      ranges[c] = {middle, std::max(most - middle, middle - least) + sum_of(poison)};
+    }
+    // The keys that pad the last block have no weight, but must be numbers.
+    std::fill_n(rounded + (blocks - 1) * kBlock * width, kBlock * width, 0);
+    // Backwards, since the last block is at hand.
+    for (Index first = (blocks - 1) * kBlock; first >= 0; first -= kBlock) {
+      if (first + kBlock < x.tokens) block.read(x, image, head, first);
+      for (Index c = 0; c < job.width; ++c) {
+        const float middle = ranges[c].middle, gain = largest / std::max(ranges[c].radius, 1e-30f);
+        for (Index v = 0; v < block.vectors(); ++v)
+          block.at(c, v) = (block.at(c, v) - middle) * gain;
+      }
+      put(block, first);
+    }
+  }
 };
-
-// Returns the scale that takes the largest of the values to `largest`, or NaN if one is not finite.
-Floats scale_for(Floats magnitude, Floats poison, float largest) {
-  return max(magnitude / largest, splat(1e-30f)) + poison;
-}
-
-float scale_for(const float* x, Index count, float largest) {
-  Floats magnitude{}, poison{};
-  for (Index i = 0; i < count; i += kLanes) {
-    const Floats value = load_some(x + i, count - i);
-    magnitude = max(magnitude, max(value, -value)), poison += value * 0;
-  }
-  return max_of(scale_for(magnitude, Floats{}, largest)) + sum_of(poison);
-}
-
-// Returns the rounded values in the low 16 bits of each lane.
-Words round_to_shorts(Floats x) { return Words(x + kRounder) & 0xFFFF; }
-
-void round_head(const Attention& job, Index number) {
-  const Head head(job, number);
-  const Index count = job.key_count, start = number * job.width * count;
-  std::fill_n(head.keys, 2 * head.keys_padded * head.width, 0);
-  std::fill_n(head.scales, head.width, 0.0f);
-  const float key_scale = head.scales[head.width] =
-      scale_for(job.keys + start, job.width * count, head.largest());
-  for (Index c = 0; c < job.width; ++c)
-    head.scales[c] = scale_for(job.values + start + c * count, count, kLargestValue);
-  for (Index i = 0; i < count; i += kLanes) {
-    for (Index c = 0; c < job.width; ++c) {
-      const Index at = start + c * count + i;
-      const Words keys = round_to_shorts(load_some(job.keys + at, count - i) / key_scale);
-      const Floats values = load_some(job.values + at, count - i) / head.scales[c];
-      for (int lane = 0; lane < kLanes; ++lane)
-        head.keys[(i + lane) * head.width + c] = int16_t(keys[lane]);
-      using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
-      store(head.values + (i / kKeyBlock * head.width + c) * kKeyBlock + i % kKeyBlock,
-            __builtin_convertvector(round_to_shorts(values), Shorts));
-    }
-  }
-}
-
-// kColumns queries, with their running result.
-struct Strip {
-  Words* queries;  // [width / 2, kVectors]: pairs of channels
-  Floats* result;  // [width, kVectors]
-  Floats scale[kVectors], peak[kVectors], total[kVectors];
-};
-
-void start_strip(const Attention& job, const Head& head, const float* queries, Index count,
-                 Strip& strip) {
-  std::fill_n(strip.result, head.width * kVectors, Floats{});
-  for (int v = 0; v < kVectors; ++v) {
-    auto channel = [&](Index c) {
-      const bool present = c < job.width && v * kLanes < count;
-      return present ? load_some(queries + c * job.query_count + v * kLanes, count - v * kLanes)
-                     : Floats{};
-    };
-    Floats magnitude{}, poison{};
-    for (Index c = 0; c < job.width; ++c) {
-      const Floats x = channel(c);
-      magnitude = max(magnitude, max(x, -x)), poison += x * 0;
-    }
-    const Floats scale = scale_for(magnitude, poison, head.largest()), inverse = 1 / scale;
-    for (Index c = 0; c < head.width; c += 2) {
-      strip.queries[c / 2 * kVectors + v] =
-          round_to_shorts(channel(c) * inverse) | round_to_shorts(channel(c + 1) * inverse) << 16;
-    }
-    strip.scale[v] = scale * (head.scales[head.width] * float(job.scale) * kLog2E);
-    strip.peak[v] = splat(kNoScore);
-    strip.total[v] = strip.scale[v] * 0;  // a NaN leaves by way of the total
-  }
-}
 
 Floats weight(Floats score_below_peak) { return exp2(max(score_below_peak, splat(-100))); }
 
-// Merges the block of `count` keys from `first` on, an even number, into the strip's result.
-void attend(const Head& head, Index first, Index count, const float* bias, Strip& strip) {
-  Floats scores[kKeyBlock][kVectors], peak[kVectors], scale[kVectors];
-  std::fill_n(peak, kVectors, splat(kNoScore));
-  std::copy_n(strip.scale, kVectors, scale);
-  for_tiles<Ints>(count, [&](Index key, auto tile) {
-    tile.template multiply<dot_shorts>(strip.queries, head.keys + (first + key) * head.width,
-                                       2 * head.width, head.width / 2);
-    tile.each([&](int row, int column, Ints sum) {
-      const int v = column / kLanes;
-      peak[v] = max(peak[v], scores[key + row][v] = to_floats(sum) * scale[v] + bias[key + row]);
-    });
-  });
+// A few vectors of queries, with their running result.
+template <class Format>
+struct Strip {
+  static constexpr Index kStrip = Format::kStrip, kInWord = Head<Format>::kInWord;
 
-  Words weights[kKeyBlock / 2][kVectors];
-  Floats kept[kVectors], added[kVectors];
-  for (int v = 0; v < kVectors; ++v) {
-    const Floats block_peak = peak[v];
-    Ints total{};
-    for (Index key = 0; key < count; key += 2) {
-      auto rounded = [&](Index k) {
-        return Words(exp2<false>(max(scores[k][v] - block_peak, splat(-30))) * kLargestWeight +
-                     kRounder);
-      };
-      weights[key / 2][v] = (rounded(key) & 0xFFFF) | rounded(key + 1) << 16;
-      total = dot_shorts(total, Ints(weights[key / 2][v]), 0x00010001 - Ints{});
+  Words* queries;  // [width / kInWord, kStrip]
+  Floats* result;  // [width, kStrip]
+  Floats scale[kStrip], peak[kStrip], total[kStrip];
+
+  // Rounds the block's queries from vector `first` on.
+  void start(const Head<Format>& head, const Tokens& block, Index first) {
+    const float largest = Format::largest_key(head.width);
+    std::fill_n(result, head.width * kStrip, Floats{});
+    for (Index v = 0; v < kStrip; ++v) {
+      const Index source = std::min(first + v, block.vectors() - 1);
+      auto channel = [&](Index c) { return block.at(c, source) * head.key_ranges[c].radius; };
+      Floats magnitude = splat(1e-30f), poison{};
+      for (Index c = 0; c < head.width; ++c) {
+        const Floats x = channel(c);
+        magnitude = max(max(x, -x), magnitude), poison += x * 0;
+      }
+      const Floats gain = largest / magnitude;
+      for (Index c = 0; c < head.width; c += kInWord)
+        queries[c / kInWord * kStrip + v] =
+            head.word_of([&](int i) { return channel(c + i) * gain; });
+      scale[v] = magnitude * float(head.job.scale * kLog2E / largest / largest);
+      peak[v] = splat(kNoScore);
+      total[v] = poison;  // a NaN leaves by way of the total
     }
-    const Floats highest = max(strip.peak[v], block_peak);
-    kept[v] = weight(strip.peak[v] - highest), added[v] = weight(block_peak - highest);
-    strip.total[v] = strip.total[v] * kept[v] + to_floats(total) * added[v];
-    strip.peak[v] = highest;
   }
 
-  Floats* results = strip.result;
-  for_tiles<Ints>(head.width, [&](Index channel, auto tile) {
-    tile.template multiply<dot_shorts>(
-        weights, head.values + first * head.width + channel * kKeyBlock, 2 * kKeyBlock, count / 2);
-    tile.each([&](int row, int column, Ints sum) {
-      const int v = column / kLanes;
-      Floats& result = results[(channel + row) * kVectors + v];
-      result = result * kept[v] + to_floats(sum) * added[v];
-    });
-  });
-}
+  // Merges the block of `count` keys from `first` on into the result.
+  __attribute__((noinline)) void attend(const Head<Format>& head, Index first, Index count,
+                                        const float* bias) {
+    const Index width = head.width;
+    Floats scores[kBlock * kStrip], highest[kStrip], factor[kStrip];
+    std::fill_n(highest, kStrip, splat(kNoScore));
+    std::copy_n(scale, kStrip, factor);
+    Format::template multiply<true>(
+        queries, head.keys + first * width, width, width, count, scores,
+        [&](Index key, int v, Floats sum) {
+          highest[v] = max(highest[v], scores[key * kStrip + v] = sum * factor[v] + bias[key]);
+        });
 
-void run_task(const Attention& job, Index number, Index first_query) {
-  const Head head(job, number);
-  const Index count = std::min(kStripsInTask * kColumns, job.query_count - first_query);
-  const Index start = number * job.width * job.query_count + first_query,
-              used = ceil_div(count, kColumns);
+    Words weights[kBlock / kInWord * kStrip];
+    Floats kept[kStrip], added[kStrip];
+    for (int v = 0; v < kStrip; ++v) {
+      const Floats block_peak = highest[v];
+      typename Format::Sum sum{};
+      for (Index key = 0; key < count; key += kInWord) {
+        const Words word = head.word_of([&](int i) {
+          const Floats below = max(scores[(key + i) * kStrip + v] - block_peak, splat(-30));
+          return exp2<false>(below) * Format::kLargestWeight;
+        });
+        weights[key / kInWord * kStrip + v] = word;
+        sum = Format::add_up(sum, word);
+      }
+      const Floats both = max(peak[v], block_peak);
+      kept[v] = weight(peak[v] - both), added[v] = weight(block_peak - both);
+      total[v] = total[v] * kept[v] + __builtin_convertvector(sum, Floats) * added[v];
+      peak[v] = both;
+    }
+
+    for (Index channel = 0; channel < width; channel += kBlock) {
+      Floats* results = result + channel * kStrip;
+      Format::template multiply<false>(
+          weights, head.values + first * width + channel * kBlock, kBlock, count,
+          std::min(kBlock, width - channel), scores, [&](Index c, int v, Floats sum) {
+            results[c * kStrip + v] = results[c * kStrip + v] * kept[v] + sum * added[v];
+          });
+    }
+  }
+};
+
+// The strips of a block of queries share each block of keys while it is in the cache.
+template <class Format>
+void run_task(const Head<Format> head, Index first_query) {
+  constexpr Index kStrip = Format::kStrip;
+  const Attention& job = head.job;
+  [[maybe_unused]] const Format format{};
   Scratch scratch;
-  Words* queries = scratch.take<Words>(used * head.width / 2 * kVectors);
-  Floats* results = scratch.take<Floats>(used * head.width * kVectors);
-  Strip strips[kStripsInTask];
+  Tokens block(job.width, job.epsilon, scratch);
+  block.read(job.queries, head.image, head.head, first_query);
+  Strip<Format> strips[kBlock / kLanes / kStrip];
+  const Index used = ceil_div(block.vectors(), kStrip);
   for (Index s = 0; s < used; ++s) {
-    strips[s].queries = queries + s * head.width / 2 * kVectors;
-    strips[s].result = results + s * head.width * kVectors;
-    start_strip(job, head, job.queries + start + s * kColumns, count - s * kColumns, strips[s]);
+    strips[s].queries = scratch.take<Words>(head.width / head.kInWord * kStrip);
+    strips[s].result = scratch.take<Floats>(head.width * kStrip);
+    strips[s].start(head, block, s * kStrip);
   }
-  float poison = 0;
-  for (Index first = 0; first < job.key_count; first += kKeyBlock) {
-    const Index keys = std::min(kKeyBlock, job.key_count - first);
-    float bias[kKeyBlock + 1] = {};
+  float live = job.bias ? 0 : 1, poison = 0;  // as in torch, a query with every key hidden gets 0
+  for (Index first = 0; first < job.keys.tokens; first += kBlock) {
+    const Index keys = std::min(kBlock, job.keys.tokens - first);
+    float bias[kBlock] = {};
     for (Index k = 0; job.bias && k < keys; ++k) {
-      bias[k] =
-          std::max(job.bias[number / job.heads * job.key_count + first + k] * kLog2E, kNoScore);
+      const float given = job.bias[head.image * job.keys.tokens + first + k];
+      if (given > -INFINITY) live = 1;
+      bias[k] = std::max(given * kLog2E, kNoScore);
       poison += bias[k] * 0;
     }
-    bias[keys] = 2 * kNoScore;  // for the key that makes an odd count even
-    for (Index s = 0; s < used; ++s) attend(head, first, round_up(keys, 2), bias, strips[s]);
+    std::fill(bias + keys, bias + kBlock, 2 * kNoScore);
+    for (Index s = 0; s < used; ++s)
+      strips[s].attend(head, first, round_up(keys, Format::kStep), bias);
   }
-  for (Index c = 0; c < job.width; ++c) {
-    for (Index j = 0; j < count; j += kLanes) {
-      const Strip& strip = strips[j / kColumns];
-      const Index v = j % kColumns / kLanes;
-      const Floats mean = strip.result[c * kVectors + v] / strip.total[v];
-      store_some(job.out + start + c * job.query_count + j, mean * head.scales[c] + poison,
-                 count - j);
+  for (Index v = 0; v < block.vectors(); ++v) {
+    const Strip<Format>& strip = strips[v / kStrip];
+    const Floats inverse = 1 / (strip.total[v % kStrip] * Format::kLargestValue) + poison;
+    for (Index c = 0; c < job.width; ++c) {
+      const Floats mean = strip.result[c * kStrip + v % kStrip] * inverse;
+      block.at(c, v) = (mean * head.value_ranges[c].radius + head.value_ranges[c].middle) * live;
     }
   }
+  block.write(job.out, head.image, head.head, first_query);
+}
+
+template <class Format>
+bool run(const Pool& pool, const Attention& job) {
+  const Index heads = job.images * job.heads, across = ceil_div(job.queries.tokens, kBlock);
+  auto round = [&](Index task) {
+    const Head<Format> head(job, task / 2);
+    task % 2 ? head.round_values() : head.round_keys();
+  };
+  auto attend = [&](Index task) { run_task<Format>({job, task / across}, task % across * kBlock); };
+  expect_writes(job.out.data, heads * job.width * job.out.tokens);
+  return pool.run(2 * heads, round) && pool.run(heads * across, attend);
 }
 
 }  // namespace
 
 EXPORT bool attention(const Pool* pool, const Attention* job) {
-  const Index heads = job->images * job->heads, width = kStripsInTask * kColumns;
-  const Index across = ceil_div(job->query_count, width);
-  return pool->run(heads, [&](Index head) { round_head(*job, head); }) &&
-         pool->run(heads * across,
-                   [&](Index task) { run_task(*job, task / across, task % across * width); });
+#if defined(PATH_AMX)
+  return run<InBfloats>(*pool, *job);
+#elif defined(PATH_AVX2)  // whose products of bytes can saturate
+  return run<InShorts>(*pool, *job);
+#else
+  // Among fewer keys, attention is a small part of a step, and bytes' errors average out less.
+  return job->keys.tokens < 1024 ? run<InShorts>(*pool, *job) : run<InBytes>(*pool, *job);
+#endif
 }
