@@ -1,25 +1,72 @@
-"""Stand-ins for the COCO recipe's models: their classes and sizes, with random weights."""
+"""Stand-ins for large models: their classes and sizes, with random weights."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from diffusers import AutoencoderKL
+from diffusers import AutoencoderKL, Flux2Transformer2DModel, UNet2DConditionModel, UNet2DModel
 from tokenizers.pre_tokenizers import ByteLevel
 from torch import Tensor
 
 from discreta import aquarius
 
 
-def random_model_file() -> Path:
-    """Return the 558M UNet's packed file, which is written once and then found again."""
-    path = Path(tempfile.gettempdir(), "discreta-558m-random.safetensors")
+_UNET_ENDS = ("conv_in", "conv_out", "time_embedding", "time_emb_proj")
+
+
+def _fifth_of_klein() -> Any:
+    """FLUX.2 klein 4B has 5 double and 20 single blocks. Those alone are ternary in Bonsai."""
+    model = Flux2Transformer2DModel(
+        num_layers=1,
+        num_single_layers=4,
+        num_attention_heads=24,
+        joint_attention_dim=7680,
+        guidance_embeds=False,
+    )
+    ends = [name for name, _ in model.named_children() if "blocks" not in name]
+    return aquarius.make_lowbit(model, skip=[name for name in ends if name != "pos_embed"])
+
+
+MODELS = {
+    "558m": aquarius.build_unet,
+    "klein": _fifth_of_klein,
+    # The class's other defaults are Stable Diffusion 1.5's.
+    "sd15": lambda: aquarius.make_lowbit(
+        UNet2DConditionModel(sample_size=64, cross_attention_dim=768), skip=_UNET_ENDS
+    ),
+    # Its own weights, only rounded: that ruins its pictures, and leaves its size and its speed.
+    "ddpm": lambda: aquarius.make_lowbit(
+        UNet2DModel.from_pretrained("google/ddpm-cifar10-32"), skip=_UNET_ENDS
+    ),
+}
+
+
+def random_model_file(name: str = "558m") -> Path:
+    """Return a model's packed file, which is written once and then found again."""
+    path = Path(tempfile.gettempdir(), f"discreta-{name}-random.safetensors")
     if not path.exists():
         torch.manual_seed(0)
-        aquarius.save_packed(aquarius.build_unet(), path)
+        aquarius.save_packed(MODELS[name](), path)
     return path
+
+
+def model_inputs(name: str, side: int, batch: int, timestep: int = 473) -> tuple[Tensor, ...]:
+    """Return the arguments of one step of any of `MODELS`, for pictures of `side` pixels."""
+    x, t, context = step_inputs(side, batch, timestep=timestep)
+    normal = partial(torch.randn, generator=torch.Generator().manual_seed(timestep))
+    if name == "ddpm":
+        return normal(batch, 3, side, side), t
+    if name == "klein":  # at 512 px, 1,024 tokens of the picture and 512 of the text
+        origin = torch.zeros(1)
+        grid = torch.arange(side / 16)
+        places = torch.cartesian_prod(origin, grid, grid, origin)
+        words = torch.cartesian_prod(origin, origin, origin, torch.arange(len(places) / 2))
+        tokens = normal(batch, len(places), 128), normal(batch, len(words), 7680)
+        return *tokens, t.expand(batch) / 1000, places, words
+    return x, t, normal(batch, 77, 768) if name == "sd15" else context
 
 
 def step_inputs(

@@ -1,4 +1,4 @@
-"""Other ways to run the same UNet: plain diffusers, torchao's int8 and OpenVINO's."""
+"""Other ways to run the same model: plain diffusers, torchao's int8 and OpenVINO's."""
 
 import copy
 import sys
@@ -17,11 +17,11 @@ from discreta.aquarius.networks.unet import UNET
 from discreta.aquarius.storage.model_file import ModelFile
 from discreta.devices import PRECISIONS
 
-Inputs = tuple[Tensor, Tensor, Tensor]  # the sample, the timestep and the text
+Inputs = tuple[Tensor, ...]  # a step's arguments
 
 
 def plain_unet(path: Path, device: torch.device, dtype: torch.dtype) -> Any:
-    """Return diffusers' own UNet, channels-last, with the file's weights."""
+    """Return diffusers' own model, channels-last, with the file's weights."""
     file = ModelFile.read(path)
     unet = file.blueprint.skeleton()
     weights = {
@@ -69,8 +69,8 @@ class _SampleAlone(torch.nn.Module):
         super().__init__()
         self.unet = unet
 
-    def forward(self, sample: Tensor, timestep: Tensor, context: Tensor) -> Tensor:
-        return self.unet(sample, timestep, context).sample
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.unet(*inputs).sample
 
 
 def _openvino() -> Any:
@@ -81,7 +81,7 @@ def _openvino() -> Any:
 
 
 def openvino_file(path: Path, examples: Sequence[Inputs]) -> Path:
-    """Return the UNet with int8 weights and activations, from `nncf.quantize`'s defaults."""
+    """Return the model with int8 weights and activations, from `nncf.quantize`'s defaults."""
     openvino, out = _openvino(), path.with_suffix(".int8.xml")
     if not out.exists():
         import nncf
