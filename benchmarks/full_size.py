@@ -13,7 +13,6 @@ from torch import Tensor
 
 from discreta import aquarius
 
-
 _UNET_ENDS = ("conv_in", "conv_out", "time_embedding", "time_emb_proj")
 
 
