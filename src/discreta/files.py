@@ -242,6 +242,11 @@ def write_text(path: Path, text: str, reserved: bool = False) -> None:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
+def copy_file(source: Path, path: Path) -> None:
+    with replacing(path) as scratch:
+        shutil.copyfile(source, scratch)
+
+
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 

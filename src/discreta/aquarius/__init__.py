@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     from discreta.aquarius.run.workflow import train as train
     from discreta.aquarius.storage.any_model import load_packed as load_packed
     from discreta.aquarius.storage.any_model import save_packed as save_packed
+    from discreta.aquarius.storage.importing import import_pipeline as import_pipeline
 
 _HOMES = {
     "AquariusPipeline": "pipeline.text_to_image",
     "Config": "config",
     "build_unet": "networks.unet",
     "fake_quantize": "lowbit.quantizer",
+    "import_pipeline": "storage.importing",
     "load_packed": "storage.any_model",
     "make_lowbit": "lowbit.selection",
     "pack_base3": "lowbit.packing",

@@ -4,30 +4,53 @@ The quantizer would shrink ternary ones, because their zeros pull the mean of |w
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from discreta.aquarius.lowbit.quantizer import Quantized, as_groups, from_groups
+from discreta.aquarius.lowbit.quantizer import USUAL_GROUP_SIZE, Quantized, as_groups
 from discreta.errors import DiscretaError, first_few
 
 _ROUNDING = 1e-5  # by which float32 arithmetic may leave equal magnitudes apart
 _SMALLEST_GROUP = 8
 _LARGEST_TRIED = 256
 _GLANCE = 4096  # weights, which are enough to tell an ordinary layer
+_AT_ONCE = 2**17  # weights, which fit a core's cache
 _LEAST_REPEATS = 3  # of a scale, on average; a layer with fewer is merely sparse
 
 
 def exactly(weight: Tensor, mode: str, group_size: int) -> Quantized | None:
     """Return the codes and scales whose product is `weight`, if there are any."""
-    if weight.is_meta or not _fits(weight.flatten()[:_GLANCE], mode, group_size):
-        return None
-    if not _fits(weight, mode, group_size):
-        return None
-    groups = as_groups(weight.detach(), group_size)
-    codes = groups.sign() if mode == "ternary" else torch.where(groups >= 0, 1, -1)
-    scales = groups.abs().amax(1).half()
-    return Quantized(from_groups(codes.to(torch.int8), weight.shape), scales, group_size)
+    found = None if weight.is_meta else lossless(weight, mode, group_size)
+    return found and replace(found, scales=found.scales.half())
+
+
+def lossless(weight: Tensor, mode: str, group_size: int) -> Quantized | None:
+    """Return what `exactly` does, but with scales in float32, which may hold more than fp16."""
+    flat = weight.detach().flatten()
+    codes = torch.empty_like(flat, dtype=torch.int8)
+    scales = []
+    length = group_size * max(1, _AT_ONCE // group_size)
+    for values, own in zip(flat.split(length), codes.split(length), strict=True):
+        groups = as_groups(values.float(), group_size)
+        largest = groups.abs().amax(1, keepdim=True)
+        signs = groups.sign() if mode == "ternary" else torch.where(groups >= 0, 1.0, -1.0)
+        excess = torch.addcmul(groups, signs, largest, value=-1).abs_().sub_(largest * _ROUNDING)
+        if not excess.flatten()[: len(values)].max() <= 0:  # as NaN is not
+            return None
+        own.copy_(signs.flatten()[: len(values)])
+        scales.append(largest[:, 0])
+    return Quantized(codes.view(weight.shape), torch.cat(scales), group_size)
+
+
+def group_sizes(weight: Tensor) -> set[int]:
+    """Return the group sizes, up to the usual one, at which `weight` is ternary or binary."""
+    before, after = _changes_of_scale(weight.float())
+    if len(before) * _SMALLEST_GROUP > weight.numel():
+        return set()
+    sizes = torch.arange(_SMALLEST_GROUP, USUAL_GROUP_SIZE + 1)[:, None]
+    return set(sizes[(before // sizes != after // sizes).all(1), 0].tolist())
 
 
 def own_group_size(weights: Mapping[str, Tensor], mode: str, largest: int) -> int:
@@ -49,13 +72,6 @@ def own_group_size(weights: Mapping[str, Tensor], mode: str, largest: int) -> in
                 f"of them all; leave {name} in full precision, as make_lowbit's `skip` does"
             )
     return max(sizes)
-
-
-def _fits(weight: Tensor, mode: str, group_size: int) -> bool:
-    magnitudes = weight.detach().flatten().float().abs()
-    scales = as_groups(magnitudes, group_size).amax(1).repeat_interleave(group_size)
-    is_code = magnitudes >= scales[: len(magnitudes)] * (1 - _ROUNDING)
-    return bool((is_code | (magnitudes == 0) if mode == "ternary" else is_code).all())
 
 
 def _repeats_its_scales(weight: Tensor, mode: str) -> bool:

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import chain
 
 import torch
@@ -12,8 +13,11 @@ from discreta.aquarius.lowbit.backend_table import BACKENDS
 from discreta.aquarius.lowbit.backends.base import HalfLayer, PackedLayer, WeightOutline
 from discreta.aquarius.lowbit.layers import Layer, Projection, low_bit_layers, restore_layers
 from discreta.aquarius.lowbit.packed_file import PackedFile, stored_tensors
+from discreta.aquarius.lowbit.quantizer import Quantized
 from discreta.aquarius.lowbit.selection import opened, swappable
 from discreta.errors import DiscretaError, first_few
+
+_HALF_ROUNDING = 2**-10
 
 
 class Filler:
@@ -60,7 +64,7 @@ class Filler:
             model.set_submodule(name, built.eval())
         if detours := [name for name in self._low_bit if model.get_submodule(name).is_detour]:
             warnings.warn(
-                f"the {backend} kernel cannot take these shapes, so they are unpacked: "
+                f"the {backend} kernel cannot take these shapes or scales, so they are unpacked: "
                 f"{first_few(detours)}",
                 stacklevel=2,
             )
@@ -77,7 +81,7 @@ class Filler:
         for name, layer in sorted(layers.items(), key=lambda item: -item[1].weight.numel()):
             if name in self._low_bit:
                 weight = file.quantized(name, layer.weight.shape, device)
-                yield name, BACKENDS[backend].module.build(layer, weight, dtype)
+                yield name, _build(backend, layer, weight, dtype)
             else:
                 yield name, HalfLayer(layer, file.unquantized(f"{name}.weight").to(device), dtype)
 
@@ -106,6 +110,18 @@ class Filler:
         for module, name, tensor in held:
             if id(tensor) in values:
                 setattr(module, name, values[id(tensor)])
+
+
+def _build(backend: str, layer: Layer, weight: Quantized, dtype: torch.dtype) -> PackedLayer:
+    """A kernel takes scales in fp16. Wider ones are rounded, unless they are out of its range."""
+    if weight.scales.dtype != torch.float16 and backend not in ("dense", "unpack"):
+        halves = weight.scales.half()
+        if not (halves - weight.scales).norm() <= _HALF_ROUNDING * weight.scales.norm():
+            detour = BACKENDS["unpack"].module.build(layer, weight, dtype)
+            detour.is_detour = True
+            return detour
+        weight = replace(weight, scales=halves)
+    return BACKENDS[backend].module.build(layer, weight, dtype)
 
 
 def _hooks(layer: nn.Module) -> dict[str, object]:

@@ -22,6 +22,7 @@ PACKED = TensorFormat("discreta.aquarius", [[], []])
 ATTACHED = "files/"  # the prefix of tensors that hold an encoder's files
 CODES_PER_BYTE = {"ternary": 5, "binary": 8}
 _MAX_TABLE_VALUES = 2**28
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 @dataclass(frozen=True)
@@ -101,15 +102,21 @@ class PackedFile:
     def store(self, name: str, weight: Quantized) -> None:
         pack = pack_base3 if self.mode == "ternary" else pack_signs
         self.tensors[f"{name}.codes"] = pack(weight.codes).cpu()
-        self.tensors[f"{name}.scales"] = weight.scales.cpu()
+        self.tensors[f"{name}.scales"] = _narrowest(weight.scales)
+
+    def keep(self, key: str, tensor: Tensor) -> None:
+        """Store a tensor that is not quantized, without loss."""
+        self.tensors[key] = _narrowest(tensor) if tensor.is_floating_point() else tensor.clone()
+        if not self.tensors[key].isfinite().all():
+            raise DiscretaError(f"cannot pack weights that are not finite: {key}")
 
     def quantized(self, name: str, shape: torch.Size, device: torch.device) -> Quantized:
         """Return a layer's codes and scales as stored. They are never derived a second time."""
         unpack = unpack_base3 if self.mode == "ternary" else unpack_signs
         codes = unpack(self.tensors[f"{name}.codes"].to(device), shape.numel()).view(shape)
-        return Quantized(
-            codes, self.tensors[f"{name}.scales"].to(device, copy=True), self.blueprint.group_size
-        )
+        scales = self.tensors[f"{name}.scales"]
+        dtype = torch.float16 if scales.dtype == torch.float16 else torch.float32
+        return Quantized(codes, scales.to(device, dtype, copy=True), self.blueprint.group_size)
 
     def unquantized(self, key: str) -> Tensor:
         tensor = self.tensors[key]
@@ -192,6 +199,9 @@ class PackedFile:
             for key, tensor in self.tensors.items()
             if not key.startswith(ATTACHED)
         }
+        for key, (dtype, shape) in needed.items() if self.blueprint.family.is_foreign else ():
+            if dtype in _FLOATS and key in found and found[key][0] in _FLOATS:
+                needed[key] = found[key][0], shape  # it may have kept its source's type
         if wrong := sorted({key for key, _ in needed.items() ^ found.items()}):
             raise DiscretaError(f"tensors are missing, extra or misshapen: {first_few(wrong, 3)}")
         # Earlier releases left torch's attention in full precision, and their files still fit.
@@ -208,6 +218,15 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
         raise DiscretaError(f"a packed file holds tensors alone, and not {first_few(odd, 3)}")
     buffers = {key: buffer for key, buffer in model.named_buffers() if key in state}
     return dict(model.named_parameters()) | buffers
+
+
+def _narrowest(tensor: Tensor) -> Tensor:
+    """Return a copy in the first of our types that holds the values, or else in the last."""
+    for dtype in _FLOATS:
+        copy = tensor.detach().to("cpu", dtype, copy=True)
+        if torch.equal(copy.to(tensor), tensor):
+            break
+    return copy
 
 
 def _coded(blueprint: Blueprint, tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:

@@ -6,10 +6,9 @@ from pathlib import Path
 from discreta.aquarius.encoders.own_files import own_files
 from discreta.aquarius.storage.frozen_encoders import FrozenEncoders
 from discreta.aquarius.storage.hub import model_here_or_on_hub
-from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile
+from discreta.aquarius.storage.model_file import FILE_NAME, INDEX, ModelFile
 from discreta.files import check_replaceable, write_text
 
-INDEX = "model_index.json"
 _CODE = '''"""Lets diffusers open this model. It needs the library Discreta."""
 
 from discreta.aquarius.pipeline.for_diffusers import {}  # noqa: F401

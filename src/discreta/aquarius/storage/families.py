@@ -43,7 +43,8 @@ def with_class(unnamed: Blueprint, model: Any) -> Blueprint:
         return unnamed
     try:
         family = family_named(None if is_unet else name, model.config)
-        named = replace(unnamed, family=family, config=_keywords(model, family))
+        config = json.loads(model.to_json_string())
+        named = replace(unnamed, family=family, config=keywords(config, family))
         skeleton = named.skeleton()
         with opened(skeleton), opened(model):
             if _outline(skeleton) != _outline(model):
@@ -64,11 +65,10 @@ def _diffusers_model(name: str) -> type | None:
     return found if is_model and issubclass(found, diffusers.ConfigMixin) else None  # type: ignore[arg-type]
 
 
-def _keywords(model: Any, family: Family) -> dict[str, Any]:
-    """Return the model's config, less the keys that a checkpoint had and the class lacks."""
+def keywords(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
+    """Return a model's config, less the keys that a checkpoint had and the class lacks."""
     taken = inspect.signature(family.model_class.__init__).parameters  # type: ignore[misc]
     takes_all = any(p.kind is p.VAR_KEYWORD for p in taken.values())
-    config = json.loads(model.to_json_string())
     return {k: v for k, v in config.items() if not k.startswith("_") and (takes_all or k in taken)}
 
 

@@ -2,14 +2,33 @@
 
 import math
 import re
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
+from torch import nn
+
+from discreta.aquarius.lowbit.backends.base import PackedLayer
 from discreta.aquarius.lowbit.packed_state import PackedState
 from discreta.aquarius.storage.lora_file import Lora, LoraFile
 from discreta.errors import DiscretaError, first_few, first_line
+
+
+class _Outlined(OrderedDict[str, Any]):
+    """Flux's pipelines look up each weight that a LoRA adapts, if only to learn its shape."""
+
+    model: nn.Module
+
+    def __missing__(self, key: str) -> Any:
+        layer = dict(self.model.named_modules()).get(key.removesuffix(".weight"))
+        if not (key.endswith(".weight") and isinstance(layer, PackedLayer)):
+            raise KeyError(key)
+        return layer.weight
+
+    def __reduce__(self) -> Any:
+        return OrderedDict, (), None, None, iter(self.items())
 
 
 class TakesLora:
@@ -42,8 +61,10 @@ class TakesLora:
             lora = LoraFile.read(source, weight_name, getattr(self, "config", {}))
             alphas = lora.alphas | dict(network_alphas or {})
             lora = replace(lora, alphas=alphas, settings=dict(metadata or lora.settings))
-            if _pipeline is not None and all(k.startswith("text_encoder") for k in lora.tensors):
-                return  # the pipeline loads those itself
+            if _pipeline is not None:  # which loads the text encoders' tensors itself
+                lora = lora.without("text_encoder")
+                if not lora.tensors:
+                    return
             adapter = (lora.of_component(prefix) if prefix else lora).adapter(state.adaptable)
         except (DiscretaError, AttributeError, TypeError, ValueError, re.error) as error:
             where = "the LoRA" if isinstance(source, Mapping) else source
@@ -53,6 +74,14 @@ class TakesLora:
             there = "is no" if hotswap else "is already an"
             raise DiscretaError(f"there {there} adapter named {name!r}")
         state.adapt(self, state.adapters | {name: adapter}, {name: 1.0})
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state = super().state_dict(*args, **kwargs)  # type: ignore[misc]
+        if args or "destination" in kwargs:
+            return state
+        outlined = _Outlined(state)
+        vars(outlined).update(vars(state), model=self)
+        return outlined
 
     def set_adapters(
         self, adapter_names: str | Sequence[str], weights: float | Sequence[float] | None = None

@@ -37,10 +37,8 @@ class LoraFile:
     def read(cls, source: Lora, weight_name: str | None, model_config: Any) -> Self:
         from diffusers.loaders import StableDiffusionLoraLoaderMixin  # imports transformers' models
 
-        found = dict(source) if isinstance(source, Mapping) else _find(source, weight_name)
-        # diffusers would drop these, and load the rest.
-        if magnitudes := [key for key in _keys(found) if "dora_scale" in key]:
-            raise DiscretaError(f"it holds {first_few(magnitudes, 2)}. {_PLAIN_ONLY}")
+        found = dict(source) if isinstance(source, Mapping) else find_lora(source, weight_name)
+        refuse_dora(found)
         try:
             tensors, alphas, settings = StableDiffusionLoraLoaderMixin.lora_state_dict(
                 str(found) if isinstance(found, Path) else found,
@@ -61,6 +59,12 @@ class LoraFile:
         general = {key: value for key, value in self.settings.items() if "." not in key}
         return type(self)(own(self.tensors), own(self.alphas), general | own(self.settings))
 
+    def without(self, prefix: str) -> Self:
+        def others(values: Mapping[str, Any]) -> dict[str, Any]:
+            return {key: value for key, value in values.items() if not key.startswith(prefix)}
+
+        return type(self)(others(self.tensors), others(self.alphas), others(self.settings))
+
     def adapter(self, shapes: Mapping[str, torch.Size]) -> Adapter:
         """Return the factors for a model whose layers have these `shapes`."""
         by_layer: dict[str, dict[str, Tensor]] = {}
@@ -80,7 +84,7 @@ class LoraFile:
         return {name: _factors(name, by_layer[name], shapes[name], settings) for name in by_layer}
 
 
-def _find(source: PathLike, weight_name: str | None) -> Path:
+def find_lora(source: PathLike, weight_name: str | None = None) -> Path:
     """Return the file that is named, or else a folder's usual file, or else its only one."""
     names = [weight_name] if weight_name else [_USUAL_NAME, _PEFT_NAME]
     path = here_or_on_hub(source, [*names, _PEFT_CONFIG])
@@ -93,6 +97,12 @@ def _find(source: PathLike, weight_name: str | None) -> Path:
         found = first_few([file.name for file in files]) or "no .safetensors file"
         raise DiscretaError(f"it holds {found}; name the LoRA's file with weight_name")
     return files[0]
+
+
+def refuse_dora(lora: Path | Mapping[str, Tensor]) -> None:
+    """diffusers would drop a DoRA's magnitudes, and load the rest."""
+    if magnitudes := [key for key in _keys(lora) if "dora_scale" in key]:
+        raise DiscretaError(f"it holds {first_few(magnitudes, 2)}. {_PLAIN_ONLY}")
 
 
 def _keys(source: Path | Mapping[str, Tensor]) -> list[str]:

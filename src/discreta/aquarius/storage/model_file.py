@@ -15,6 +15,8 @@ from discreta.errors import DiscretaError
 from discreta.files import PathLike, existing, head
 
 FILE_NAME = "unet.safetensors"
+INDEX = "model_index.json"
+DENOISERS = ("unet", "transformer")
 
 
 class ModelFile(PackedFile):
@@ -64,14 +66,21 @@ def find_model_file(path: PathLike, fetched: Path | None = None) -> Path:
     )
 
 
+def packed_denoiser(root: Path) -> Path | None:
+    """Return the packed file of the pipeline of diffusers that is, or is the model of, `root`."""
+    places = (folder / part / FILE_NAME for folder in (root, root / "model") for part in DENOISERS)
+    return next((p for p in places if p.is_file() and (p.parents[1] / INDEX).is_file()), None)
+
+
 def refuse_diffusers_folder(folder: Path, shown: PathLike) -> None:
-    if (folder / "unet" / FILE_NAME).is_file():
+    if packed_denoiser(folder):
         raise DiscretaError(
-            f"{shown}: a pipeline of diffusers with a packed UNet; open it with its own class, or "
-            "its unet/ folder with load_packed"
+            f"{shown}: a pipeline of diffusers with a packed denoiser, which opens only in sample, "
+            "serve, load_packed and DiffusionPipeline.from_pretrained"
         )
-    if (folder / "model_index.json").is_file() or b"_class_name" in head(folder / "config.json"):
+    if (folder / INDEX).is_file() or b"_class_name" in head(folder / "config.json"):
         raise DiscretaError(
             f"{shown}: a model of diffusers, and no packed one; to make one of it, use: "
-            f"discreta aquarius convert {shlex.quote(str(shown))} --out DIR"
+            f"discreta aquarius convert {shlex.quote(str(shown))} --out DIR, or import in place "
+            "of convert if it is ternary or binary already"
         )

@@ -12,8 +12,7 @@ from typing import Any
 import huggingface_hub
 
 from discreta.aquarius.storage.card import model_card
-from discreta.aquarius.storage.diffusers_index import INDEX
-from discreta.aquarius.storage.model_file import FILE_NAME
+from discreta.aquarius.storage.model_file import FILE_NAME, INDEX
 from discreta.console import note, warn
 from discreta.errors import DiscretaError
 from discreta.files import PathLike, write_text
