@@ -162,26 +162,23 @@ Overrides = Mapping[str, Any] | Sequence[str]
 
 def as_config(kind: type[D], given: object, overrides: Overrides | None = None) -> D:
     """Return a config from itself, a file, a recipe's name, a mapping of keys, or None."""
-    config = _as_config(kind, given)
+    if isinstance(given, kind):
+        config = given
+    elif given is None or isinstance(given, str | os.PathLike):
+        config = kind.load(given)
+    elif isinstance(given, Mapping):
+        config = kind().updated(given)
+    else:
+        raise DiscretaError(
+            f"the config is a {type(given).__module__}.{type(given).__name__}; "
+            f"pass a {kind.recipes}.Config, a YAML file or the name of a recipe"
+        )
     if isinstance(overrides, Mapping):
         return config.updated(overrides)
     words = [overrides] if isinstance(overrides, str) else overrides or []
     if not isinstance(words, Sequence) or not all(isinstance(word, str) for word in words):
         raise DiscretaError("overrides must be a mapping of keys, or a list of 'key=value'")
     return config.updated(reduce(merge, map(_parse_override, words), {})) if words else config
-
-
-def _as_config(kind: type[D], given: object) -> D:
-    if isinstance(given, kind):
-        return given
-    if given is None or isinstance(given, str | os.PathLike):
-        return kind.load(given)
-    if isinstance(given, Mapping):
-        return kind().updated(given)
-    raise DiscretaError(
-        f"the config is a {type(given).__module__}.{type(given).__name__}; "
-        f"pass a {kind.recipes}.Config, a YAML file or the name of a recipe"
-    )
 
 
 def chosen_keys(config: Document) -> dict[str, Any]:

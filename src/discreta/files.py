@@ -116,6 +116,10 @@ def read_text(path: PathLike) -> str:
         raise DiscretaError(f"{path}: {error.strerror}") from error
 
 
+def read_names(path: PathLike) -> list[str]:
+    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
+
+
 def as_text(content: bytes, source: object) -> str:
     try:
         text = content.decode("utf-8-sig")

@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 
 LEDGER = ".discreta"
+_PICTURES = ("samples.png", "trajectories.png", "comparison.png", "study.png")
+REPORT_FILES = ("report.html", "metrics.json", *_PICTURES)
 _MARKER = re.compile(rb'"format": ?"discreta\.|\A.{0,8}discreta\.classifier\.onnx', re.DOTALL)
 _BYTES_READ = 2**24
 

@@ -14,10 +14,9 @@ from discreta.aquarius.conversion import workflow as conversion
 from discreta.aquarius.conversion.request import Request
 from discreta.aquarius.evaluation.duration import seconds_a_step
 from discreta.aquarius.evaluation.evaluate import evaluate, own_prompts
-from discreta.aquarius.evaluation.report import write_results
+from discreta.aquarius.evaluation.report import Subject, write_results
 from discreta.aquarius.evaluation.results import summary
 from discreta.aquarius.evaluation.scoring import generate_each
-from discreta.aquarius.evaluation.subject import Subject
 from discreta.aquarius.lowbit import backends
 from discreta.aquarius.lowbit.packed_file import PACKED
 from discreta.aquarius.pipeline.prompts import EncodedPrompts
@@ -153,7 +152,7 @@ def serve(arguments: Namespace) -> None:
     with server.listen(arguments.port) as listener:
         studio = offline_if_possible(lambda: Studio(_open(arguments, arguments.backend)))
         name = existing(arguments.run).resolve().name
-        server.serve(studio, name, own_prompts(studio.pipeline), listener)
+        server.serve(studio, name, own_prompts(studio.pipeline.encoders.training), listener)
 
 
 def eval_(arguments: Namespace) -> None:

@@ -12,25 +12,13 @@ from discreta.data.tables import TABLE_SUFFIXES
 from discreta.data.targets import CAPTIONS
 
 _A_MASK = "the mask of another image"
+_ARCHIVES = (".zip", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".7z", ".rar")
+_SOURCES = (*TABLE_SUFFIXES, *CAPTIONS.suffixes, ".tar", ".arrow", ".cls")
 _OTHER_KINDS = {
     UNREADABLE_SUFFIXES: "this format cannot be read; convert it to JPEG or PNG",
-    (
-        ".zip",
-        ".tgz",
-        ".tar.gz",
-        ".tar.bz2",
-        ".tar.xz",
-        ".7z",
-        ".rar",
-    ): "a compressed archive; unpack it to use it",
+    _ARCHIVES: "a compressed archive; unpack it to use it",
     (".xlsx", ".xls", ".ods"): "a spreadsheet; save it as CSV to use it",
-    (
-        *TABLE_SUFFIXES,
-        *CAPTIONS.suffixes,
-        ".tar",
-        ".arrow",
-        ".cls",
-    ): "the {noun}s come from {layout}",
+    _SOURCES: "the {noun}s come from {layout}",
 }
 _SUFFIXES = tuple(chain.from_iterable(_OTHER_KINDS))
 

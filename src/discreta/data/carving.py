@@ -50,6 +50,14 @@ class Split(ABC):
     def subset(self, selection: np.ndarray) -> Self:
         """Return the images that a mask or an array of indices selects."""
 
+    def shuffled(self) -> np.ndarray:
+        """Return the indices of the images, in a random order that is always the same."""
+        return np.random.default_rng(0).permutation(len(self))
+
+    def some(self, most: int) -> Self:
+        """Return a fixed sample. It keeps its order, which is the quickest to read from shards."""
+        return self.subset(np.sort(self.shuffled()[:most]))
+
     def checked(self, skip_damaged: bool) -> Self:
         return self.subset(content_of(self.images).readable(self.rows, skip_damaged))
 

@@ -7,7 +7,6 @@ from discreta.data import tiff
 from discreta.data.accounting import paths_of
 from discreta.data.captioned import Captioned
 from discreta.data.decoding import check_header
-from discreta.data.images import FileImages
 from discreta.data.labelled import Labelled
 from discreta.data.spellings import several_in_one, several_labels
 from discreta.data.tables import MAX_CAPTION
@@ -40,8 +39,7 @@ def refuse_several_labels(splits: Collection[Labelled], exempt: set[str]) -> Non
 def refuse_long_captions(split: Captioned) -> None:
     for row, captions in zip(split.rows.tolist(), split.captions, strict=True):
         if (length := max(map(len, captions))) > MAX_CAPTION:
-            name = split.images.path(row) if isinstance(split.images, FileImages) else f"item {row}"
             raise DiscretaError(
-                f"{name}: its caption has {length:,} characters, and the limit is "
-                f"{MAX_CAPTION:,}; shorten it"
+                f"{split.images.name(row)}: its caption has {length:,} characters, and the limit "
+                f"is {MAX_CAPTION:,}; shorten it"
             )

@@ -21,9 +21,7 @@ def usual_range(values: np.ndarray) -> PixelRange:
 
 def to_bytes(values: np.ndarray, pixel_range: PixelRange) -> np.ndarray:
     black, white = pixel_range
-    exact: type = (
-        np.float64 if black else np.float32
-    )  # a large offset would cost float32 its digits
+    exact = float if black else "f4"  # a large offset would cost float32 its digits
     scaled = (np.asarray(values, exact) - black) * (255 / (white - black))
     return np.rint(np.nan_to_num(scaled).clip(0, 255)).astype(np.uint8)
 

@@ -12,7 +12,7 @@ from discreta.console import warn
 from discreta.data.masks import FEW_FOLDERS, are_masks, is_named_as_masks
 from discreta.errors import DiscretaError
 from discreta.files import PathLike, existing
-from discreta.ownership import LEDGER, is_ours
+from discreta.ownership import LEDGER, REPORT_FILES, is_ours
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff"),
@@ -22,14 +22,6 @@ UNREADABLE_SUFFIXES = (".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw", "
 CAPTION_SUFFIXES = (".txt", ".caption", ".captions", ".cap")
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin"}
 _RECORDS = ("run.json", "conversion.json")
-_REPORT = (
-    "report.html",
-    "metrics.json",
-    "samples.png",
-    "trajectories.png",
-    "comparison.png",
-    "study.png",
-)
 _FILE = re.compile(r"\.(?:[a-z][a-z0-9]{1,3}|[A-Z]{3,4}|parquet|jsonl|caption)$")
 _MASK = re.compile(r"(.+)[-_.](mask|masklabel|condlabel)(?:_\d+)?\.\w+", re.IGNORECASE)
 
@@ -84,11 +76,8 @@ class Folder:
             with os.scandir(self.path) as entries:
                 for entry in entries:
                     if entry.is_dir():
-                        folders[entry.name] = (
-                            os.path.realpath(entry)
-                            if entry.is_symlink()
-                            else f"{real}/{entry.name}"
-                        )
+                        link = entry.is_symlink() and os.path.realpath(entry)
+                        folders[entry.name] = link or f"{real}/{entry.name}"
                     elif (name := entry.name)[0] != ".":
                         (images if name.lower().endswith(IMAGE_SUFFIXES) else others).append(name)
                         if entry.is_symlink() and not _FILE.search(name) and not entry.is_file():
@@ -111,11 +100,11 @@ class Folder:
     @cached_property
     def report_files(self) -> set[str]:
         """What a report of Discreta's has put here. Its page may have been edited since."""
-        page = _REPORT[0]
+        page = REPORT_FILES[0]
         if self._holds(page) and (
             Path(self.path, LEDGER).exists() or is_ours(Path(self.path, page))
         ):
-            return {self.prefix + name for name in _REPORT}
+            return {self.prefix + name for name in REPORT_FILES}
         return set()
 
     @cached_property
@@ -207,10 +196,6 @@ class Folder:
                 yield from folders[path].all_images()
             else:
                 yield path
-
-
-def subfolders(folder: Path) -> list[Path]:
-    return [Path(found.path) for found in Folder(folder).subfolders]
 
 
 def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:

@@ -12,7 +12,7 @@ from discreta.data.folders import files_in
 from discreta.data.images import ArrayImages
 from discreta.data.labelled import Labelled
 from discreta.errors import DiscretaError
-from discreta.files import read_text
+from discreta.files import read_names
 
 FASHION_CLASSES = [
     *("t-shirt", "trouser", "pullover", "dress", "coat"),
@@ -59,7 +59,7 @@ def read_idx_splits(folder: Path) -> dict[str, Labelled]:
 def _class_names(folder: Path, labels: list[np.ndarray]) -> list[str]:
     count = max(int(part.max()) for part in labels) + 1
     if (listing := folder / "classes.txt").is_file():
-        names = [line.strip() for line in read_text(listing).splitlines() if line.strip()]
+        names = read_names(listing)
         if len(set(names)) != len(names) or len(names) < count:
             raise DiscretaError(f"{listing}: expected {count} different names, one on each line")
         return names

@@ -2,17 +2,16 @@
 
 import csv
 import io
-import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
-from discreta.data.parquet_files import open_parquet, reading
-from discreta.errors import DiscretaError
-from discreta.files import read_text
+from discreta.errors import DiscretaError, first_line
+from discreta.files import parse_json, read_text
 
 Names = Sequence[tuple[str, ...]]
 """The names of a column, in tiers. A later tier counts only where the earlier ones are absent."""
@@ -153,10 +152,7 @@ def _of_records(path: str, records: Iterable[tuple[int, Mapping[str, Any]]]) -> 
 
 def _read_jsonl(path: str) -> Table:
     def record(line: int, text: str) -> tuple[int, Mapping[str, Any]]:
-        try:
-            row = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise DiscretaError(f"{path}, line {line}: not valid JSON: {error}") from error
+        row = parse_json(text, f"{path}, line {line}")
         if not isinstance(row, dict):
             raise DiscretaError(f"{path}, line {line}: expected one JSON object on each line")
         return line, row
@@ -175,6 +171,26 @@ def _read_annotations(path: str) -> Table:
         return _of_records(path, ((n, r) for n, r in enumerate(records, 1) if any(r.values())))
     except csv.Error as error:
         raise DiscretaError(f"{path}, line {rows.line_num}: {error}") from error
+
+
+def open_parquet(path: str) -> Any:
+    from pyarrow.parquet import ParquetFile  # takes time and memory that other layouts are spared
+
+    # With a buffer, a column is read a page at a time, however large its row group is.
+    return ParquetFile(path, buffer_size=2**16, pre_buffer=False)
+
+
+@contextmanager
+def reading(path: str) -> Iterator[None]:
+    """Give the file's name to whatever goes wrong while it is read."""
+    from pyarrow import ArrowException
+
+    try:
+        yield
+    except (OSError, ArrowException) as error:
+        raise DiscretaError(
+            f"{path}: not a complete parquet file ({first_line(error)}); fetch it again"
+        ) from error
 
 
 def _read_parquet(path: str) -> Table:

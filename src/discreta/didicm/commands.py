@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from discreta.console import is_main_process, note, table_lines, warn
-from discreta.data.folders import expand, subfolders
+from discreta.data.folders import Folder, expand
 from discreta.didicm.config import Config, DataSection
 from discreta.didicm.data.corrections import COLUMNS
 from discreta.didicm.data.preprocessing import Preprocessing
@@ -29,7 +29,7 @@ from discreta.didicm.prediction.onnx_file import export_onnx
 from discreta.didicm.run import results, workflow
 from discreta.didicm.run.study import Study
 from discreta.errors import DiscretaError
-from discreta.files import existing, format_csv, read_json, read_text, unused_folder
+from discreta.files import existing, format_csv, read_json, read_names, unused_folder
 from discreta.studies.running import print_study
 from discreta.training.checkpoints import Checkpoints
 from discreta.training.evaluating import print_results, report_folder
@@ -153,9 +153,9 @@ def import_(arguments: Namespace) -> None:
     if arguments.classes and (source := existing(arguments.classes)).is_dir():
         from timm.utils import natural_key  # the order in which timm numbers class folders
 
-        names = sorted((folder.name for folder in subfolders(source)), key=natural_key)
+        names = sorted((folder.name for folder in Folder(source).subfolders), key=natural_key)
     elif arguments.classes:
-        names = [line.strip() for line in read_text(source).splitlines() if line.strip()]
+        names = read_names(source)
     classifier = Classifier(*import_checkpoint(arguments.file, names, arguments.image_size))
     classifier.save(out)
     model, size = classifier.config.model, classifier.config.data.image_size

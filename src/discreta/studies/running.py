@@ -4,7 +4,7 @@ import itertools
 import json
 import multiprocessing
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, replace
@@ -13,9 +13,12 @@ from typing import Self
 
 import torch
 
+from discreta.config import Overrides
 from discreta.console import note
 from discreta.data.content import same_data
 from discreta.errors import DiscretaError
+from discreta.files import PathLike
+from discreta.randomness import borrowed_generators
 from discreta.streams import lasting_streams
 from discreta.studies.cells import Cell
 from discreta.studies.config import Keys, Planned, StudyConfig
@@ -105,6 +108,23 @@ def run_study(study: StudyConfig) -> Results:
         results = Results(folder, study, [group for row in rows for group in _groups(row, tests)])
         results.write()
     return results
+
+
+def study_function(kind: type[StudyConfig]) -> Callable[..., Results]:
+    """Return a model's public `study`."""
+
+    @borrowed_generators()
+    def study(
+        config: PathLike | Keys, *, overrides: Overrides | None = None, **parts: object
+    ) -> Results:
+        """Train and score every model under every condition, and return the tables.
+
+        `config` is a YAML file, the name of a recipe, or a mapping of a study's keys. Any keyword
+        argument of `train` may be given here for every run, or among a model's or condition's keys.
+        """
+        return run_study(kind.of(config, overrides, parts))
+
+    return study
 
 
 def print_study(study: StudyConfig) -> None:

@@ -107,9 +107,9 @@ def test_an_empty_seed_is_new_each_time(studio):
 def test_the_examples_are_captions_of_the_run_while_its_data_is_there(captioned):
     run = fit(aquarius_config("run", shutil.copytree(captioned, "data"), {"train.steps": 1}))[0]
     pipeline = AquariusPipeline.from_pretrained(run, "dense")
-    assert [prompt[-4:] for prompt in own_prompts(pipeline)] == ["café"] * 2
+    assert [prompt[-4:] for prompt in own_prompts(pipeline.encoders.training)] == ["café"] * 2
     shutil.rmtree("data")
-    assert own_prompts(pipeline) == []
+    assert own_prompts(pipeline.encoders.training) == []
 
 
 def test_serve_without_gradio_says_what_to_install(aquarius_run, cli, monkeypatch):

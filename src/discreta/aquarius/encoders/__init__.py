@@ -1,4 +1,1 @@
-"""The frozen models around the denoiser: their sources, the text encoder and the image codec.
-
-It imports `config` alone.
-"""
+"""The frozen models around the denoiser: their sources, the text encoder and the image codec."""

@@ -88,10 +88,7 @@ class Source:
         name = self.name
         if not self.folder:
             name, subfolder = hub.split_name(name)
-            options |= {
-                "revision": self.revision,
-                **({"subfolder": subfolder} if subfolder else {}),
-            }
+            options |= {"revision": self.revision} | ({"subfolder": subfolder} if subfolder else {})
         try:
             with borrowed_generators():  # some loaders first draw random weights
                 return loader.from_pretrained(name, **options)

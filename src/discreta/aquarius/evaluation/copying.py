@@ -64,21 +64,22 @@ def find_neighbours(
     def thumbnail(image: Image.Image) -> np.ndarray:
         return np.asarray(as_trained(image, size, crop).resize(small, Image.Resampling.BICUBIC))
 
-    def thumbnails(data: Captioned, rows: np.ndarray) -> Iterator[np.ndarray]:
+    def thumbnails(data: Captioned) -> Iterator[np.ndarray]:
         search = "finding the nearest training images"
-        return scan(lambda row: thumbnail(data.images.load(row)), rows, search)
+        return scan(lambda row: thumbnail(data.images.load(row)), data.rows, search)
 
-    real = thumbnails(held_out, _some_rows(held_out, _MOST_HELD_OUT))
+    real = thumbnails(held_out.some(_MOST_HELD_OUT))
     queries = np.array([*map(thumbnail, samples), *real])
-    rows = _some_rows(train, _MOST_IMAGES)
-    places, nearest = _nearest(queries, thumbnails(train, rows))
+    searched = train.some(_MOST_IMAGES)
+    places, nearest = _nearest(queries, thumbnails(searched))
     alike = [likeness(*pair) for pair in zip(queries, nearest, strict=True)]
     count = len(samples)
     # In some data, such as trousers on black, different images are much alike. The bar lies
     # halfway from the 95th percentile of the held-out images to a perfect copy.
     bar = float(np.clip((1 + np.quantile(alike[count:], 0.95)) / 2, _LEAST_BAR, _MOST_BAR))
-    images = [as_trained(train.images.load(int(row)), size, crop) for row in rows[places[:count]]]
-    return Neighbours(images, alike[:count], bar, len(rows), len(train))
+    rows = searched.rows[places[:count]].tolist()
+    images = [as_trained(train.images.load(row), size, crop) for row in rows]
+    return Neighbours(images, alike[:count], bar, len(searched), len(train))
 
 
 def as_trained(image: Image.Image, size: tuple[int, int], crop: bool) -> Image.Image:
@@ -105,8 +106,3 @@ def _nearest(queries: np.ndarray, images: Iterator[np.ndarray]) -> tuple[np.ndar
         nearest[is_nearer] = both[indices[is_nearer]]
         start += len(batch)
     return places, nearest
-
-
-def _some_rows(data: Captioned, most: int) -> np.ndarray:
-    """Return them in order, which is the quickest to read from shards."""
-    return np.sort(np.random.default_rng(0).permutation(data.rows)[:most])

@@ -12,7 +12,7 @@ from PIL import Image
 
 from discreta.aquarius.evaluation.copying import as_trained
 from discreta.aquarius.evaluation.metrics import FEWEST_PAIRS
-from discreta.aquarius.evaluation.scoring import generate, shuffled
+from discreta.aquarius.evaluation.scoring import generate
 from discreta.aquarius.pipeline.requests import seed_range
 from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 from discreta.console import progress
@@ -48,7 +48,7 @@ def check_enough(figure: str, data: Captioned, count: int) -> None:
 
 def sample_captions(data: Captioned, count: int) -> list[str]:
     """Return each image's first caption, in a fixed order that starts again at its end."""
-    return [data.captions[index][0] for index in np.resize(shuffled(data), count)]
+    return [data.captions[index][0] for index in np.resize(data.shuffled(), count)]
 
 
 def compare(
@@ -66,7 +66,7 @@ def compare(
     captions = sample_captions(data, max(counts))
     seeds = seed_range(seed, len(captions))
     pipeline.text_encoder.check_captions(captions)
-    rows = data.rows[shuffled(data)]
+    rows = data.rows[data.shuffled()]
     # Detail that is finer than the model's pixels would count against it.
     size = pipeline.settings.width, pipeline.settings.height
     kept: list[Image.Image] = []

@@ -1,6 +1,6 @@
 """Evaluating a finished model: its data found again, and every score that can be had for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -34,7 +34,6 @@ from discreta.data.captioned import Captioned
 from discreta.data.content import same_data
 from discreta.errors import DiscretaError
 from discreta.files import PathLike
-from discreta.training.evaluating import splits_as_trained
 
 T = TypeVar("T")
 _MOST_FOR_FID = 50_000
@@ -85,22 +84,24 @@ def evaluate(
     inception = None
     if fid or inception_weights:
         inception = InceptionJudge(inception_weights, pipeline.device)
-    config = _stored_config(pipeline)
+    training = pipeline.encoders.training
+    config = Config.from_stored(training.get("config", {}))
     own: Splits | None
     is_held_out = True
     if data:
         config = config.model_copy(update={"data": config.data.for_other_data(overrides)})
         config = config.updated({"data.path": data, "data.unseen_classes": []})
         given = make_splits(config)
-        own = _if_possible("copying check", lambda: _trained_splits(pipeline, given))
+        own = given  # the model's own data may have moved there
+        if not same_data(training.get("data_fingerprint"), given.fingerprint()):
+            own = _if_possible("copying check", lambda: training_splits(training))
         seen = trained_on(run, own) | inherited(run, read_data=True)
         is_held_out = seen.is_complete
         splits = without_seen(given.whole(), seen)
     elif overrides:
         raise DiscretaError(f"'{overrides[0]}' says how to read --data, which is not given")
     else:
-        fingerprint = pipeline.encoders.training.get("data_fingerprint")
-        own = splits_as_trained(lambda: make_splits(config), fingerprint, config.data.path)
+        own = training_splits(training)
         splits = without_seen(own, inherited(run, read_data=False))
     asked = _Asked(count, clip_model, feature_model, inception)
     measured, images, prompts = _measure(pipeline, splits, config, asked, **options)
@@ -114,31 +115,13 @@ def evaluate(
     return Evaluation(metrics, images[:shown], prompts[:shown], neighbours)
 
 
-def own_prompts(pipeline: AquariusPipeline) -> list[str]:
+def own_prompts(training: Mapping[str, Any]) -> list[str]:
     """Return the prompts of the run's sample grids, or none if they came from data that is gone."""
-    config = _stored_config(pipeline)
-    if config.evaluation.prompts:
+    config = Config.from_stored(training.get("config", {}))
+    if config.evaluation.prompts or training.get("data_fingerprint") is None:
         return config.evaluation.prompts
-    splits = _if_possible("example prompts", lambda: _own_splits(pipeline))
+    splits = _if_possible("example prompts", lambda: make_splits(config))
     return grid_prompts(config.evaluation, config.data, splits) if splits else []
-
-
-def _stored_config(pipeline: AquariusPipeline) -> Config:
-    return Config.from_stored(pipeline.encoders.training.get("config", {}))
-
-
-def _own_splits(pipeline: AquariusPipeline) -> Splits:
-    if pipeline.encoders.training.get("data_fingerprint") is None:
-        raise DiscretaError("this model does not know where its data is")
-    return make_splits(_stored_config(pipeline))
-
-
-def _trained_splits(pipeline: AquariusPipeline, given: Splits) -> Splits:
-    """Return the splits that trained the model. They may be the `given` ones, in a new place."""
-    fingerprint = pipeline.encoders.training.get("data_fingerprint")
-    if same_data(fingerprint, given.fingerprint()):
-        return given
-    return training_splits(pipeline.encoders.training)
 
 
 def _if_possible(what: str, make: Callable[[], T], is_demanded: bool = False) -> T | None:

@@ -31,7 +31,7 @@ class LabelJudge:
         self.size = (min(side, _MOST_SIDE),) * 2
         self.device = device
         self.crop = crop
-        real = some_of(real, _MOST_IMAGES)
+        real = real.some(_MOST_IMAGES)
         images = torch.cat([self._pixels([real.load(i)]) for i in range(len(real))])
         images = images.to(device)
         labels = torch.from_numpy(real.labels).to(device, torch.long)
@@ -66,10 +66,6 @@ class LabelJudge:
 
     def _pixels(self, images: Sequence[Image.Image]) -> Tensor:
         return to_tensor([as_trained(image, self.size, self.crop) for image in images], self.size)
-
-
-def some_of(data: Labelled, most: int) -> Labelled:
-    return data.subset(np.sort(np.random.default_rng(0).permutation(len(data))[:most]))
 
 
 def _stage(inputs: int, outputs: int, stride: int) -> list[nn.Module]:

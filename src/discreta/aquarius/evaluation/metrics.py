@@ -7,9 +7,10 @@ import numpy as np
 SATURATION_WINDOW = 8
 FEWEST_PAIRS = 3
 _ROWS_AT_ONCE = 256
+_RESAMPLES = 1000
 
 
-def clip_ratio(generated: np.ndarray, real: np.ndarray, resamples: int = 1000) -> dict[str, float]:
+def clip_ratio(generated: np.ndarray, real: np.ndarray) -> dict[str, float]:
     """Return (gen - off) / (real - off), with a 95% bootstrap interval over the captions.
 
     The arguments are similarities [image, caption]. gen and real are the means of their
@@ -19,7 +20,7 @@ def clip_ratio(generated: np.ndarray, real: np.ndarray, resamples: int = 1000) -
     mismatched = (real.sum(1) - real.diagonal()) / (count - 1)
     gain = generated.diagonal() - mismatched
     possible = real.diagonal() - mismatched
-    picks = np.random.default_rng(0).integers(count, size=(resamples, count))
+    picks = np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
 
     def ratio(rows: np.ndarray) -> np.ndarray:
         gap = possible[rows].mean(-1)  # can vanish for a few captions, and JSON has no infinity

@@ -9,7 +9,7 @@ from PIL import Image
 
 from discreta.aquarius.config import DataSection, EvaluationSection
 from discreta.aquarius.data.splits import Splits
-from discreta.aquarius.evaluation.judges import ClipJudge, LabelJudge, some_of
+from discreta.aquarius.evaluation.judges import ClipJudge, LabelJudge
 from discreta.aquarius.evaluation.metrics import frechet_distance
 from discreta.aquarius.pipeline.prompts import EncodedPrompts
 from discreta.aquarius.pipeline.requests import seed_range
@@ -60,7 +60,7 @@ def grid_prompts(settings: EvaluationSection, data: DataSection, splits: Splits)
         return settings.prompts
     if splits.labelled:
         return class_prompts(splits.labelled[0].classes[:GRID_MOST], data)
-    captions = (splits.validation.captions[i][0] for i in shuffled(splits.validation))
+    captions = (splits.validation.captions[i][0] for i in splits.validation.shuffled())
     different = list(dict.fromkeys(captions))[:_GRID_CAPTIONS]
     return different if any(different) else [""] * _GRID_CAPTIONS
 
@@ -78,7 +78,7 @@ def prompt_agreement(
     wanted = np.arange(count) % len(classes)
     prompts = class_prompts(classes[:count], data)
     images = generate(pipeline, pipeline.encode_prompt(prompts), wanted.tolist(), **options)
-    held_out = some_of(held_out, 10_000)
+    held_out = held_out.some(10_000)
     judged, features = judge(images)
     real_judged, real_features = judge([held_out.load(i) for i in range(len(held_out))])
     metrics: dict[str, Any] = {
@@ -104,7 +104,7 @@ class ClipTest:
 
     def __init__(self, pipeline: AquariusPipeline, data: Captioned, model: str, count: int) -> None:
         self.judge = ClipJudge(model, pipeline.device)
-        chosen = list({data.captions[i][0]: data.rows[i] for i in shuffled(data)}.items())[:count]
+        chosen = list({data.captions[i][0]: data.rows[i] for i in data.shuffled()}.items())[:count]
         if len(chosen) < 2:
             raise DiscretaError("clip_ratio needs two or more different captions to compare")
         self.captions = [caption for caption, _ in chosen]
@@ -119,7 +119,3 @@ class ClipTest:
     ) -> tuple[dict[str, Any], list[Image.Image]]:
         images = generate(pipeline, self.prompts, **options)
         return self.score(images), images
-
-
-def shuffled(data: Captioned) -> np.ndarray:
-    return np.random.default_rng(0).permutation(len(data))

@@ -17,10 +17,10 @@ from discreta.aquarius.data.splits import Splits, make_splits
 from discreta.aquarius.migrations import CONVERSION
 from discreta.console import note
 from discreta.data.captioned import Captioned
-from discreta.data.content import same_data
 from discreta.data.copies import copies_among
 from discreta.errors import DiscretaError
 from discreta.tensor_file import TensorFormat
+from discreta.training.evaluating import splits_as_trained
 from discreta.training.run_folder import enclosing_run, read_record
 
 TRAINED_ON = TensorFormat("discreta.aquarius.trained_on")
@@ -77,13 +77,9 @@ def inherited(run: Path | None, read_data: bool, later: Sequence[Path] = ()) -> 
 
 def training_splits(training: Mapping[str, Any]) -> Splits:
     """Return the splits that trained a model, from what its file records of its run."""
+    config = Config.from_stored(training.get("config", {}))
     fingerprint = training.get("data_fingerprint")
-    if fingerprint is None:
-        raise DiscretaError("this model does not know where its data is")
-    splits = make_splits(Config.from_stored(training.get("config", {})))
-    if splits.final_name != "test" and not same_data(fingerprint, splits.fingerprint()):
-        raise DiscretaError("the model's own data has changed since training")
-    return splits
+    return splits_as_trained(lambda: make_splits(config), fingerprint, config.data.path)
 
 
 def without_seen(splits: Splits, seen: Seen) -> Splits:

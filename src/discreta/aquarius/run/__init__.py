@@ -1,4 +1,1 @@
-"""A training run: its plan, its task for the trainer, and the workflow that joins them.
-
-It imports anything but `commands`.
-"""
+"""A training run: its plan, its task for the trainer, and the workflow that joins them."""

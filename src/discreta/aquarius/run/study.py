@@ -1,17 +1,12 @@
 """What a study needs to know of Aquarius."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from discreta.aquarius.config import Config
 from discreta.aquarius.run import workflow
-from discreta.config import Overrides
-from discreta.files import PathLike
-from discreta.randomness import borrowed_generators
 from discreta.studies.cells import Parts
 from discreta.studies.config import Column, Planned, StudyConfig
-from discreta.studies.results import Results
-from discreta.studies.running import run_study
+from discreta.studies.running import study_function
 from discreta.versions import Stored
 
 _CHECKPOINTS = {"last": "Last checkpoint, as packed"}
@@ -25,18 +20,6 @@ _COLUMNS = {
     "clip_ratio": Column("CLIP ratio", is_plotted=True),
     "copies": Column("Copies in the grid", decimals=1),
 }
-
-
-@borrowed_generators()
-def study(
-    config: PathLike | Mapping[str, Any], *, overrides: Overrides | None = None, **parts: object
-) -> Results:
-    """Train and score every model under every condition, and return the tables.
-
-    `config` is a YAML file, the name of a recipe, or a mapping of a study's keys. Any keyword
-    argument of `train` may be given here for every run, or among the keys of a model or condition.
-    """
-    return run_study(Study.of(config, overrides, parts))
 
 
 class Study(StudyConfig):
@@ -63,3 +46,6 @@ class Study(StudyConfig):
         if any("prompt_agreement" in own for own in metrics):
             remark += " The judge is a small classifier of real images."
         return remark, [name for name in _COLUMNS if any(name in own for own in metrics)]
+
+
+study = study_function(Study)

@@ -1,4 +1,1 @@
-"""Models on disk: the packed file, the model that runs from it, and the original project's file.
-
-It imports `encoders`, `config` and the method's folders.
-"""
+"""Models on disk: the packed file, the model that runs from it, and the original project's file."""

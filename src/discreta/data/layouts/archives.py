@@ -14,7 +14,7 @@ from discreta.data.shards.images import Fetch, Sample, ShardImages
 from discreta.data.split_names import split_in
 from discreta.data.targets import LABELS, Target, Values
 from discreta.errors import DiscretaError, first_few
-from discreta.files import read_text
+from discreta.files import read_names
 
 Samples = Callable[[str, Target], Iterator[Sample]]
 FORMATS: dict[str, tuple[str, Samples, Callable[[], Fetch]]] = {
@@ -103,8 +103,7 @@ def from_shards(
 def _class_names(home: Folder) -> tuple[dict[Values, Values], list[str]]:
     """Return the name of each class number, and the file that lists them."""
     for file in home.files(("classnames.txt", "classes.txt")):
-        names = [line.strip() for line in read_text(file).splitlines() if line.strip()]
-        return {(str(number),): (name,) for number, name in enumerate(names)}, [file]
+        return {(str(number),): (name,) for number, name in enumerate(read_names(file))}, [file]
     return {}, []
 
 

@@ -4,9 +4,8 @@ import re
 from pathlib import Path
 
 from discreta.data.folders import Folder, stem
-from discreta.data.layouts.gathering import gather, splits_by_folder
 from discreta.data.layouts.listings import the_one
-from discreta.data.layouts.reader import Reading, Survey, joined
+from discreta.data.layouts.reader import Reading, Survey, gather, joined, splits_by_folder
 from discreta.data.locating import locate
 from discreta.data.split_names import by_split, split_in
 from discreta.data.targets import CAPTIONS

@@ -9,9 +9,8 @@ from discreta.data.folders import Folder
 from discreta.data.images import FileImages
 from discreta.data.labelled import Labelled
 from discreta.data.layouts.doubts import leaves, refuse_doubtful_classes, refuse_masks, shared_level
-from discreta.data.layouts.gathering import gather, splits_by_folder
 from discreta.data.layouts.listings import candidates, table_of_split
-from discreta.data.layouts.reader import Reading, Survey, joined
+from discreta.data.layouts.reader import Reading, Survey, gather, joined, splits_by_folder
 from discreta.data.split_names import by_split, is_generic, split_in, splits_among
 from discreta.data.targets import CAPTIONS, LABELS, Values
 from discreta.errors import DiscretaError, first_few

@@ -4,8 +4,7 @@ import re
 from pathlib import Path
 
 from discreta.data.folders import Folder, stem
-from discreta.data.layouts.gathering import gather, splits_by_folder
-from discreta.data.layouts.reader import Reading, Survey, joined
+from discreta.data.layouts.reader import Reading, Survey, gather, joined, splits_by_folder
 from discreta.data.layouts.rows import read_rows, row_values
 from discreta.data.spellings import plain_label
 from discreta.data.split_names import by_split, is_generic, is_usual, split_in, splits_among

@@ -1,13 +1,15 @@
-"""What a reader of one layout is given, and what it returns."""
+"""What a reader of one layout is given, and how it puts together what it returns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from discreta.data.config import DataSection
 from discreta.data.folders import Folder
+from discreta.data.images import FileImages
+from discreta.data.split_names import splits_of_folders
 from discreta.data.tables import Table
-from discreta.data.targets import Target
+from discreta.data.targets import LABELS, Target, Values
 from discreta.errors import DiscretaError
 
 IN_OUTPUT = "in a run folder or a report"
@@ -56,6 +58,30 @@ Reader = Callable[[Folder, Survey], Reading | None]
 """Returns None for a folder in another layout, and raises for a faulty one in its own."""
 
 
+def splits_by_folder(values: Mapping[str, Values], root: str, target: Target) -> dict[str, str]:
+    """Return each file's split, as the folders between `root` and the file name it."""
+    folders = [file.removeprefix(root).rpartition("/")[0] for file in values]
+    inside = {folder for folder in set(folders) if not folder.startswith("/")}
+    classes = {name for found in values.values() for name in found} if target is LABELS else ()
+    named = splits_of_folders(inside, classes)
+    return {file: named.get(folder, "train") for file, folder in zip(values, folders, strict=True)}
+
+
+def gather(
+    values: Mapping[str, Values], splits: Mapping[str, str], root: str, target: Target, source: str
+) -> dict[str, Any]:
+    """Return the images in sorted order, so that every layout of one data set trains alike."""
+    if not values:
+        raise DiscretaError(f"{source}: no images found")
+    files: dict[str, list[str]] = {}
+    for file in sorted(values):
+        files.setdefault(splits[file], []).append(file)
+    return {
+        split: target.split(FileImages(root, found), [values[file] for file in found], source)
+        for split, found in files.items()
+    }
+
+
 def joined(layout: str, parts: Sequence[tuple[str, Reading]], place: str) -> Reading:
     """Return one reading of several, each of which is named as a split.
 
@@ -63,11 +89,9 @@ def joined(layout: str, parts: Sequence[tuple[str, Reading]], place: str) -> Rea
     """
     splits: dict[str, Any] = {}
     for name, part in parts:
-        own = (
-            dict(zip([name], part.splits.values(), strict=False))
-            if len(part.splits) < 2
-            else part.splits
-        )
+        own = part.splits
+        if len(own) == 1:
+            own = {name: next(iter(own.values()))}
         if twice := own.keys() & splits.keys() or (name != "train" and own.keys() - {name}):
             raise DiscretaError(
                 f"{place}: the {name} split holds images of the {min(twice)} split too; "

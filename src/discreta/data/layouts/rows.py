@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from discreta.data.folders import Folder, stem
-from discreta.data.layouts.gathering import splits_by_folder
-from discreta.data.layouts.reader import Survey, Unused
+from discreta.data.layouts.reader import Survey, Unused, splits_by_folder
 from discreta.data.locating import locate, search
 from discreta.data.spellings import label_key, plain_label, several_labels
 from discreta.data.split_names import by_split, split_in

@@ -6,8 +6,7 @@ from pathlib import Path
 from unicodedata import normalize
 
 from discreta.data.folders import CAPTION_SUFFIXES, Folder, is_note, stem
-from discreta.data.layouts.gathering import gather, splits_by_folder
-from discreta.data.layouts.reader import Reading, Survey
+from discreta.data.layouts.reader import Reading, Survey, gather, splits_by_folder
 from discreta.data.targets import CAPTIONS, Values
 from discreta.errors import DiscretaError, first_few
 from discreta.files import read_json, read_text

@@ -11,7 +11,6 @@ from typing import Any
 from discreta.data.folders import Folder, stem
 from discreta.data.images import FileImages
 from discreta.data.labelled import Labelled
-from discreta.data.layouts.gathering import gather
 from discreta.data.layouts.list_files import (
     LIST_SUFFIXES,
     Entry,
@@ -22,7 +21,7 @@ from discreta.data.layouts.list_files import (
     split_of,
 )
 from discreta.data.layouts.listings import candidates
-from discreta.data.layouts.reader import Reading, Survey
+from discreta.data.layouts.reader import Reading, Survey, gather
 from discreta.data.split_names import split_in
 from discreta.data.tables import TABLE_SUFFIXES
 from discreta.data.targets import CAPTIONS, LABELS

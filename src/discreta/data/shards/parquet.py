@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from discreta.console import warn
-from discreta.data.parquet_files import open_parquet, reading
 from discreta.data.shards.images import Sample
 from discreta.data.split_names import split_in
-from discreta.data.tables import no_column
+from discreta.data.tables import no_column, open_parquet, reading
 from discreta.data.targets import Target
 from discreta.errors import DiscretaError, first_few
 

@@ -1,4 +1,1 @@
-"""From labelled images to a network's input: splits, preprocessing, augmentation and batches.
-
-It imports `config` alone.
-"""
+"""From labelled images to a network's input: splits, preprocessing, augmentation and batches."""

@@ -61,7 +61,7 @@ class Preprocessing:
         if self.data.crop_rule in ("native", "squash"):
             return image.resize((size, size), resampling)
         if self.data.crop_rule == "pad":
-            return _padded(image, size, resampling)
+            return padded(image, size, resampling)
         return self._centre(image, size, resampling)
 
     def _centre(self, image: Image.Image, size: int, resampling: Image.Resampling) -> Image.Image:
@@ -111,7 +111,7 @@ class Preprocessing:
         return torch.addcmul(offset, pixels, scale).permute(0, 3, 1, 2)
 
 
-def _padded(image: Image.Image, size: int, resampling: Image.Resampling) -> Image.Image:
+def padded(image: Image.Image, size: int, resampling: Image.Resampling) -> Image.Image:
     """As `ImageOps.pad`, which fails on a strip that would be under a pixel thick."""
     width, height = (max(1, round(side / max(image.size) * size)) for side in image.size)
     page = Image.new("RGB", (size, size), BACKGROUND)

@@ -4,15 +4,15 @@ A score function maps `rows`, `label` and `total_noise`, each [M], to log scores
 `rows` says which image each query is about.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from discreta.didicm.diffusion.forward import Process, Step, draw_labels
 from discreta.didicm.diffusion.schedule import LogLinearSchedule, Schedule
-from discreta.didicm.diffusion.solvers import plan_steps
 from discreta.didicm.diffusion.uniform import UNIFORM
 from discreta.errors import DiscretaError
 
@@ -20,6 +20,7 @@ ScoreFn = Callable[[Tensor, Tensor, Tensor], Tensor]
 Device = torch.device | str | None
 
 _LOG_LINEAR = LogLinearSchedule()
+EULER_END = 1e-5  # the authors' last time
 _FLOOR = 1e-6
 _MIN_Q = 1e-30  # the steps divide by q, which can underflow
 
@@ -159,6 +160,35 @@ def sample_full(
         p = _as_distribution(moved)
         path = [*path, p] if trajectory else []
     return Posterior(p, steps * num_classes, times, torch.stack(path) if trajectory else None)
+
+
+@_disable_current_modes()  # an export traces the steps, and takes their plan as constants
+def plan_steps(
+    process: Process,
+    solver: str,
+    steps: int,
+    schedule: Schedule,
+    start: float,
+    spacing: float,
+    floor: float,
+) -> tuple[Sequence[Step], list[float]]:
+    """Return the steps from time `start` to the clean label, and the times that they pass.
+
+    Euler keeps the authors' grid. The exact step's times are start·(1 - i/steps)^spacing.
+    """
+    if steps < 1 or not 0 < start <= 1 or spacing <= 0 or floor <= 0:
+        raise DiscretaError("steps, spacing and floor must be positive, and start in (0, 1]")
+    if solver == "euler":
+        times = torch.linspace(start, EULER_END, steps, dtype=torch.float64)
+        length = (start - EULER_END) / steps
+        plan = process.euler_steps(schedule.total_noise(times), schedule.rate(times) * length)
+        return plan, [start - i * length for i in range(steps + 1)]
+    if solver != "exact":
+        raise DiscretaError(f"unknown solver '{solver}'; choose exact or euler")
+    times = start * torch.linspace(1, 0, steps + 1, dtype=torch.float64) ** spacing
+    noise = schedule.total_noise(times)
+    noise[-1] = 0  # the geometric schedule alone has some left at t = 0
+    return process.exact_steps(noise, floor), times.tolist()
 
 
 def _query(

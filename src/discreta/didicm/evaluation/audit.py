@@ -18,6 +18,7 @@ from discreta.data.images import FileImages, Images, scan
 from discreta.data.labelled import Labelled
 from discreta.didicm.data.corrections import Corrections
 from discreta.didicm.data.image_paths import ImagePaths
+from discreta.didicm.data.preprocessing import BICUBIC, padded
 from discreta.didicm.data.splits import Splits
 from discreta.didicm.migrations import AUDIT
 from discreta.didicm.prediction.calibration import PROBABILITY_FLOOR
@@ -37,7 +38,7 @@ MOST_REVIEWED = 5000
 """How many suspects have a picture, and so can be decided in the report."""
 _PICTURE_SIDE = 160
 _MOST_HELD = 2**26  # logits
-_THUMBNAIL = (112, 112)
+_THUMBNAIL_SIDE = 112
 
 Entry = dict[str, Any]
 
@@ -106,7 +107,7 @@ class Audit:
         thumbnails = _pictures({s["path"]: places[s["path"]] for s in suspects[:MOST_REVIEWED]})
         for path in (pair[key] for pair in duplicates[:SHOWN] for key in ("path", "twin_path")):
             collection, row = places[path]
-            thumbnails[path] = _thumbnail(collection.load(row))
+            thumbnails[path] = thumbnail(collection.load(row))
         return cls(
             sum(map(len, splits.parts.values())),
             cross_validated,
@@ -221,18 +222,8 @@ def _pairs(copies: Copies | None) -> list[tuple[Copy, Copy]]:
     return sorted(pairs, key=lambda pair: not pair[1].left_out)
 
 
-def thumbnail(data: Labelled, index: int) -> bytes:
-    return _thumbnail(data.load(index))
-
-
-def _thumbnail(picture: Image.Image) -> bytes:
-    page = Image.new("RGB", _THUMBNAIL, "white")
-    scale = _THUMBNAIL[0] / max(picture.size)
-    width, height = (max(1, round(scale * side)) for side in picture.size)
-    page.paste(
-        picture.resize((width, height)), ((page.width - width) // 2, (page.height - height) // 2)
-    )
-    page.save(out := io.BytesIO(), "PNG")
+def thumbnail(picture: Image.Image) -> bytes:
+    padded(picture, _THUMBNAIL_SIDE, BICUBIC).save(out := io.BytesIO(), "PNG")
     return out.getvalue()
 
 

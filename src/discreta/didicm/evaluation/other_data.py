@@ -20,8 +20,7 @@ from discreta.data.ranging import in_range
 from discreta.data.summary import announced
 from discreta.didicm.data.splits import Splits, make_splits
 from discreta.didicm.evaluation.corruption import Corruption, check_corruption, corrupted
-from discreta.didicm.evaluation.folds import out_of_fold
-from discreta.didicm.evaluation.scoring import Scored, knows_its_data, sampled_each
+from discreta.didicm.evaluation.scoring import Scored, knows_its_data, out_of_fold, sampled_each
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.inference import infer_each
 from discreta.didicm.probe.logits import Logits, batch_rows

@@ -11,7 +11,6 @@ import torch
 from PIL import Image
 
 from discreta.console import progress
-from discreta.data.images import FileImages
 from discreta.data.labelled import Labelled
 from discreta.didicm.data.preprocessing import Preprocessing, to_batches, to_pixels
 from discreta.didicm.data.splits import CROSS_VALIDATION
@@ -175,20 +174,15 @@ def _worst_errors(data: Sequence[Labelled], outcomes: Outcomes, path: str | None
     ranked = np.lexsort([outcomes.true_probability, -outcomes.confidence])
     errors = ranked[~outcomes.correct[ranked]]
     shown = dict(zip(errors[:SHOWN], _located(data, errors[:SHOWN]), strict=True))
-    files = {
-        place: part.images.path(int(part.rows[index]))
-        for place, (part, index) in shown.items()
-        if isinstance(part.images, FileImages)
-    }
-    names = file_names(files.values(), path)
+    names = file_names([part.images.name(part.rows[i]) for part, i in shown.values()], path)
     figures = []
     for place, (part, index) in shown.items():
         lines = [
             f"label: {part.classes[part.labels[index]]}",
             f"model: {part.classes[outcomes.predicted[place]]}, {outcomes.confidence[place]:.0%}",
-            names[files[place]] if place in files else f"item {part.rows[index]}",
+            names[part.images.name(part.rows[index])],
         ]
-        figures.append(("\n".join(lines), thumbnail(part, index)))
+        figures.append(("\n".join(lines), thumbnail(part.load(index))))
     text = f"The model's mistakes, the surest first: {len(figures)} of {len(errors):,}."
     return Part("The worst errors", text if figures else "The model made none.", figures=figures)
 

@@ -11,22 +11,25 @@ import torch
 from torch import Tensor, nn
 
 from discreta.console import progress, warn
+from discreta.data.content import same_data
 from discreta.data.labelled import Labelled
 from discreta.didicm.data.splits import CROSS_VALIDATION, Splits, make_splits
 from discreta.didicm.evaluation.audit import Audit
 from discreta.didicm.evaluation.corruption import Corruption, check_corruption, corrupted
-from discreta.didicm.evaluation.folds import out_of_fold
 from discreta.didicm.evaluation.metrics import Outcomes, paired
+from discreta.didicm.migrations import FOLDS
 from discreta.didicm.networks.conditioning import BayesHead
 from discreta.didicm.prediction.calibration import PROBABILITY_FLOOR
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.features import cached_features
 from discreta.didicm.prediction.inference import Inference, classify, classify_each, infer_each
-from discreta.didicm.probe.logits import batch_rows, batches
+from discreta.didicm.probe.logits import FoldLogits, Logits, batch_rows, batches
 from discreta.errors import DiscretaError, first_few
 from discreta.files import write_json
 from discreta.report import public_name
+from discreta.training.checkpoints import Checkpoint, Checkpoints
 from discreta.training.evaluating import splits_as_trained
+from discreta.training.run_folder import FIT
 
 _COVERAGES = (0.5, 0.8, 0.9, 0.95)
 
@@ -86,6 +89,23 @@ def evaluate_run(
     else:
         scored.add(data, infer_each(corrupted(classifier, corruption), data))
     return evaluate(classifier, scored, report, Audit.read(run) if report else None)
+
+
+def out_of_fold(classifier: Classifier, run: Path | None) -> Logits | None:
+    """Return the training images' out-of-fold logits, if the `run` has this model's."""
+    if run is None:
+        return None
+    if (run / FIT).exists():
+        tensors, facts = FOLDS.read(run / FIT)
+    elif classifier.config.model.frozen and (path := Checkpoints(run).path(0)).exists():
+        earlier = Checkpoint.read(path)  # where an earlier release kept them
+        tensors, facts = earlier.parts["task"], earlier.progress
+    else:
+        return None
+    own = classifier.data_fingerprint  # a model of a Python data set has none
+    if own is not None and not same_data(facts.get("data_fingerprint"), own):
+        return None
+    return tensors["out_of_fold"] if "out_of_fold" in tensors else FoldLogits(**tensors)
 
 
 def sampled(classifier: Classifier, logits: Tensor) -> Inference:

@@ -1,4 +1,1 @@
-"""Score networks: DiDiRN, conditioning for any backbone, and the authors' checkpoints.
-
-It imports `config` alone.
-"""
+"""Score networks: DiDiRN, conditioning for any backbone, and the authors' checkpoints."""

@@ -11,7 +11,7 @@ from torch import nn
 
 from discreta.console import warn
 from discreta.didicm.config import PAPER, Config
-from discreta.didicm.diffusion.solvers import EULER_END
+from discreta.didicm.diffusion.samplers import EULER_END
 from discreta.didicm.networks.backbones import build_network
 from discreta.didicm.networks.didirn import STAGES
 from discreta.errors import DiscretaError, first_line

@@ -2,7 +2,6 @@
 
 import difflib
 from collections import OrderedDict
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,18 +14,18 @@ from discreta.didicm.networks.conditioning import (
     ConditionedStages,
     WholeNetwork,
 )
-from discreta.didicm.networks.didirn import STAGES, DiDiRN, Trunk
+from discreta.didicm.networks.didirn import STAGES, DiDiRN, Trunk, stride_by_slicing
 from discreta.didicm.networks.dinov2 import Dinov2
-from discreta.didicm.networks.own_trunk import OwnTrunk
 from discreta.didicm.networks.transformers_trunk import (
     Architecture,
     input_settings,
     is_transformers,
     transformers_trunk,
 )
-from discreta.didicm.networks.trial import check, freeze_unused
+from discreta.didicm.networks.trial import check, freeze_unused, measured_width
 from discreta.errors import DiscretaError
 from discreta.hub import explanation
+from discreta.training.contents import identity_of
 
 OWN = {CUSTOM: "network", CUSTOM_BACKBONE: "backbone"}
 """The values of `model.backbone` for a user's module, with the argument that it comes in."""
@@ -41,6 +40,20 @@ class StockInput(NamedTuple):
     std: Any
     any_shape: bool = False
     """Whether they need not be square."""
+
+
+class OwnTrunk(nn.Module):
+    def __init__(self, module: nn.Module, image_size: int) -> None:
+        super().__init__()
+        self.module = module.cpu()
+        self.identity = identity_of(module)
+        """Beside the weights, this tells the feature cache one backbone from another."""
+        self.num_features = measured_width(self, CUSTOM_BACKBONE, image_size, count=2)
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.module(images.contiguous())  # `view` refuses batches with channels last
+        is_squeezed = isinstance(features, Tensor) and features.ndim == 1 and images.shape[0] == 1
+        return features[None] if is_squeezed else features
 
 
 def build_network(
@@ -59,26 +72,8 @@ def build_network(
         raise DiscretaError("model.dropout needs DiDiCM's head, or cross-entropy on a DiDiRN")
     if custom is None:  # a user's network may `view` its activations
         network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        _stride_by_slicing(network)
+        stride_by_slicing(network)
     return network
-
-
-def _stride_by_slicing(network: nn.Module) -> None:
-    """Make narrow 1 x 1 convolutions, as in FastViT's stem, skip pixels before they are called.
-
-    With a stride, channels last and under 8 inputs, torch 2.14's backward pass on a CPU writes
-    past its buffer, and the process crashes.
-    """
-    for layer in network.modules():
-        if not isinstance(layer, nn.Conv2d) or layer.in_channels >= 8:
-            continue
-        if layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.padding == (0, 0):
-            layer.register_forward_pre_hook(partial(_sliced, layer.stride))
-            layer.stride = (1, 1)
-
-
-def _sliced(stride: tuple[int, ...], _layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    return inputs[0][..., :: stride[0], :: stride[1]]
 
 
 def try_out(network: nn.Module, model: ModelSection, image_size: int, is_new: bool = True) -> None:
@@ -104,7 +99,8 @@ def _build(
 ) -> nn.Module:
     bayes = model.conditioning == "bayes"
     plain = model.objective == "cross_entropy" and not bayes
-    head = BayesHead if bayes else ConditionedHead
+    head = _plain if plain else BayesHead if bayes else ConditionedHead
+    throughout = not plain and model.conditioning == "all"
     if (model.backbone in OWN) != (custom is not None):
         raise DiscretaError(
             f"the backbone is '{model.backbone}', yours: pass {OWN[model.backbone]}=... in Python"
@@ -112,12 +108,12 @@ def _build(
             else f"the backbone is '{model.backbone}', so pass no network or backbone of your own"
         )
     if custom is not None and model.backbone == CUSTOM_BACKBONE:
-        if not plain and model.conditioning == "all":
+        if throughout:
             raise DiscretaError(
                 "your backbone sees no label; use model.conditioning=head, or pass a whole network="
             )
         own = OwnTrunk(custom, image_size)
-        return (_plain if plain else head)(own, own.num_features, num_classes)
+        return head(own, own.num_features, num_classes)
     if custom is not None:
         if bayes:
             raise DiscretaError(
@@ -131,15 +127,15 @@ def _build(
                 "choose a timm backbone, such as resnet18.a1_in1k"
             )
         width = model.width or (32 if depth == 8 else 64)
-        if not plain and model.conditioning == "all":
+        if throughout:
             return DiDiRN(depth, num_classes, width)
         trunk = Trunk(depth, width)
-        return (_plain if plain else head)(trunk, trunk.num_features, num_classes)
+        return head(trunk, trunk.num_features, num_classes)
     if is_transformers(model.backbone):
-        if not plain and model.conditioning == "all":
+        if throughout:
             raise DiscretaError(f"{model.backbone} lists no stages; use model.conditioning=head")
         theirs = transformers_trunk(model, image_size, architecture)
-        return (_plain if plain else head)(theirs, theirs.num_features, num_classes)
+        return head(theirs, theirs.num_features, num_classes)
     stock = _timm_model(model, num_classes if plain else 0, image_size)
     if plain:
         return stock

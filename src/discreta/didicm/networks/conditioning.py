@@ -30,9 +30,8 @@ class ScoreNetwork(nn.Module):
         features = self.encode(images)
         if label.ndim > 1 and label.shape[1] > 1:
             features = features.repeat_interleave(label.shape[1], 0)
-        return self.score(features, label.flatten(), total_noise.flatten()).unflatten(
-            0, label.shape
-        )
+        scores = self.score(features, label.flatten(), total_noise.flatten())
+        return scores.unflatten(0, label.shape)
 
 
 class Embedding(nn.Module):

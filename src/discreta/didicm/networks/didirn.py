@@ -1,6 +1,7 @@
 """DiDiRN, the paper's ResNet with conditioning in every block, and the same ResNet without."""
 
 import math
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -21,19 +22,26 @@ STAGES = {
 }
 
 
-class _NarrowProjection(nn.Conv2d):
-    """A 1x1 convolution that subsamples first.
+def stride_by_slicing(network: nn.Module) -> None:
+    """Make narrow 1 x 1 convolutions, as in FastViT's stem, skip pixels before they are called.
 
-    With a stride and under 8 channels, oneDNN's backward pass for AVX2 writes out of bounds.
+    With a stride, channels last and under 8 inputs, torch 2.14's backward pass on a CPU writes
+    past its buffer, and the process crashes.
     """
+    for layer in network.modules():
+        if not isinstance(layer, nn.Conv2d) or layer.in_channels >= 8:
+            continue
+        if layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.padding == (0, 0):
+            layer.register_forward_pre_hook(partial(_sliced, layer.stride))
+            layer.stride = (1, 1)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.conv2d(x[..., :: self.stride[0], :: self.stride[1]], self.weight)
+
+def _sliced(stride: tuple[int, ...], _layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0][..., :: stride[0], :: stride[1]]
 
 
 def _conv_bn(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
-    kind = _NarrowProjection if kernel == 1 and inputs < 8 else nn.Conv2d
-    conv = kind(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
     return nn.Sequential(conv, nn.BatchNorm2d(outputs))
 
 
@@ -126,4 +134,6 @@ class Trunk(nn.Module):
 
 def didirn(depth: int, num_classes: int = 1000, *, width: int = 64) -> DiDiRN:
     """Return the paper's network: `model(images, label, total_noise)` gives log scores [B, K]."""
-    return DiDiRN(depth, num_classes, width)
+    network = DiDiRN(depth, num_classes, width)
+    stride_by_slicing(network)
+    return network

@@ -1,4 +1,1 @@
-"""A trained model at work: the classifier, batched inference and calibration.
-
-It imports `networks`, `data`, `diffusion` and `config`.
-"""
+"""A trained model at work: the classifier, batched inference and calibration."""

@@ -5,7 +5,6 @@ The cache knows an image by its content, so a file may be renamed or moved to an
 
 import hashlib
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -19,10 +18,12 @@ from discreta.console import note, warn
 from discreta.data.decoding import Held
 from discreta.data.images import FileImages, scan
 from discreta.data.labelled import Labelled
+from discreta.data.remembering import cache_home
 from discreta.didicm.config import PREPARATION
 from discreta.didicm.migrations import FEATURES
-from discreta.didicm.networks.own_trunk import OwnTrunk
-from discreta.didicm.prediction.inference import Model, device_of, encoded, prediction_dtype
+from discreta.didicm.networks.backbones import OwnTrunk
+from discreta.didicm.prediction.classifier import Classifier
+from discreta.didicm.prediction.inference import device_of, encoded, prediction_dtype
 from discreta.errors import DiscretaError
 from discreta.tensor_file import checksum
 
@@ -34,7 +35,7 @@ _SHARD_NAME = re.compile(r"[0-9a-f]{24}\.safetensors")
 
 
 def cached_features(
-    model: Model, parts: Mapping[str, Labelled], batch_size: int | None = None
+    model: Classifier, parts: Mapping[str, Labelled], batch_size: int | None = None
 ) -> dict[str, Tensor]:
     """Return each part's features [N, D], and encode only the images that the cache lacks."""
     folder, by_row = _folder(model), bool(model.config.degrade.noise)
@@ -54,7 +55,7 @@ def cached_features(
 
 
 def _shards(
-    model: Model, data: Labelled, keys: list[str], batch_size: int | None
+    model: Classifier, data: Labelled, keys: list[str], batch_size: int | None
 ) -> Iterator[dict[str, Tensor]]:
     """Yield the rows some hundreds at a time, so that an interruption loses few."""
     shard: dict[str, Tensor] = {}
@@ -70,9 +71,9 @@ def _shards(
         yield shard
 
 
-def _folder(model: Model) -> Path:
+def _folder(model: Classifier) -> Path:
     """Return the folder for these weights and this preparation of the images."""
-    config, home = model.config, os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    config = model.config
     trunk = model.network.get_submodule("trunk")
     keys = config.data.model_dump(mode="json", include=PREPARATION)
     keys["pooling"] = config.model.pooling
@@ -86,7 +87,7 @@ def _folder(model: Model) -> Path:
         *sorted(item for item in keys.items() if item not in _UNNAMED.items()),
         *(trunk.identity.values() if isinstance(trunk, OwnTrunk) else ()),
     )
-    root = Path(config.data.cache_dir or Path(home, "discreta")).expanduser()
+    root = cache_home(config.data.cache_dir)
     return root / f"features-{checksum(trunk.state_dict(), repr(recipe))[:24]}"
 
 

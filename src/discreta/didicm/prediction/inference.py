@@ -1,16 +1,18 @@
 """Running a network and its sampler over many images, a batch at a time."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 from discreta.console import progress
 from discreta.data.decoding import to_image
@@ -18,13 +20,14 @@ from discreta.data.folders import expand
 from discreta.data.images import FileImages
 from discreta.data.labelled import Labelled
 from discreta.devices import autocast, autocast_dtype
-from discreta.didicm.config import Config
 from discreta.didicm.data.preprocessing import Preprocessing, to_batches
-from discreta.didicm.diffusion.forward import Process
 from discreta.didicm.diffusion.samplers import Posterior, sample_cl, sample_cp, sample_full
 from discreta.didicm.networks.conditioning import BayesHead, ScoreNetwork
 from discreta.errors import DiscretaError
 from discreta.training.loading import default_workers, load_each
+
+if TYPE_CHECKING:
+    from discreta.didicm.prediction.classifier import Classifier
 
 # Each sampler, with the keywords that it alone takes.
 _SAMPLERS: dict[str, tuple[Callable[..., Posterior], tuple[str, ...]]] = {
@@ -32,19 +35,6 @@ _SAMPLERS: dict[str, tuple[Callable[..., Posterior], tuple[str, ...]]] = {
     "cl": (sample_cl, ("particles", "generator")),
     "full": (sample_full, ()),
 }
-
-
-class Model(Protocol):
-    @property
-    def network(self) -> nn.Module: ...
-    @property
-    def classes(self) -> list[str]: ...
-    @property
-    def config(self) -> Config: ...
-    @property
-    def shares(self) -> np.ndarray | None: ...
-    @property
-    def process(self) -> Process: ...
 
 
 @dataclass(frozen=True)
@@ -57,7 +47,7 @@ class Inference:
 
 
 def infer(
-    model: Model,
+    model: Classifier,
     images: Any,
     batch_size: int | None = None,
     skip_unreadable: bool = False,
@@ -82,7 +72,7 @@ def infer(
     return replace(classify(model, features(), len(images)), skipped=skipped)
 
 
-def classify(model: Model, batches: Iterable[Tensor], most: int) -> Inference:
+def classify(model: Classifier, batches: Iterable[Tensor], most: int) -> Inference:
     """Sample from batches of what `encode` returned, which have at `most` so many rows."""
     probs = np.empty((most, len(model.classes)), np.float32)
     row = 0
@@ -94,7 +84,7 @@ def classify(model: Model, batches: Iterable[Tensor], most: int) -> Inference:
     return Inference(probs[:row], queries / max(1, row), {})
 
 
-def classify_each(model: Model, batches: Iterable[Tensor]) -> Iterator[Inference]:
+def classify_each(model: Classifier, batches: Iterable[Tensor]) -> Iterator[Inference]:
     """Yield each batch's result, for a caller that has no room for all [N, K] probabilities."""
     generator = torch.Generator().manual_seed(model.config.seed)
     for features in batches:
@@ -104,12 +94,12 @@ def classify_each(model: Model, batches: Iterable[Tensor]) -> Iterator[Inference
         yield Inference(result.probs.cpu().numpy(), result.nfe, {})
 
 
-def infer_each(model: Model, data: Labelled) -> Iterator[Inference]:
+def infer_each(model: Classifier, data: Labelled) -> Iterator[Inference]:
     return classify_each(model, (values for _, values in encoded(model, data)))
 
 
 def encoded(
-    model: Model,
+    model: Classifier,
     images: Any,
     batch_size: int | None = None,
     skipped: dict[int, DiscretaError] | None = None,
@@ -155,7 +145,7 @@ def prediction_dtype(device: torch.device, precision: str) -> torch.dtype:
 
 
 @torch.no_grad()
-def encode(model: Model, pixels: Tensor) -> Tensor:
+def encode(model: Classifier, pixels: Tensor) -> Tensor:
     """Run the part of the network that sees no label, on prepared pixels [B, H, W, 3].
 
     Only this part may run in 16 bits, because the exact step subtracts nearly equal scores.
@@ -168,7 +158,7 @@ def encode(model: Model, pixels: Tensor) -> Tensor:
 
 @torch.no_grad()
 def posterior(
-    model: Model,
+    model: Classifier,
     features: Tensor,
     generator: torch.Generator | None = None,
     trajectory: bool = False,
@@ -183,7 +173,7 @@ def posterior(
 
 
 def _sample(
-    model: Model, features: Tensor, generator: torch.Generator | None, trajectory: bool
+    model: Classifier, features: Tensor, generator: torch.Generator | None, trajectory: bool
 ) -> Posterior:
     network, config = model.network, model.config
     if config.model.objective == "cross_entropy" or not isinstance(network, ScoreNetwork):
@@ -204,7 +194,7 @@ def _sample(
     )
 
 
-def device_of(model: Model) -> torch.device:
+def device_of(model: Classifier) -> torch.device:
     return next(model.network.parameters()).device
 
 

@@ -1,4 +1,1 @@
-"""Training: the task for the trainer, the workflow of one run, and studies of many.
-
-It imports anything but `commands`.
-"""
+"""Training: the task for the trainer, the workflow of one run, and studies of many."""

@@ -16,9 +16,8 @@ from discreta.console import note, progress
 from discreta.data.content import same_data
 from discreta.didicm.config import PLACES, Config
 from discreta.didicm.data.splits import Splits
-from discreta.didicm.evaluation.folds import out_of_fold
 from discreta.didicm.evaluation.metrics import Outcomes
-from discreta.didicm.evaluation.scoring import sampled
+from discreta.didicm.evaluation.scoring import out_of_fold, sampled
 from discreta.didicm.migrations import CLASSIFIER, FOLDS
 from discreta.didicm.prediction.calibration import Calibration, class_weights
 from discreta.didicm.prediction.classifier import FILE_NAME, Classifier
@@ -121,12 +120,8 @@ def _fit(untrained: Classifier, splits: Splits, run: Path, callbacks: Sequence[C
     row["wrong_labels"] = probe.review.estimate / len(train)
     with closing(Log(run, -1, config, callbacks)) as log:
         log.append({"step": 0, **({"penalty": probe.penalty} if probe.penalty else {}), **row})
-    facts: dict[str, object] = {
-        "data_fingerprint": splits.fingerprint(),
-        "audited": _audited(splits),
-    }
-    facts |= {"corrections": _corrections(config)}
-    FOLDS.write(run / FIT, vars(logits), facts)
+    facts = {"audited": _audited(splits), "corrections": _corrections(config)}
+    FOLDS.write(run / FIT, vars(logits), {"data_fingerprint": splits.fingerprint(), **facts})
     remove(Checkpoints(run).path(0))  # where an earlier release kept the folds
     classifier.save(run / "model")
 

@@ -1,24 +1,25 @@
 """Fitting the Bayes head on a trunk's features, with which a frozen or a fine-tuned run begins."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from discreta.console import note, progress, warn
-from discreta.didicm.data.splits import Splits
+from discreta.didicm.data.splits import CROSS_VALIDATION, Splits
 from discreta.didicm.evaluation.audit import Audit, reviewed
-from discreta.didicm.evaluation.effect import effect_of
+from discreta.didicm.evaluation.metrics import Outcomes
 from discreta.didicm.migrations import LABELS
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.didicm.prediction.features import cached_features
 from discreta.didicm.probe.earlier_labels import earlier_labels
 from discreta.didicm.probe.fitting import STEPS, Probe, fit_probe
 from discreta.didicm.probe.labels import SoftLabels
-from discreta.didicm.probe.logits import FoldLogits
+from discreta.didicm.probe.logits import FoldLogits, batch_rows
 from discreta.didicm.run.calibrating import corrects_labels
 from discreta.errors import first_few
 from discreta.randomness import Stream
@@ -105,7 +106,7 @@ def probed(
     if splits.corrections.decisions:
         as_given = np.where(earlier < 0, splits.train.labels, earlier)
         before = fitted(as_given, None, "fitting it without the corrections")
-        effect = effect_of(before, probe, splits, features, bool(config.train.balance))
+        effect = _effect(before, probe, splits, features, bool(config.train.balance))
     _announce(probe, splits.train.classes)
     reviews = {"train": probe.review}
     for name, data in splits.parts.items():
@@ -114,6 +115,26 @@ def probed(
             reviews[name] = reviewed(logits, data, probe.sizes, splits.corrections)
     Audit.of(splits, reviews, config.data.path, cross_validated=True, effect=effect).write(run)
     return probe, features
+
+
+def _effect(
+    before: Probe, after: Probe, splits: Splits, features: Mapping[str, Tensor], balance: bool
+) -> dict[str, Any]:
+    """Judge two heads by the same images and labels: those of the final split, as corrected."""
+    name = splits.final_name
+
+    def figures(probe: Probe) -> dict[str, float]:
+        logits = probe.out_of_fold
+        if name != CROSS_VALIDATION:
+            logits = FoldLogits.of(features[name], probe.weight, probe.bias)
+        prior = probe.shares.log() if balance else 0
+        outcomes = [
+            Outcomes.of((logits[rows] - prior).softmax(1).numpy(), splits.final.labels[rows])
+            for rows in batch_rows(*logits.shape)
+        ]
+        return Outcomes.join(outcomes).summary()
+
+    return {"split": name, "before": figures(before), "after": figures(after)}
 
 
 def _announce(probe: Probe, classes: list[str]) -> None:

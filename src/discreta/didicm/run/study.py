@@ -1,13 +1,11 @@
 """What a study needs to know of DiDiCM."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from pydantic import Field
 
-from discreta.config import Overrides
 from discreta.data.labelled import Labelled
 from discreta.didicm.config import Config
 from discreta.didicm.data.splits import Splits
@@ -21,12 +19,10 @@ from discreta.didicm.run.parts import Parts as OwnParts
 from discreta.didicm.run.plan import make_plan
 from discreta.didicm.run.task import best_by
 from discreta.errors import DiscretaError
-from discreta.files import PathLike
-from discreta.randomness import borrowed_generators
 from discreta.studies.cells import Parts
 from discreta.studies.config import Column, Keys, Planned, StudyConfig
-from discreta.studies.results import CLEAN, Results
-from discreta.studies.running import run_study
+from discreta.studies.results import CLEAN
+from discreta.studies.running import study_function
 from discreta.training.checkpoints import Checkpoint, Checkpoints
 from discreta.training.logs import read_rows
 from discreta.training.run_folder import folder_of
@@ -41,18 +37,6 @@ _COLUMNS = {
     "nll_tempered": Column("NLL, tempered"),
     "ece_tempered": Column("ECE, tempered"),
 }
-
-
-@borrowed_generators()
-def study(
-    config: PathLike | Mapping[str, Any], *, overrides: Overrides | None = None, **parts: object
-) -> Results:
-    """Train and score every model under every condition, and return the tables.
-
-    `config` is a YAML file, the name of a recipe, or a mapping of a study's keys. Any keyword
-    argument of `train` may be given here for every run, or among the keys of a model or condition.
-    """
-    return run_study(Study.of(config, overrides, parts))
 
 
 class Study(StudyConfig):
@@ -101,6 +85,9 @@ class Study(StudyConfig):
         remark += " A corruption is applied at test time alone." * bool(self.corruptions)
         has_many_classes = any(len(own["per_class"]) > TOP for own in metrics)
         return remark, [name for name in _COLUMNS if name != "top5" or has_many_classes]
+
+
+study = study_function(Study)
 
 
 def _divided(parts: Parts) -> tuple[dict[str, Labelled], OwnParts]:

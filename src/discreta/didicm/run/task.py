@@ -107,9 +107,8 @@ class ClassifierTask(Task):
 
     def export(self, model: nn.Module, folder: Path, step: int) -> None:
         trained = replace(self.classifier, network=model, step=step)
-        with_novelty_detector(calibrated(trained, self.splits.calibration), self.splits).save(
-            folder
-        )
+        trained = calibrated(trained, self.splits.calibration)
+        with_novelty_detector(trained, self.splits).save(folder)
 
 
 def best_by(config: Config) -> str:

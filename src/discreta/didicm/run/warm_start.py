@@ -12,9 +12,8 @@ from discreta.data.content import same_data
 from discreta.didicm.config import PREPARATION, Config
 from discreta.didicm.data.preprocessing import Preprocessing
 from discreta.didicm.data.splits import Splits
-from discreta.didicm.networks.backbones import architecture_of, build_network
+from discreta.didicm.networks.backbones import OwnTrunk, architecture_of, build_network
 from discreta.didicm.networks.conditioning import BayesHead
-from discreta.didicm.networks.own_trunk import OwnTrunk
 from discreta.didicm.prediction.classifier import Classifier
 from discreta.errors import DiscretaError, first_few
 from discreta.files import existing
