@@ -16,7 +16,7 @@ from torch_fidelity import feature_extractor_inceptionv3 as inception_v3
 from discreta.aquarius.evaluation import distances, inception
 from discreta.aquarius.evaluation.judges import FeatureJudge
 from discreta.aquarius.evaluation.seen import inherited, record_training_images
-from discreta.aquarius.run.workflow import fit
+from discreta.aquarius.run.workflow import fit, train
 
 MEAN, SPREAD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
 
@@ -72,7 +72,7 @@ def test_other_real_images_are_near_and_wrong_ones_far(backbone):
 
 
 def write_pictures(folder, seeds):
-    Path(folder).mkdir(exist_ok=True)
+    Path(folder).mkdir(parents=True, exist_ok=True)
     for seed in seeds:
         picture(seed).save(f"{folder}/new{seed}.png")
         Path(f"{folder}/new{seed}.txt").write_text("a thing")
@@ -121,6 +121,19 @@ def test_the_images_of_earlier_models_are_left_out_even_once_those_are_gone(back
     assert (json.loads(out)["kernel_distance_count"], json.loads(out)["held_out"]) == (6, True)
     Path("child/trained_on.safetensors").unlink()  # as in a run of an earlier release
     assert not inherited(Path("child"), read_data=True).is_complete
+
+
+def test_a_run_s_own_report_leaves_out_the_images_of_its_earlier_model():
+    for name, first in (("cat", 100), ("dog", 200)):
+        write_pictures(f"before/{name}", range(first, first + 4))
+        write_pictures(f"after/train/{name}", range(first + 10, first + 14))
+        write_pictures(f"after/test/{name}", [*range(first, first + 4), first + 20])
+    for caption in Path().glob("**/*.txt"):
+        caption.unlink()
+    keys = {"train.steps": 1, "evaluation.count": 4}
+    _, _, before = fit(aquarius_config("parent", "before", keys))
+    child = train(aquarius_config("child", "after", keys | {"model.init_from": "parent"}))
+    assert child.metrics["judge_count"] == 10 - len(before.train) < 10
 
 
 def test_fid_and_kid_are_the_textbook_ones_in_the_library_s_features(

@@ -11,8 +11,10 @@ from discreta.aquarius.evaluation.copying import find_neighbours
 from discreta.aquarius.evaluation.judges import LabelJudge
 from discreta.aquarius.evaluation.report import write_results
 from discreta.aquarius.evaluation.scoring import generate, grid_prompts, prompt_agreement
+from discreta.aquarius.evaluation.seen import inherited, without_seen
 from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 from discreta.aquarius.storage.model_file import FILE_NAME
+from discreta.errors import DiscretaError
 from discreta.training.logs import read_rows
 from discreta.training.supplied import ModuleSource, module_to_load
 
@@ -39,6 +41,10 @@ def sample_and_report(
         "backend": pipeline.unet.backend,
         "file_bytes": (run / "model" / FILE_NAME).stat().st_size,
     }
+    try:
+        splits = without_seen(splits, inherited(run, read_data=False))
+    except DiscretaError:  # an earlier model has learned from every held-out image
+        metrics["held_out"] = False
     prompts = grid_prompts(config.evaluation, config.data, splits)
     images: list[Image] = []
     if splits.labelled and len(splits.labelled[0].classes) > 1:
