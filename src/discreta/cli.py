@@ -171,7 +171,7 @@ def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
     sample.add_argument("--negative-prompt", metavar="TEXT", help="what guidance steers away from")
     sample.add_argument("--height", type=_count, metavar="N", help="in pixels")
     sample.add_argument("--width", type=_count, metavar="N", help="in pixels")
-    sample.add_argument("--batch-size", type=_count, default=4, metavar="N", help="at a time (4)")
+    sample.add_argument("--batch-size", type=_count, metavar="N", help="at a time (4, or 1)")
     sample.add_argument(
         "--low-memory", action="store_true", help="decode in tiles, on a two-bit backend"
     )
@@ -204,6 +204,16 @@ def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
 
     serve = _run_arguments(add("serve", "a web page to try prompts, on 127.0.0.1"))
     serve.add_argument("--port", type=_port, default=7860, metavar="N", help="(7860; 0 takes any)")
+
+    for parser in (sample, serve):
+        parser.add_argument(
+            "--lora",
+            type=_weighted,
+            action="append",
+            default=[],
+            metavar="NAME[:WEIGHT]",
+            help="a LoRA's file, folder or hub name; may be repeated",
+        )
 
     for parser in (sample, evaluate, serve):
         parser.add_argument("--backend", default="auto", help=", ".join(CHOICES))
@@ -242,8 +252,12 @@ def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
     export.add_argument("--solver", metavar="NAME", help="as in sample")
     export.add_argument("--guidance-scale", type=float, metavar="X", help="1 is no guidance")
 
-    original = add("import", "the original project's file, to a pipeline folder")
-    original.add_argument("file", metavar="FILE", help="its base-3 .safetensors file")
+    original = add("import", "pack, without loss, a pipeline that is ternary or binary already")
+    original.add_argument(
+        "source",
+        metavar="PIPELINE",
+        help="a diffusers pipeline's folder or hub name; or the original project's base-3 file",
+    )
     original.add_argument("--out", required=True, metavar="DIR", help="a new folder")
 
     for parser in (sample, serve, original):
@@ -272,6 +286,11 @@ def _run_arguments(parser: Parser) -> Parser:
 
 def _path(text: str) -> Path:
     return Path(text).expanduser()
+
+
+def _weighted(text: str) -> tuple[str, float]:
+    found = re.fullmatch(r"(.+):([-+]?(?:\d+\.?\d*|\.\d+))", text)
+    return (found[1], float(found[2])) if found else (text, 1.0)
 
 
 def _count(text: str) -> int:

@@ -12,37 +12,35 @@ from typing import Any
 from discreta.aquarius.config import Config
 from discreta.aquarius.conversion import workflow as conversion
 from discreta.aquarius.conversion.request import Request
-from discreta.aquarius.evaluation.duration import seconds_a_step
-from discreta.aquarius.evaluation.evaluate import evaluate, own_prompts
+from discreta.aquarius.evaluation.evaluate import evaluate
 from discreta.aquarius.evaluation.report import Subject, write_results
 from discreta.aquarius.evaluation.results import summary
-from discreta.aquarius.evaluation.scoring import generate_each
 from discreta.aquarius.lowbit import backends
 from discreta.aquarius.lowbit.packed_file import PACKED
-from discreta.aquarius.pipeline.prompts import EncodedPrompts
-from discreta.aquarius.pipeline.requests import seed_range, warn_of_new_size
-from discreta.aquarius.pipeline.text_to_image import AquariusPipeline, picture_size
+from discreta.aquarius.pipeline.requests import seed_range
+from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 from discreta.aquarius.run import workflow
 from discreta.aquarius.run.distilling import student_config
 from discreta.aquarius.run.study import Study
 from discreta.aquarius.serving.caption_files import open_captions
+from discreta.aquarius.serving.painters import Painter, Settings, open_painter
 from discreta.aquarius.serving.records import file_name, recorded_png
 from discreta.aquarius.serving.sample_folder import check_captions, draw_captions
 from discreta.aquarius.serving.studio import Studio
+from discreta.aquarius.storage.hub import model_here_or_on_hub
+from discreta.aquarius.storage.importing import import_pipeline
 from discreta.aquarius.storage.model_file import find_model_file
 from discreta.aquarius.storage.original import import_original
 from discreta.aquarius.storage.stored import StoredModel
-from discreta.console import duration, is_main_process, note
+from discreta.console import is_main_process, progress
 from discreta.devices import resolve_device
 from discreta.errors import DiscretaError
 from discreta.files import existing, filling, read_json, unused_folder, writable_folder, write_new
-from discreta.hub import offline_if_possible
+from discreta.hub import is_hub_id, offline_if_possible
 from discreta.studies.running import print_study
 from discreta.training.evaluating import print_results, report_folder
 from discreta.training.logs import read_rows
 from discreta.training.run_folder import enclosing_run
-
-_LONG_SECONDS = 10
 
 
 def train(arguments: Namespace) -> None:
@@ -93,55 +91,56 @@ def sample(arguments: Namespace) -> None:
 def _sample_prompts(arguments: Namespace) -> Iterator[Path]:
     texts = arguments.prompts or [""]
     seeds = seed_range(arguments.seed, len(texts) * arguments.count)
-    pipeline = _open_to_sample(arguments)
-    if not arguments.prompts and pipeline.text_encoder.takes_text:
+    painter, settings = _open_to_sample(arguments)
+    if not arguments.prompts and painter.takes_text:
         raise DiscretaError("this model draws from text; give a prompt after it, or --prompts FILE")
-    prompts = pipeline.encode_prompt(texts, arguments.negative_prompt)
-    pipeline.release_text_encoder()
-    asked = {"height": arguments.height, "width": arguments.width, **_sampling_options(arguments)}
-    _announce(pipeline, prompts, len(seeds), arguments)
-    images = generate_each(
-        pipeline, prompts, batch_size=arguments.batch_size, repeats=arguments.count, **asked
-    )
-    asked["negative_prompt"] = arguments.negative_prompt
+    painter.check_texts([t for t in dict.fromkeys([*texts, arguments.negative_prompt]) if t])
+    prompts = painter.encode(texts, arguments.negative_prompt)
+    painter.release_text_encoder()
+    painter.announce(prompts, settings, len(seeds))
+    size = arguments.batch_size or painter.batch_size
     numbers = count()  # for all the pictures, so that a name that is taken is tried only once
-    for index, image in enumerate(images):
-        prompt = texts[index // arguments.count]
-        png = recorded_png(image, pipeline, prompt, **asked | {"seed": seeds[index]})
-        yield write_new((arguments.out / file_name(number, prompt) for number in numbers), png)
+    for start in progress(range(0, len(seeds), size), "generating"):
+        batch = seeds[start : start + size]
+        rows = [(seed - arguments.seed) // arguments.count for seed in batch]
+        images = painter.draw_shown(prompts, rows, batch, settings)
+        for image, row, seed in zip(images, rows, batch, strict=True):
+            png = recorded_png(image, painter, texts[row], seed, settings)
+            yield write_new((arguments.out / file_name(n, texts[row]) for n in numbers), png)
 
 
 def _sample_file(arguments: Namespace) -> Iterator[Path]:
     with open_captions(arguments.prompts_file) as captions:
-        pipeline = _open_to_sample(arguments)
-        if not pipeline.text_encoder.takes_text:
+        painter, settings = _open_to_sample(arguments)
+        if not painter.takes_text:
             raise DiscretaError("this model is unconditional, and takes no --prompts; use --count")
-        check_captions(pipeline, captions)
-        first = pipeline.encode_prompt(next(iter(captions))["text"], warn_of_losses=False)
-        pipeline.text_encoder.warn_of_losses([arguments.negative_prompt or ""])
-        _announce(pipeline, first, captions.count * arguments.count, arguments)
+        check_captions(painter, captions)
+        painter.check_texts([arguments.negative_prompt or ""])
+        first = painter.encode([next(iter(captions))["text"]], None)
+        painter.announce(first, settings, captions.count * arguments.count)
         yield from draw_captions(
-            pipeline,
+            painter,
             captions,
             arguments.out,
+            settings,
             repeats=arguments.count,
-            batch_size=arguments.batch_size,
+            batch_size=arguments.batch_size or painter.batch_size,
             low_memory=arguments.low_memory,
-            negative_prompt=arguments.negative_prompt,
-            height=arguments.height,
-            width=arguments.width,
-            **_sampling_options(arguments),
+            seed=arguments.seed,
         )
 
 
-def _open_to_sample(arguments: Namespace) -> AquariusPipeline:
+def _open_to_sample(arguments: Namespace) -> tuple[Painter, Settings]:
     backend = arguments.backend
     if arguments.low_memory and backend == "auto":
         backend = backends.for_low_memory(resolve_device(arguments.device))
-    pipeline = _open(arguments, backend)
+    painter = _open(arguments, backend)
     if arguments.low_memory:
-        pipeline.enable_vae_tiling()
-    return pipeline
+        painter.decode_in_tiles()
+    settings = {key: getattr(arguments, key) for key in ("negative_prompt", "height", "width")}
+    settings |= _sampling_options(arguments)
+    painter.check(settings)
+    return painter, settings
 
 
 def serve(arguments: Namespace) -> None:
@@ -151,8 +150,8 @@ def serve(arguments: Namespace) -> None:
 
     with server.listen(arguments.port) as listener:
         studio = offline_if_possible(lambda: Studio(_open(arguments, arguments.backend)))
-        name = existing(arguments.run).resolve().name
-        server.serve(studio, name, own_prompts(studio.pipeline.encoders.training), listener)
+        name = arguments.run if is_hub_id(arguments.run) else existing(arguments.run).resolve().name
+        server.serve(studio, name, studio.painter.examples(), listener)
 
 
 def eval_(arguments: Namespace) -> None:
@@ -171,6 +170,7 @@ def eval_(arguments: Namespace) -> None:
         overrides=arguments.overrides,
         fid=arguments.fid,
         inception_weights=arguments.inception_weights,
+        seed=arguments.seed,
         **_sampling_options(arguments),
     )
     history = read_rows(run) if run else []
@@ -218,46 +218,33 @@ def export(arguments: Namespace) -> None:
 
 def import_(arguments: Namespace) -> None:
     out = unused_folder(arguments.out)
-    original = existing(arguments.file)
-    with filling(out) as scratch:
-        file = import_original(original, scratch, arguments.text_encoder, arguments.vae)
-    print(f"{out}: {file.mode}, step {file.training['step']:,}")
-
-
-def _open(arguments: Namespace, backend: str) -> AquariusPipeline:
-    return AquariusPipeline.from_pretrained(
-        arguments.run,
-        backend,
-        device=arguments.device,
-        text_encoder=arguments.text_encoder,
-        vae=arguments.vae,
+    source = arguments.source
+    if Path(source).expanduser().is_file() or source.endswith(".safetensors"):
+        with filling(out) as scratch:
+            file = import_original(existing(source), scratch, arguments.text_encoder, arguments.vae)
+        print(f"{out}: {file.mode}, step {file.training['step']:,}")
+        return
+    if arguments.text_encoder or arguments.vae:
+        raise DiscretaError("a pipeline has its own encoders; leave --text-encoder and --vae out")
+    path = model_here_or_on_hub(import_pipeline(source, out), with_encoders=False)
+    header = PACKED.peek(path)
+    print(
+        f"{out}: {len(header['layers']):,} {header['mode']} layers in groups of "
+        f"{header['group_size']}; the {path.parent.name} takes {path.stat().st_size / 1e6:,.2f} MB"
     )
+
+
+def _open(arguments: Namespace, backend: str) -> Painter:
+    encoders = {"text_encoder": arguments.text_encoder, "vae": arguments.vae}
+    painter = open_painter(arguments.run, backend, arguments.device, **encoders)
+    painter.add_loras(arguments.lora)
+    return painter
 
 
 def _sampling_options(arguments: Namespace) -> dict[str, Any]:
     return {
-        "seed": arguments.seed,
         "num_inference_steps": arguments.steps,
         "solver": arguments.solver,
         "guidance_scale": arguments.guidance_scale,
         "guidance_interval": arguments.guidance_interval,
     }
-
-
-def _announce(
-    pipeline: AquariusPipeline, prompts: EncodedPrompts, pictures: int, arguments: Namespace
-) -> None:
-    """Say if the size is new to the model, or the work will be long."""
-    settings = pipeline.settings
-    height, width = picture_size(pipeline, arguments.height, arguments.width)
-    warn_of_new_size(pipeline, height, width)
-    seconds = seconds_a_step(
-        pipeline, prompts[:1], height * width, guidance_scale=arguments.guidance_scale
-    )
-    steps = pictures * (arguments.steps or settings.sampling.steps)
-    if seconds and seconds * steps > _LONG_SECONDS:
-        note(
-            f"sampling at {width} x {height} px will take roughly {duration(seconds * steps)}: "
-            f"{steps:,} steps of {duration(seconds)}"
-        )
-        pipeline.set_progress_bar_config(delay=0)

@@ -20,6 +20,7 @@ from discreta.aquarius.encoders.text import TextEncoder
 from discreta.aquarius.evaluation.evaluate import own_prompts
 from discreta.aquarius.run.workflow import fit
 from discreta.aquarius.serving.gallery import StopDrawing, galleries
+from discreta.aquarius.serving.painters import open_painter
 from discreta.aquarius.serving.presses import Press, Presses
 from discreta.aquarius.serving.studio import Studio
 from discreta.hub import offline_if_possible
@@ -27,7 +28,7 @@ from discreta.hub import offline_if_possible
 
 @pytest.fixture(scope="module")
 def studio(aquarius_run):
-    return Studio(AquariusPipeline.from_pretrained(aquarius_run, "dense"))
+    return Studio(open_painter(aquarius_run, "dense", "cpu"))
 
 
 def form(studio, **fields):
@@ -64,7 +65,7 @@ def test_after_a_stop_the_network_takes_no_further_step(studio, last, message):
             raise StopDrawing
 
     calls = []
-    with studio.pipeline.unet.conv_in.register_forward_hook(lambda *_: calls.append(1)):
+    with studio.painter.denoiser.conv_in.register_forward_hook(lambda *_: calls.append(1)):
         *_, shown = galleries(studio, form(studio, steps=5, count=3), report)
     assert len(calls) == last
     assert message in shown.notices

@@ -10,9 +10,9 @@ import pytest
 import torch
 import transformers
 from aquarius import stand_ins
+from aquarius.low_bit_stand_ins import ddpm, made_low_bit
 from klein_stand_in import TINY, klein
 from safetensors.torch import load_file, save_file
-from support import TINY_DDPM
 
 from discreta import aquarius
 from discreta.aquarius.lowbit.backends import native
@@ -22,24 +22,6 @@ from discreta.errors import DiscretaError
 
 SMALL = {"height": 16, "width": 16, "num_inference_steps": 2}
 WEIGHTS = "diffusion_pytorch_model.safetensors"
-
-
-def made_low_bit(pipeline, codes=(-1, 0, 1), group=128):
-    """The blocks' layers get random codes, with float32 scales and a first group of zeros."""
-    for name, layer in denoiser_of(pipeline).named_modules():
-        if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d) and "block" in name:
-            count = layer.weight.numel()
-            scales = (0.5 + torch.rand(-(-count // group))) * layer.weight.detach().std()
-            scales[0] = 0
-            signs = torch.tensor(codes)[torch.randint(len(codes), (count,))]
-            values = signs * scales.repeat_interleave(group)[:count]
-            layer.weight.data = values.view_as(layer.weight)
-    pipeline.set_progress_bar_config(disable=True)
-    return pipeline
-
-
-def ddpm():
-    return diffusers.DDPMPipeline(diffusers.UNet2DModel(**TINY_DDPM), diffusers.DDPMScheduler())
 
 
 def assert_same_weights(folder, model):

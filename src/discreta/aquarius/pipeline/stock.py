@@ -1,8 +1,8 @@
 """Opening and calling any of diffusers' own pipelines, by what its signature says it takes."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ def defaults(pipeline: Any) -> dict[str, Any]:
     denoiser = denoiser_of(pipeline)
     latent = getattr(pipeline, "default_sample_size", None) or denoiser.config.get("sample_size")
     height, width = latent if isinstance(latent, list | tuple) else (latent, latent)
-    factor = _vae_factor(pipeline)
+    factor = vae_factor(pipeline)
     settings = {
         "negative_prompt": "",
         "height": own.get("height") or (height and height * factor),
@@ -72,7 +72,7 @@ def size_factor(pipeline: Any) -> int:
     """Return the number that a picture's sides must be multiples of."""
     processor = getattr(getattr(pipeline, "image_processor", None), "config", {})
     patch = denoiser_of(pipeline).config.get("patch_size")
-    patched = _vae_factor(pipeline) * (patch if isinstance(patch, int) else 1)
+    patched = vae_factor(pipeline) * (patch if isinstance(patch, int) else 1)
     least = 8 if hasattr(pipeline, "unet") and "height" in _parameters(pipeline) else 1
     return max(processor.get("vae_scale_factor", 1), patched, least)
 
@@ -91,7 +91,7 @@ def keywords(pipeline: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     chosen = {key: value for key, value in (usual | asked).items() if key in names}
     chosen = {key: value for key, value in chosen.items() if value not in (None, "")}
     scale = chosen.get("guidance_scale", 1)
-    if not 0 <= scale < float("inf"):
+    if not 0 <= scale < math.inf:
         raise DiscretaError(f"the guidance scale must be 0 or more, and is {scale}")
     if "negative_prompt" in chosen and own.get("true_cfg_scale", scale) <= 1:
         raise DiscretaError("a negative prompt needs a guidance above 1; raise the guidance")
@@ -116,19 +116,21 @@ def draw(
     **settings: Any,
 ) -> list[Image.Image]:
     """Return a picture for each prompt and its seed. `after_step` may raise, to end the work."""
-    options = keywords(pipeline, settings) | _subject(pipeline, prompts)
+    options = keywords(pipeline, settings) | subject(pipeline, prompts)
     if "negative_prompt" in options:
         options["negative_prompt"] = [options["negative_prompt"]] * len(prompts)
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+    vars(pipeline)["progress_bar"] = _Bar(after_step)
     try:
-        with replaced(pipeline, progress_bar=_Bar(after_step)):
-            output = pipeline(**options, generator=generators)
+        output = pipeline(**options, generator=generators)
         images = output.images
     except (ValueError, TypeError, AttributeError, IndexError, RuntimeError) as error:
         raise DiscretaError(
             f"this {type(pipeline).__name__} cannot draw so ({first_line(error)}); if it needs "
             "other inputs, such as a picture, call it in Python"
         ) from error
+    finally:
+        del pipeline.progress_bar
     size = options.get("width", images[0].width), options.get("height", images[0].height)
     if images[0].size != size:
         raise DiscretaError(
@@ -140,14 +142,20 @@ def draw(
     return images
 
 
-@contextmanager
-def replaced(pipeline: Any, **methods: Any) -> Iterator[None]:
-    vars(pipeline).update(methods)
-    try:
-        yield
-    finally:
-        for name in methods:
-            delattr(pipeline, name)
+def main_tokenizer(pipeline: Any) -> tuple[Any, int]:
+    """Return the tokenizer that reads most of a prompt, which is the last, and its limit."""
+    found = [x for name, x in sorted(pipeline.components.items()) if name.startswith("tokenizer")]
+    tokenizer = next((x for x in reversed(found) if x is not None), None)
+    limit = _parameters(pipeline).get("max_sequence_length")
+    is_clip = type(tokenizer).__name__.startswith("CLIP")
+    return tokenizer, limit if limit and not is_clip else getattr(tokenizer, "model_max_length", 0)
+
+
+def token_count(tokenizer: Any, text: str) -> int:
+    if tokenizer.chat_template:
+        message = {"role": "user", "content": text}
+        text = tokenizer.apply_chat_template([message], tokenize=False, add_generation_prompt=True)
+    return len(tokenizer(text, verbose=False).input_ids)
 
 
 class _Bar:
@@ -171,7 +179,8 @@ class _Bar:
         pass
 
 
-def _subject(pipeline: Any, prompts: Sequence[str]) -> dict[str, Any]:
+def subject(pipeline: Any, prompts: Sequence[str]) -> dict[str, Any]:
+    """Return the keywords that say what to draw."""
     kind = takes(type(pipeline))
     if kind == "text":
         return {"prompt": list(prompts)}
@@ -195,7 +204,8 @@ def _parameters(pipeline: Any) -> dict[str, Any]:
     return {p.name: None if p.default is p.empty else p.default for p in parameters}
 
 
-def _vae_factor(pipeline: Any) -> int:
+def vae_factor(pipeline: Any) -> int:
+    """Return the pixels for each position of the latents, along a side."""
     vae = getattr(getattr(pipeline, "vae", None), "config", {})
     levels = len(vae.get("block_out_channels", [None]))
     return getattr(pipeline, "vae_scale_factor", 2 ** (levels - 1))

@@ -62,7 +62,7 @@ def galleries(
 
 
 def _pictures(studio: Studio, order: Order, pngs: list[bytes], seconds: float) -> str:
-    width, height = order.options["width"], order.options["height"]
+    width, height = order.settings["width"], order.settings["height"]
     zoom = max(1, _SHOWN_SIDE // max(width, height))  # whole, so that pixels stay square
     pictures = [
         (seed, file_name(seed, order.prompt), base64.b64encode(png).decode())
@@ -71,7 +71,7 @@ def _pictures(studio: Studio, order: Order, pngs: list[bytes], seconds: float) -
     facts = [
         f"{len(pngs)} of {len(order.seeds)} drawn in {seconds:.2f} s",
         f"{width} × {height} px" + (f", enlarged {zoom} times" if zoom > 1 else ""),
-        f"{studio.pipeline.unet.backend} backend on {studio.pipeline.device}",
+        f"{studio.painter.denoiser.backend} backend on {studio.painter.denoiser.device}",
     ]
     return _PICTURES.render(
         pictures=pictures, prompt=order.prompt, zoom=zoom, width=width, facts=facts

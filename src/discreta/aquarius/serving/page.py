@@ -74,7 +74,7 @@ def build_page(studio: Studio, name: str, examples: Sequence[str]) -> gr.Blocks:
                 bar = gr.HTML(elem_id="progress")
                 notices = gr.HTML(elem_id="notices")
                 pictures = gr.HTML(EMPTY)
-            if examples and studio.pipeline.text_encoder.takes_text:
+            if examples and studio.painter.takes_text:
                 with gr.Column(elem_id="examples", min_width=0):
                     rows = [[text] for text in examples]
                     chosen = gr.Examples(rows, fields["prompt"], examples_per_page=30)
@@ -97,31 +97,36 @@ def build_page(studio: Studio, name: str, examples: Sequence[str]) -> gr.Blocks:
 def _fields(studio: Studio) -> dict[str, gr.Textbox | gr.Number]:
     """Lay the fields out. They have no bounds, so that the form can say what is wrong and where."""
     first = studio.first_form
-    has_text = studio.pipeline.text_encoder.takes_text
-    factor = studio.pipeline.codec.factor
+    honoured = studio.painter.honoured
+    factor = studio.painter.factor
     fields: dict[str, gr.Textbox | gr.Number] = {}
 
     def add_number(name: str, label: str, **options: Any) -> None:
         fields[name] = gr.Number(first[name], label=label, min_width=80, **options)
 
-    fields["prompt"] = gr.Textbox(label="Prompt", visible=has_text)
+    fields["prompt"] = gr.Textbox(label="Prompt", visible=studio.painter.takes_text)
     fields["negative_prompt"] = gr.Textbox(
-        label="Negative prompt", placeholder="What to steer away from", visible=has_text
+        label="Negative prompt",
+        placeholder="What to steer away from",
+        visible="negative_prompt" in honoured,
     )
     with gr.Row():
         add_number("steps", "Steps")
-        add_number("guidance", "Guidance", step=0.5, visible=has_text)
+        add_number("guidance", "Guidance", step=0.5, visible="guidance_scale" in honoured)
         fields["seed"] = gr.Textbox(label="Seed", placeholder="Random", max_lines=1, min_width=80)
     with gr.Row():
-        add_number("width", "Width", step=factor)
-        add_number("height", "Height", step=factor)
+        add_number("width", "Width", step=factor, visible="width" in honoured)
+        add_number("height", "Height", step=factor, visible="height" in honoured)
         add_number("count", "Pictures")
     return fields
 
 
 def _about(studio: Studio, name: str) -> str:
-    pipeline = studio.pipeline
-    file = pipeline.unet.file
-    settings = pipeline.settings
-    megabytes = sum(tensor.nbytes for tensor in file.tensors.values()) / 1e6
-    return f"{name} · {file.mode}, {megabytes:,.1f} MB · {settings.width} × {settings.height} px"
+    painter = studio.painter
+    facts = [
+        name,
+        f"{painter.denoiser.file.mode}, {painter.megabytes:,.1f} MB",
+        "{width} × {height} px".format_map(studio.first_form),
+        *(f"LoRA {lora['file']} × {lora['weight']:g}" for lora in painter.loras),
+    ]
+    return " · ".join(facts)

@@ -8,18 +8,17 @@ from typing import Any
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
+from discreta.aquarius.serving.painters import Painter, Settings
 
 KEYWORD = "discreta"
 VERSION = 1
 
 
 def recorded_png(
-    image: Image.Image, pipeline: AquariusPipeline, prompt: str, seed: int, **options: Any
+    image: Image.Image, painter: Painter, prompt: str, seed: int, settings: Settings
 ) -> bytes:
-    """Return `image` as a PNG. `options` are the pipeline's keywords, with None for a default."""
     record = {"version": VERSION, "prompt": prompt, "seed": seed}
-    record |= drawing_record(pipeline, **options)
+    record |= drawing_record(painter, settings)
     text = PngInfo()
     text.add_itxt(KEYWORD, json.dumps(record, ensure_ascii=False))
     out = io.BytesIO()
@@ -27,32 +26,19 @@ def recorded_png(
     return out.getvalue()
 
 
-def drawing_record(pipeline: AquariusPipeline, **options: Any) -> dict[str, Any]:
+def drawing_record(painter: Painter, settings: Settings) -> dict[str, Any]:
     """Return what decides a picture, besides its prompt and seed."""
-    asked = {key: value for key, value in options.items() if value is not None}
-    is_tiled = pipeline.vae is not None and pipeline.vae.use_tiling
-    file = pipeline.unet.file
+    denoiser = painter.denoiser
+    vae: Any = getattr(painter.pipeline, "vae", None)
+    is_tiled = getattr(vae, "use_tiling", False)
     return {
-        "settings": _defaults(pipeline) | asked,
-        "model": {"mode": file.mode, "step": file.training.get("step")},
-        "backend": pipeline.unet.backend,
-        "dtype": str(pipeline.dtype).removeprefix("torch."),
-        "device": pipeline.device.type,
-        "vae_tile_size": pipeline.vae.tile_sample_min_size if is_tiled else None,
-    }
-
-
-def _defaults(pipeline: AquariusPipeline) -> dict[str, Any]:
-    settings = pipeline.settings
-    sampling = settings.sampling
-    return {
-        "negative_prompt": "",
-        "height": settings.height,
-        "width": settings.width,
-        "num_inference_steps": sampling.steps,
-        "solver": sampling.solver,
-        "guidance_scale": sampling.guidance_scale,
-        "guidance_interval": sampling.guidance_interval,
+        "settings": painter.recorded(settings),
+        "model": {"mode": denoiser.file.mode, "step": denoiser.file.training.get("step")},
+        "backend": denoiser.backend,
+        "dtype": str(denoiser.dtype).removeprefix("torch."),
+        "device": denoiser.device.type,
+        "vae_tile_size": getattr(vae, "tile_sample_min_size", None) if is_tiled else None,
+        **({"loras": painter.loras} if painter.loras else {}),
     }
 
 

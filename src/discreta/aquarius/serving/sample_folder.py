@@ -10,11 +10,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-
 from discreta.aquarius.pipeline.requests import seed_range
-from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 from discreta.aquarius.serving.caption_files import Caption, Captions
+from discreta.aquarius.serving.painters import Painter, Settings
 from discreta.aquarius.serving.records import drawing_record, file_name, recorded_png
 from discreta.config import flatten
 from discreta.console import collecting_warnings, note, progress, warn
@@ -32,62 +30,57 @@ _MOST_WARNINGS = 3
 T = TypeVar("T")
 
 
-def check_captions(pipeline: AquariusPipeline, captions: Captions) -> None:
+def check_captions(painter: Painter, captions: Captions) -> None:
     """Refuse now a caption that would stop the work hours later. Warn of the first losses only."""
-    encoder = pipeline.text_encoder
     losses: list[str] = []
     each = progress(captions, "checking captions", total=captions.count)
     for batch in _batches(each, _CHECKED_AT_ONCE):
         with collecting_warnings(losses):
-            counts = encoder.warn_of_losses([caption["text"] for caption in batch])
+            refusal = painter.check_texts([caption["text"] for caption in batch])
         del losses[_MOST_WARNINGS:]
-        if max(counts) > encoder.limit and not encoder.settings.max_tokens:
-            longest = batch[counts.index(max(counts))]
-            where = f"line {longest['line']}" if "line" in longest else f"id {longest['id']}"
+        if refusal:
+            refused = batch[refusal[0]]
+            where = f"line {refused['line']}" if "line" in refused else f"id {refused['id']}"
             raise DiscretaError(
-                f"the caption {longest['text'][:60]!r}… ({where}) has more than the "
-                f"{encoder.limit} tokens that the text encoder reads; shorten it"
+                f"the caption {refused['text'][:60]!r}… ({where}) {refusal[1]}; shorten it"
             )
     for loss in losses:
         warn(loss)
 
 
 def draw_captions(
-    pipeline: AquariusPipeline,
+    painter: Painter,
     captions: Captions,
     folder: Path,
+    settings: Settings,
     *,
     repeats: int,
     batch_size: int,
     low_memory: bool,
     seed: int,
-    negative_prompt: str | None,
-    **options: Any,
 ) -> Iterator[Path]:
     """Draw `repeats` pictures of each caption, and yield the paths of those that are new."""
     total = len(seed_range(seed, captions.count * repeats))
-    settings = {"negative_prompt": negative_prompt, **options}
     request = {
         "captions": captions.digest,
         "count": repeats,
         "seed": seed,
-        "weights": checksum(pipeline.unet.file.tensors)[:16],
-        "encoders": [source.identity for source in pipeline.encoders.sources.values()],
-        **drawing_record(pipeline, **settings),
+        "weights": checksum(painter.denoiser.file.tensors)[:16],
+        "encoders": painter.encoder_identities(),
+        **drawing_record(painter, settings),
     }
     request = json.loads(json.dumps(request))
     _check_folder(folder, request)
     rows = _rows(captions, repeats, seed, digits=max(6, len(str(total - 1))))
 
     def draw(batch: list[Caption]) -> list[bytes]:
-        texts = [row["text"] for row in batch]
-        prompts = pipeline.encode_prompt(texts, negative_prompt, warn_of_losses=False)
+        prompts = painter.encode([row["text"] for row in batch], settings["negative_prompt"])
         if low_memory:
-            pipeline.release_text_encoder()
-        generators = [torch.Generator().manual_seed(row["seed"]) for row in batch]
-        images = pipeline(prompts, generator=generators, **options).images
+            painter.release_text_encoder()
+        seeds = [row["seed"] for row in batch]
+        images = painter.draw_shown(prompts, range(len(batch)), seeds, settings)
         return [
-            recorded_png(image, pipeline, row["text"], row["seed"], **settings)
+            recorded_png(image, painter, row["text"], row["seed"], settings)
             for image, row in zip(images, batch, strict=True)
         ]
 
@@ -117,7 +110,7 @@ def _check_folder(folder: Path, request: dict[str, Any]) -> None:
         unused_folder(folder)
         return
     before = dict(flatten(SAMPLES.read_json(folder / _REQUEST)))
-    for key, value in flatten(request):
+    for key, value in ({"loras": None} | dict(flatten(request))).items():
         if before.get(key) != value:
             raise DiscretaError(
                 f"{folder} holds other pictures: {key} was {before.get(key)} and is now {value}. "
