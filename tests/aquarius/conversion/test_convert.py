@@ -27,6 +27,7 @@ from discreta.aquarius import AquariusPipeline
 from discreta.aquarius.diffusion.ddpm import Ddpm
 from discreta.aquarius.lowbit.layers import weight_layers
 from discreta.aquarius.run.workflow import fit
+from discreta.aquarius.serving.painters import open_painter
 from discreta.aquarius.serving.studio import Studio
 from discreta.aquarius.storage.pretrained import Pretrained
 from discreta.files import read_json
@@ -108,7 +109,7 @@ def test_each_stage_comes_nearer_the_teacher_and_the_result_is_a_run_like_any_ot
     assert "takes no prompt" in cli("aquarius", "sample", "packed", "a cat")[2]
     with pytest.raises(DiscretaError, match="nothing to guide"):
         AquariusPipeline.from_pretrained("packed")(guidance_scale=2)
-    studio = Studio(AquariusPipeline.from_pretrained("packed"))
+    studio = Studio(open_painter("packed", "auto", "cpu"))
     assert len(set(studio.draw(studio.accept(studio.first_form), lambda *_: None))) == 4
     words = ["--steps", 1, "train.steps=2", "train.batch_size=2", "teacher.steps=2"]
     assert cli("aquarius", "distill", "run", "--out", "quick", *words)[0] == 0
