@@ -36,11 +36,24 @@ def seconds(function: Callable[[], object]) -> float:
     return now() - start
 
 
+def _cpu_ticks() -> tuple[int, int]:
+    """Return the time that other virtual machines took from this one, and all that it wanted."""
+    user, nice, system, _, _, irq, soft, steal = map(
+        int, Path("/proc/stat").read_text().split()[1:9]
+    )
+    return steal, user + nice + system + irq + soft + steal
+
+
 def interleaved(
     contestants: Mapping[str, Callable[[], object]], rounds: int, warm_up: int = 1
 ) -> dict[str, float]:
     """Return each one's median seconds. They take turns, so that any drift hits all alike."""
+    before = _cpu_ticks()
     times = [{name: seconds(f) for name, f in contestants.items()} for _ in range(warm_up + rounds)]
+    stolen, wanted = (now - then for now, then in zip(_cpu_ticks(), before, strict=True))
+    share = stolen / max(wanted, 1)
+    advice = "; compare on one thread" if share > 0.05 and torch.get_num_threads() > 1 else ""
+    print(f"steal time: {share:.1%}{advice}", flush=True)
     return {name: statistics.median(t[name] for t in times[warm_up:]) for name in contestants}
 
 
