@@ -1,6 +1,7 @@
 """What a packed model keeps beside its layers, so that it can be moved, adapted and saved."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from discreta.aquarius.lowbit import backends
 from discreta.aquarius.lowbit.backends import low_rank
 from discreta.aquarius.lowbit.backends.native.stand_ins import restore_blocks
+from discreta.aquarius.lowbit.backends.swaps import swapping
 from discreta.aquarius.lowbit.casting import cast
 from discreta.aquarius.lowbit.changes import with_changes
 from discreta.aquarius.lowbit.filling import Filler
@@ -46,7 +48,8 @@ class PackedState:
         self, model: nn.Module, backend: str, device: torch.device, dtype: torch.dtype | None
     ) -> None:
         usual = torch.float32 if self._filler.is_foreign else None
-        choice = backends.choose(backend, self.file.mode, device, dtype, usual)
+        sizes = self._filler.low_bit_sizes
+        choice = backends.choose(backend, self.file.mode, device, dtype, usual, sizes)
         if backend == "auto":
             kind = str(choice.dtype).removeprefix("torch.")
             remark = f" ({choice.remark})" if choice.remark else ""
@@ -62,7 +65,16 @@ class PackedState:
     def take_over(self, module: nn.Module) -> None:
         """Serve the moves and the calls of a module whose class knows nothing of packing."""
         vars(module).update(_packed_state=self, _apply=partial(self.move, module))
+        vars(module).update(_call_impl=partial(self._call, module))
         module.register_forward_pre_hook(self.cast, with_kwargs=True)
+
+    def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        with self.running():
+            return type(module)._call_impl(module, *args, **kwargs)
+
+    def running(self) -> AbstractContextManager[Any]:
+        """Return the context of a call, in which some of torch's functions have faster forms."""
+        return swapping(self.backend, self.device, self.dtype)
 
     def adapt(self, model: Any, adapters: dict[str, Adapter], active: dict[str, float]) -> None:
         """Keep these LoRAs, and give each layer the weighted sum of the `active` ones."""

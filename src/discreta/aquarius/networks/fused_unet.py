@@ -18,6 +18,7 @@ from discreta.aquarius.lowbit.backends.base import PackedLayer
 from discreta.aquarius.lowbit.backends.native.attention import attend_pixels
 from discreta.aquarius.lowbit.backends.native.layer import NativeLayer
 from discreta.aquarius.lowbit.backends.native.stand_ins import StandIn
+from discreta.aquarius.lowbit.backends.swaps import unswapped
 from discreta.aquarius.lowbit.layers import Layer
 
 
@@ -49,12 +50,17 @@ class FusedResnet(StandIn, ResnetBlock2D):
     ) -> Tensor:
         if args or kwargs or not self.can_fuse():
             return super().forward(input_tensor, temb, *args, **kwargs)
-        x, shift = input_tensor.contiguous(), None
+        shift = None
         if self.time_emb_proj is not None:
             shift = self.time_emb_proj(temb if self.skip_time_act else self.nonlinearity(temb))
-        hidden = self.conv1.multiply(self.conv1.round(x, self.norm1, silu=True), shift)
-        skip = x if self.conv_shortcut is None else self.conv_shortcut(x)
-        return self.conv2.multiply(self.conv2.round(hidden, self.norm2, silu=True), residual=skip)
+        with unswapped():
+            first, second, shortcut = self.conv1, self.conv2, self.conv_shortcut
+            x = input_tensor.float().contiguous()
+            shift = None if shift is None else shift.float()
+            hidden = first.multiply(first.round(x, self.norm1, silu=True), shift)
+            skip = x if shortcut is None else shortcut.multiply(shortcut.round(x))
+            out = second.multiply(second.round(hidden, self.norm2, silu=True), residual=skip)
+            return out.to(input_tensor.dtype)
 
 
 class FusedAttention(StandIn, Attention):
@@ -75,7 +81,9 @@ class FusedAttention(StandIn, Attention):
         is_usual = hidden_states.ndim == 4 and all(value is None for value in others)
         if not is_usual or type(self.processor) is not AttnProcessor2_0 or not self.can_fuse():
             return super().forward(hidden_states, *args, **kwargs)
-        return _attention(self, hidden_states.contiguous(), self.group_norm)
+        with unswapped():
+            x = hidden_states.float().contiguous()
+            return _attention(self, x, self.group_norm).to(hidden_states.dtype)
 
 
 class FusedTransformer(StandIn, Transformer2DModel):
@@ -119,17 +127,22 @@ class FusedTransformer(StandIn, Transformer2DModel):
         if not is_usual:
             options = {**kwargs, "encoder_attention_mask": bias, "return_dict": return_dict}
             return super().forward(hidden_states, context, *args, **options)
-        skip, bias = hidden_states.contiguous(), None if bias is None else bias[:, 0].contiguous()
+        with unswapped():
+            bias = None if bias is None else bias[:, 0].float().contiguous()
+            out = self._fused(hidden_states.float().contiguous(), context, bias)
+            out = out.to(hidden_states.dtype)
+        return Transformer2DModelOutput(sample=out) if return_dict else (out,)
+
+    def _fused(self, skip: Tensor, context: Tensor | None, bias: Tensor | None) -> Tensor:
         x = self.proj_in.multiply(self.proj_in.round(skip, self.norm))
-        for block in blocks:
+        for block in self.transformer_blocks:
             x = _attention(block.attn1, x, block.norm1)
             x = _attention(block.attn2, x, block.norm2, context, bias)
             up, down = block.ff.net[0].proj, block.ff.net[2]
             x = down.multiply(
                 down.round(up.multiply(up.round(x, block.norm3), gated=True)), residual=x
             )
-        out = self.proj_out.multiply(self.proj_out.round(x), residual=skip)
-        return Transformer2DModelOutput(sample=out) if return_dict else (out,)
+        return self.proj_out.multiply(self.proj_out.round(x), residual=skip)
 
 
 def _attention(
@@ -142,19 +155,12 @@ def _attention(
     """Return `x` plus its attention to `context`, or without one to itself."""
     rounded, out = layer.to_q.round(x, norm), layer.to_out[0]
     keys, values = (
-        to.multiply(rounded) if context is None else _projected(to, context)
+        to.multiply(rounded) if context is None else to(context).float()
         for to in (layer.to_k, layer.to_v)
     )
     operands = [layer.to_q.multiply(rounded), keys, values]
     mixed = attend_pixels(out.library.path, operands, layer.heads, layer.scale, bias=bias)
     return out.multiply(out.round(mixed), residual=x)
-
-
-def _projected(layer: nn.Module, context: Tensor) -> Tensor:
-    """Return a layer's output for `context` [B, T, C], with the channels before the tokens."""
-    if isinstance(layer, NativeLayer):
-        return layer.multiply(layer.round(context.mT[:, :, None]))
-    return layer(context).mT.contiguous()  # such as one that was computed ahead
 
 
 def _is_plain(block: Any) -> bool:

@@ -130,7 +130,7 @@ def _packed_class(stock: Any) -> type:
         outer = CALL.scale
         CALL.scale = scales[0] if scales else 1.0
         try:
-            with torch.no_grad():
+            with torch.no_grad(), self._packed_state.running():
                 output = stock.forward(self, *args, **kwargs)
         finally:
             CALL.scale = outer

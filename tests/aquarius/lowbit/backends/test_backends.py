@@ -72,28 +72,10 @@ def test_unpack_expands_to_exactly_the_dense_weight(shape, dtype, device):
 
 
 def test_a_backend_that_cannot_run_says_why_and_names_one_that_can():
-    with pytest.raises(DiscretaError, match=r"int8 backend cannot run on mps: .*x86.*use 'unpack'"):
+    with pytest.raises(DiscretaError, match=r"int8 backend cannot run on mps: .*x86.*use 'dense'"):
         choose("int8", "ternary", torch.device("mps"), None)
     with pytest.raises(DiscretaError, match="not low-bit; use 'dense'"):
         choose("int4", "float", torch.device("cpu"), None)
-
-
-@pytest.mark.parametrize("broken", range(4))
-def test_auto_takes_the_first_backend_whose_kernel_works_and_says_why(broken, monkeypatch):
-    def fail(*_):
-        raise OSError("Python.h: No such file")
-
-    order = ["native", "int8", "unpack", "dense"]
-    if any(BACKENDS[name].module.obstacle(torch.device("cpu"), torch.float32) for name in order):
-        pytest.skip("this machine lacks a backend")
-    for name in order[:broken]:
-        monkeypatch.setattr(BACKENDS[name].module, "build", fail)
-    choice = choose("auto", "ternary", torch.device("cpu"), torch.float32)
-    assert choice.name == order[broken]
-    assert "Python.h" in choice.remark if broken else choice.remark is None
-    if broken == 3:
-        with pytest.raises(DiscretaError, match=r"Python's headers.*use 'dense'"):
-            choose("unpack", "ternary", torch.device("cpu"), None)
 
 
 def test_int8_goes_by_what_its_kernels_do_and_not_by_what_the_cpu_has():
@@ -113,19 +95,10 @@ def test_int8_goes_by_what_its_kernels_do_and_not_by_what_the_cpu_has():
     assert float(subprocess.check_output([sys.executable, "-c", code], env=capped)) < 0.02
 
 
-def test_without_a_c_compiler_cuda_passes_over_unpack_and_says_why(monkeypatch):
-    pytest.importorskip("triton")
-    monkeypatch.delenv("CC", raising=False)
-    monkeypatch.setenv("PATH", "")
-    choice = choose("auto", "ternary", torch.device("cuda"), torch.float16)
-    assert choice.name == "dense"
-    assert "C compiler" in choice.remark
-
-
 @pytest.mark.cuda
-def test_cuda_takes_unpack_and_its_int4_needs_bfloat16():
-    assert choose("auto", "ternary", torch.device("cuda"), None).name == "unpack"
-    with pytest.raises(DiscretaError, match="use 'unpack'"):
+def test_cuda_takes_dense_and_its_int4_needs_bfloat16():
+    assert choose("auto", "ternary", torch.device("cuda"), None).name == "dense"
+    with pytest.raises(DiscretaError, match="use 'dense'"):
         choose("int4", "ternary", torch.device("cuda"), torch.float32)
 
 

@@ -1,7 +1,9 @@
 """Backends: ways to run the same packed layers. A new one is a module, and a line in the table."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -11,13 +13,16 @@ from discreta.aquarius.lowbit.quantizer import quantize
 from discreta.devices import PRECISIONS, fastest_dtype
 from discreta.errors import DiscretaError, first_line
 
+_DENSE_SHARE = 1 / 3  # of a device's memory; the rest is for encoders and activations
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
 
 @dataclass(frozen=True)
 class Choice:
     name: str
     dtype: torch.dtype
     remark: str | None = None
-    """Why "auto" did not take the backend that this device would run best."""
+    """Why "auto" did not take the backend that is usually the fastest on this device."""
 
 
 def choose(
@@ -26,10 +31,13 @@ def choose(
     device: torch.device,
     dtype: torch.dtype | None,
     usual: torch.dtype | None = None,
+    layers: Sequence[int] = (),
 ) -> Choice:
     """Return the backend to use and the type to compute in, or raise if it cannot run.
 
     Without `dtype`, that is the backend's own type, or else `usual`, or else the device's fastest.
+    `layers` has the number of weights in each low-bit layer. "auto" times nothing and never looks
+    at the memory that is free, so on one machine it always makes the same choice for a model.
     """
     if name not in CHOICES:
         raise DiscretaError(f"unknown backend '{name}'; choose {', '.join(CHOICES)}")
@@ -40,35 +48,55 @@ def choose(
         own = BACKENDS[key].dtype
         return dtype or (getattr(torch, own) if own else usual or fastest_dtype(device))
 
-    @cache
     def obstacle(key: str) -> str | None:
         if mode == "float" and key != "dense":
             return "the model's weights are not low-bit"
         return None if key == "dense" else _failure(BACKENDS[key], device, type_of(key))
 
-    def drawback(key: str) -> str | None:
-        return obstacle(key) or getattr(BACKENDS[key].module, "drawback", lambda: None)()
+    def automatic() -> tuple[str, str | None]:
+        if mode == "float":
+            return "dense", None
+        remark = None
+        if device.type == "cpu":
+            native = BACKENDS["native"].module
+            reason = obstacle("native") or native.drawback(layers, type_of("dense"))
+            if reason is None:
+                return "native", None
+            remark = f"not native: {reason}"
+        needed = sum(layers) * type_of("dense").itemsize
+        if not needed or needed <= _DENSE_SHARE * _total_memory(device):
+            return "dense", remark
+        small = for_low_memory(device)
+        if reason := obstacle(small):
+            return "dense", f"not {small}: {reason}"
+        crowded = f"not dense: its {needed / 1e9:.1f} GB are over a third of the memory"
+        return small, f"{remark}; {crowded}" if remark and small != "native" else crowded
 
-    if name != "auto" and not obstacle(name):
-        return Choice(name, type_of(name))
-    best = next(key for key in BACKENDS if not drawback(key))
-    if name != "auto":
+    if name == "auto":
+        best, remark = automatic()
+        return Choice(best, type_of(best), remark)
+    if reason := obstacle(name):
         raise DiscretaError(
-            f"the {name} backend cannot run on {device}: {obstacle(name)}; use '{best}'"
+            f"the {name} backend cannot run on {device}: {reason}; use '{automatic()[0]}'"
         )
-    ideal = "dense" if mode == "float" else _two_bit(device)[0]
-    return Choice(best, type_of(best), None if best == ideal else f"not {ideal}: {drawback(ideal)}")
+    return Choice(name, type_of(name))
 
 
 def for_low_memory(device: torch.device) -> str:
-    """Return "auto" if that keeps the weights at two bits, and otherwise a backend that does."""
-    usual = choose("auto", "ternary", device, None).name
-    return "auto" if BACKENDS[usual].two_bit else _two_bit(device)[-1]
+    """Return the fastest of the backends that keep the weights at two bits."""
+    native = BACKENDS["native"]
+    is_fast = not _failure(native, device, torch.float32) and native.module.is_vectorised()
+    return "native" if is_fast else "unpack"
 
 
-def _two_bit(device: torch.device) -> list[str]:
-    fitting = (found for found in BACKENDS.values() if device.type == "cpu" or not found.cpu_only)
-    return [backend.name for backend in fitting if backend.two_bit]
+def _total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    limits = (file.read_text().strip() for file in map(Path, _CONTAINER_LIMITS) if file.exists())
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *(int(limit) for limit in limits if limit != "max")])
 
 
 def _failure(backend: Backend, device: torch.device, dtype: torch.dtype) -> str | None:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from discreta.aquarius.lowbit.backends import low_rank
+from discreta.aquarius.lowbit.backends.swaps import unswapped
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.errors import DiscretaError
 
@@ -37,16 +38,19 @@ class PackedLayer(nn.Module):
             self.in_features, self.out_features = layer.in_features, layer.out_features
 
     def forward(self, input: Tensor) -> Tensor:
-        device = input.device.type
-        if self.kernel_dtype and not input.is_meta and torch.is_autocast_enabled(device):
-            with torch.autocast(device, enabled=False):
-                output = self.compute(input.to(self.kernel_dtype))
-            output = output.to(torch.get_autocast_dtype(device))
-        else:
-            output = self.compute(input)
+        output = self._on_kernel(input) if self.kernel_dtype else self.compute(input)
         if (term := self._modules.get(low_rank.NAME)) is not None:
             output = output + term(input)
         return output.contiguous() if self.keeps_layout and input.is_contiguous() else output
+
+    def _on_kernel(self, x: Tensor) -> Tensor:
+        with unswapped():
+            device = x.device.type
+            if x.is_meta or not torch.is_autocast_enabled(device):
+                return self.compute(x)
+            with torch.autocast(device, enabled=False):
+                output = self.compute(x.to(self.kernel_dtype))
+            return output.to(torch.get_autocast_dtype(device))
 
     def compute(self, x: Tensor) -> Tensor:
         """Return the product of `x` with the layer's own weights, plus its bias."""

@@ -37,7 +37,8 @@ class LowRank(nn.Module):
 
     def on_pixels(self, x: Tensor) -> Tensor:
         """Return the term for `x` [B, C, H, W], whose pixels are a Linear's tokens."""
-        down, up = (w if self.is_conv else w[..., None, None] for w in (self.down, self.up))
+        factors = (w.to(x.dtype) for w in (self.down, self.up))  # a fused block is float32 inside
+        down, up = (w if self.is_conv else w[..., None, None] for w in factors)
         return F.conv2d(F.conv2d(x, down, None, *self.geometry) * CALL.scale, up)
 
 

@@ -69,9 +69,9 @@ def test_threads_and_copies_of_a_model_give_the_same_bits(kernel):
 
 
 def test_auto_takes_a_vector_path_and_leaves_the_portable_one(kernel):
-    choice = choose("auto", "ternary", CPU, None)
+    choice = choose("auto", "ternary", CPU, torch.float32)
     assert (choice.name == "native") == (kernel.path != "portable") == (choice.remark is None)
-    assert choose("auto", "ternary", CPU, torch.bfloat16).name != "native"
+    assert choice.name in ("native", "dense")
 
 
 def test_a_path_that_the_machine_lacks_is_refused_by_name(kernel, monkeypatch):
@@ -90,7 +90,7 @@ def test_without_a_compiler_the_build_and_auto_both_say_what_is_missing(tmp_path
     monkeypatch.setenv(library.FOLDER_VARIABLE, str(tmp_path))
     assert "no C++ compiler" in compiler.build(tmp_path)["portable"]
     choice = choose("auto", "ternary", CPU, None)
-    assert choice.name in ("int8", "unpack")
+    assert choice.name == "dense"
     assert "install a C++ compiler" in choice.remark
 
 

@@ -3,14 +3,22 @@
 `csrc/` has the C++, and `compiler.py` compiles it. The other modules check what is passed to it.
 """
 
+from collections.abc import Sequence
+
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from discreta.aquarius.lowbit.backends.base import PackedLayer
 from discreta.aquarius.lowbit.backends.native import half, library, stand_ins  # noqa: F401
+from discreta.aquarius.lowbit.backends.native.attention import swapped_attention
 from discreta.aquarius.lowbit.backends.native.layer import NativeLayer
+from discreta.aquarius.lowbit.backends.swaps import doubled
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized
+
+SWAPS = {F.scaled_dot_product_attention: swapped_attention, F.interpolate: doubled}
+_LEAST_MEAN_WEIGHTS = 2**15
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -22,10 +30,22 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return library.obstacle()
 
 
-def drawback() -> str | None:
-    """Return why the backend, although it runs, would not be the fastest."""
-    is_slow = library.load().path == "portable"
-    return "only its portable path runs here, which is slow" if is_slow else None
+def is_vectorised() -> bool:
+    return library.load().path != "portable"
+
+
+def drawback(layers: Sequence[int], dtype: torch.dtype) -> str | None:
+    """Return why `dense` would be faster in `dtype`, for layers with these numbers of weights."""
+    if not is_vectorised():
+        return "only its portable path runs here, which is slow"
+    has_tiles = (
+        dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+    )
+    if has_tiles and "amx" not in library.available_paths():
+        return "torch can use this CPU's AMX, and the kernel cannot; it needs g++ 11 or clang++ 12"
+    if layers and sum(layers) < _LEAST_MEAN_WEIGHTS * len(layers):
+        return "for layers this small, calling its kernel costs more than it saves"
+    return None
 
 
 def build(layer: Layer, weight: Quantized, dtype: torch.dtype) -> PackedLayer:

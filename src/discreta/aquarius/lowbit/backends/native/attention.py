@@ -1,5 +1,6 @@
 """Fused attention, whose operands may have their tokens or their channels side by side."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from discreta.aquarius.lowbit.backends.operators import operator
 
 _KEY_BLOCK = 128
 _CHANNEL_STEP = 32
+_LEAST_PRODUCTS = 2**21  # in an image; for fewer, calling the kernel costs more than it saves
 
 
 def attend(
@@ -34,10 +36,61 @@ def attend(
 def attend_pixels(
     path: str, operands: list[Tensor], heads: int, scale: float, **options: Any
 ) -> Tensor:
-    """Attend with queries, keys and values [B, C, H, W], as the products give and take them."""
-    shape = operands[0].shape
-    queries, keys, values = (x.view(shape[0], heads, shape[1] // heads, -1).mT for x in operands)
-    return attend(path, queries, keys, values, scale, **options).mT.view(shape)
+    """Attend with queries, keys and values [B, C, H, W], as the products give and take them.
+
+    The keys and the values may also be tokens [B, T, C].
+    """
+
+    def split(x: Tensor) -> Tensor:
+        if x.ndim == 3:
+            return x.unflatten(2, (heads, -1)).transpose(1, 2)
+        return x.view(x.shape[0], heads, x.shape[1] // heads, -1).mT
+
+    queries, keys, values = map(split, operands)
+    return attend(path, queries, keys, values, scale, **options).mT.view(operands[0].shape)
+
+
+def swapped_attention(
+    stock: Callable[..., Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`scaled_dot_product_attention`, on the kernel wherever that covers the call."""
+    operands = query, key, value
+    mask = attn_mask
+    if mask is not None and mask.ndim == 4 and mask.shape[1] > 1 and mask.shape[2] == 1:
+        mask = mask[:, :1] if (mask == mask[:, :1]).all() else mask  # diffusers repeats it by head
+    if dropout_p or is_causal or not _is_covered(operands, mask):
+        options = {"scale": scale, "enable_gqa": enable_gqa}
+        return stock(*operands, attn_mask, dropout_p, is_causal, **options)
+    if mask is not None:
+        mask = mask.float().log() if mask.dtype == torch.bool else mask.float()
+        mask = mask[:, 0, 0].expand(len(key), -1).contiguous()
+    queries, keys, values = (x.float() for x in operands)
+    scale = query.shape[3] ** -0.5 if scale is None else scale
+    return attend(library.load().path, queries, keys, values, scale, mask).to(query.dtype)
+
+
+def _is_covered(operands: tuple[Tensor, Tensor, Tensor], mask: Tensor | None) -> bool:
+    query, key, value = operands
+    tensors = operands if mask is None else (*operands, mask)
+    if not all(x.ndim == 4 and x.is_cpu and not (x.requires_grad or x.is_nested) for x in tensors):
+        return False
+    images, heads, _, width = query.shape
+    count = key.shape[2]
+    return (
+        query.numel() * count >= _LEAST_PRODUCTS * max(images, 1)
+        and key.shape == value.shape == (images, heads, count, width)
+        and query.dtype == key.dtype == value.dtype != torch.float64
+        and all(x.stride(3) == 1 for x in operands)
+        and (mask is None or mask.shape in ((images, 1, 1, count), (1, 1, 1, count)))
+    )
 
 
 def rotary_turns(cos: Tensor, sin: Tensor, gains: Tensor) -> Tensor:

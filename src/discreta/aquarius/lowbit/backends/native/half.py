@@ -10,6 +10,7 @@ from discreta.aquarius.lowbit.backends.native import library, structs
 from discreta.aquarius.lowbit.backends.native.stand_ins import StandIn
 from discreta.aquarius.lowbit.backends.native.structs import pointer
 from discreta.aquarius.lowbit.backends.operators import operator
+from discreta.aquarius.lowbit.backends.swaps import unswapped
 
 _FEW_ROWS = 32
 
@@ -21,12 +22,16 @@ class HalfLinear(StandIn, HalfLayer):
 
     @staticmethod
     def covers(block: Any) -> bool:
-        return not block.is_conv and block.shape[1] % 32 == 0
+        return (
+            not block.is_conv and block.shape[1] % 32 == 0 and block.weight.dtype == torch.float16
+        )
 
     def compute(self, x: Tensor) -> Tensor:
-        if x.ndim != 2 or x.shape[0] > _FEW_ROWS or torch.is_autocast_enabled("cpu"):
-            return super().compute(x)
-        return _native_half_product(x.contiguous(), self.weight, self.bias)
+        with unswapped():
+            is_few = x.ndim == 2 and x.shape[0] <= _FEW_ROWS and x.dtype == torch.float32
+            if is_few and not torch.is_autocast_enabled("cpu"):
+                return _native_half_product(x.contiguous(), self.weight, self.bias)
+        return super().compute(x)
 
 
 def _empty_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
