@@ -2,15 +2,13 @@
 
 import hashlib
 import json
-import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError, TensorSpec, safe_open
 from torch import Tensor
 
 from discreta.errors import DamagedFileError, DiscretaError
@@ -27,29 +25,36 @@ class TensorFormat(Format):
         tensors: Mapping[str, Tensor],
         config: Mapping[str, Any],
         reserved: bool = False,
+        values: Iterable[Tensor] | None = None,
     ) -> None:
-        stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        text = json.dumps(config)
-        metadata = {
-            "format": self.name,
-            "format_version": str(self.version),
-            "config": text,
-            "checksum": checksum(stored, text),
-        }
-        with replacing(path, reserved) as scratch:
-            try:
-                save_file(stored, scratch, metadata)
-            except SafetensorError as error:
-                raise OSError(str(error)) from error
-            # safetensors makes the file private, whatever the umask; the folder obeys it.
-            scratch.chmod(stat.S_IMODE(scratch.parent.stat().st_mode) & 0o666)
+        """Write one tensor at a time, so that the host never holds them all.
 
-    def read(self, path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Return the tensors, which are memory-mapped, and the config. Both are verified."""
+        If there are `values`, they are the tensors' contents, in the order of the sorted names.
+        """
+        names, entries, text = sorted(tensors), _entries(tensors), json.dumps(config)
+        digest = hashlib.sha256(text.encode())
+        metadata = {"format": self.name, "format_version": str(self.version), "config": text}
+
+        def header() -> bytes:
+            own = {"__metadata__": metadata | {"checksum": digest.hexdigest()}}
+            content = json.dumps(own | entries, separators=(",", ":")).encode()
+            content += b" " * (-len(content) % 8)
+            return len(content).to_bytes(8, "little") + content
+
+        start = len(header())
+        with replacing(path, reserved) as scratch, scratch.open("wb") as file:
+            for name, value in zip(names, values or (tensors[n] for n in names), strict=True):
+                file.seek(start + entries[name]["data_offsets"][0])
+                file.write(_digested(digest, name, value))
+            file.seek(0)
+            file.write(header())
+
+    def read(self, path: Path, verify: bool = True) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Return the tensors, which are memory-mapped, and the config. To verify reads them all."""
         with open_tensors(path) as file:
             metadata = self._metadata(path, file)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if checksum(tensors, metadata.get("config", "")) != metadata.get("checksum"):
+        if verify and checksum(tensors, metadata.get("config", "")) != metadata.get("checksum"):
             raise DamagedFileError(f"{path}: the file is damaged: its checksum does not match")
         return tensors, self._config(path, metadata)
 
@@ -86,10 +91,29 @@ def checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
     """Return the SHA-256 of `text` and of each tensor's name, type, shape and bytes."""
     digest = hashlib.sha256(text.encode())
     for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        if tensor.numel():
-            digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+        _digested(digest, name, tensor)
     return digest.hexdigest()
+
+
+def _digested(digest: Any, name: str, tensor: Tensor) -> memoryview:
+    """Add a tensor to `digest`, and return its bytes."""
+    flat = tensor.detach().cpu().contiguous().view(-1)
+    content = flat.view(torch.uint8).numpy().data if len(flat) else memoryview(b"")
+    digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+    digest.update(content)
+    return content
+
+
+def _entries(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Return the header's entries. Wider types come first, which keeps every tensor aligned."""
+    entries, end = {}, 0
+    for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):
+        tensor, kind = tensors[name], str(tensors[name].dtype).removeprefix("torch.")
+        spec = TensorSpec(dtype=kind, shape=tensor.shape, data_ptr=0, data_len=tensor.nbytes)
+        offsets = [end, end + tensor.nbytes]
+        end += tensor.nbytes
+        entries[name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": offsets}
+    return entries
 
 
 def _parse_config(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
