@@ -33,11 +33,16 @@ def _run(arguments: Sequence[str], prepare: Callable[[], object] | None) -> None
 
 
 def start(arguments: Sequence[str], prepare: Callable[[], object] | None = None) -> BaseProcess:
-    """Run a command in a process of its own, forked from one that has done the slow imports."""
+    return forked(_run, arguments, prepare)
+
+
+def forked(function: Callable[..., object], *arguments: object) -> BaseProcess:
+    """Call `function` in a process of its own, forked from one that has done the slow imports."""
     context = multiprocessing.get_context("forkserver")
     modules = ["discreta.didicm.commands", "discreta.aquarius.commands", "sklearn.datasets", "timm"]
-    context.set_forkserver_preload([*modules, "transformers.models.bert.modeling_bert"])
-    process = context.Process(target=_run, args=(arguments, prepare))
+    modules += ["discreta.training.sharded", "transformers.models.bert.modeling_bert"]
+    context.set_forkserver_preload(modules)
+    process = context.Process(target=function, args=arguments)
     process.start()
     return process
 

@@ -4,7 +4,6 @@ import os
 import resource
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import uuid
@@ -14,6 +13,7 @@ import psutil
 import pytest
 import torch
 from kill_and_resume import broken_and_unbroken, command, start, wait_until
+from ranks import free_port, on_ranks
 from support import aquarius_config, didicm_config, flip_bit, last_checkpoint, run_process
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
@@ -107,12 +107,6 @@ def torchrun(model, config, *options):
     return subprocess.Popen([*launcher, *arguments], env={**os.environ, "OMP_NUM_THREADS": "1"})
 
 
-def free_port():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        return free.getsockname()[1]
-
-
 def test_gradients_are_exchanged_once_a_step_however_many_parts_it_has(classes, monkeypatch):
     rank = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "MASTER_PORT": free_port()}
     for name, value in {**rank, "MASTER_ADDR": "127.0.0.1"}.items():
@@ -172,18 +166,19 @@ def test_a_dead_rank_restarts_the_job_and_another_number_of_ranks_resumes_it(cla
 
 
 def test_two_ranks_agree_on_the_steps_of_a_time_budget(classes):
-    config = didicm_config("run", classes, {"train.minutes": 0.005})
-    assert finish(torchrun("didicm", config, *STANDALONE, "--nproc-per-node", 2)) == [0]
+    config = didicm_config("run", classes, {"train.minutes": 0.005, "train.shard": True})
+    assert on_ranks(2, didicm.fit, config) == [0, 0]
     steps = type(config).load("run/config.yaml").train.steps
     assert read_rows(Path("run"))[-1]["step"] == last_checkpoint(Path("run")).step == steps
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("shard", [False, True])
 @pytest.mark.parametrize(
     ("model", "config"), [("didicm", didicm_config), ("aquarius", aquarius_config)]
 )
-def test_torchrun_trains_over_nccl(model, config, classes):
-    keys = {"device": "cuda", "train.accumulation": 2}
+def test_torchrun_trains_over_nccl(model, config, shard, classes):
+    keys = {"device": "cuda", "train.accumulation": 2, "train.shard": shard}
     options = [*STANDALONE, "--nproc-per-node", "gpu"]
     assert finish(torchrun(model, config("run", classes, keys), *options)) == [0]
     assert read_rows(Path("run"))[-1]["step"] == 4

@@ -27,6 +27,7 @@ _CONFIG_1 = {
     "text.max_tokens": 32,
     "text.tokens": None,
     "train.minutes": None,
+    "train.shard": False,
 }
 """What each later key meant in a config of version 1 that lacks it, or in a pipeline's settings."""
 

@@ -23,6 +23,7 @@ _CONFIG_1 = {
     "model.pooling": "all_tokens",
     "train.balance": False,
     "train.minutes": None,
+    "train.shard": False,
     "train.sync_batch_norm": True,
 }
 """What each later key meant in a config of version 1 that lacks it."""

@@ -1,7 +1,7 @@
 """The checkpoints of a run: one file each, which counts only once it is complete."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,8 @@ from discreta.console import warn
 from discreta.errors import DamagedFileError, DiscretaError
 from discreta.files import remove
 from discreta.tensor_file import TensorFormat
+from discreta.training.shards import whole
+from discreta.training.world import World
 
 CHECKPOINT = TensorFormat("discreta.checkpoint")
 
@@ -24,8 +26,8 @@ class Checkpoint:
     progress: dict[str, Any]
 
     @classmethod
-    def read(cls, path: Path) -> "Checkpoint":
-        tensors, progress = CHECKPOINT.read(path)
+    def read(cls, path: Path, verify: bool = True) -> "Checkpoint":
+        tensors, progress = CHECKPOINT.read(path, verify)
         parts: dict[str, dict[str, Tensor]] = {}
         for key, tensor in tensors.items():
             part, _, name = key.partition("/")
@@ -53,17 +55,22 @@ class Checkpoints:
         files = {path.stem[5:]: path for path in self.folder.glob("step-*.safetensors")}
         return sorted(int(n) for n, p in files.items() if n.isdecimal() and p == self.path(int(n)))
 
-    def save(
-        self, parts: Mapping[str, Mapping[str, Tensor]], progress: Mapping[str, Any], keep: int
-    ) -> None:
-        """Write a checkpoint, and only then prune the old ones."""
-        tensors, seen = {}, set()
-        for part, named in parts.items():
-            for name, tensor in named.items():
-                memory = tensor.untyped_storage().data_ptr()  # safetensors refuses tied weights
-                tensors[f"{part}/{name}"] = tensor.clone() if memory in seen else tensor
-                seen.add(memory)
-        CHECKPOINT.write(self.path(progress["step"]), tensors, progress)
+    def save(self, checkpoint: Checkpoint, keep: int, world: World) -> None:
+        """Write a checkpoint, and only then prune the old ones. Every rank takes part."""
+        tensors = {
+            f"{part}/{name}": tensor
+            for part, named in checkpoint.parts.items()
+            for name, tensor in named.items()
+        }
+
+        def write(values: Iterator[Tensor]) -> None:
+            path = self.path(checkpoint.step)
+            CHECKPOINT.write(path, tensors, checkpoint.progress, values=values)
+            self._prune(keep)
+
+        world.feed_first(write, (whole(tensors[key]) for key in sorted(tensors)))
+
+    def _prune(self, keep: int) -> None:
         steps = self.steps()
         kept = set(steps[-keep:])
         for step in steps[-keep:]:  # a run that falls back on one of these needs its best, too

@@ -21,6 +21,8 @@ class TrainSection(Section):
     """Samples in a step, over all ranks and accumulations."""
     accumulation: int = Field(1, ge=1, le=2**16)
     """Parts into which each rank splits its share of a batch, to save memory."""
+    shard: bool = False
+    """[Divide](training.md#sharding) the weights, the optimizer and the average among the ranks."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Mixed precision. `auto` is bf16 on CUDA (fp16 before Ampere), and fp32 elsewhere."""
     ema_decay: float = Field(0.99, ge=0, lt=1)

@@ -3,13 +3,14 @@
 import math
 import signal
 import threading
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from discreta.callbacks import Callback
 from discreta.console import note, progress, warn
@@ -28,6 +29,8 @@ from discreta.training.optimizers import (
     load_optimizer_state,
     optimizer_state,
 )
+from discreta.training.placement import place
+from discreta.training.shards import local, sharded_like
 from discreta.training.task import Batch, Row, Task
 from discreta.training.world import World
 
@@ -65,8 +68,9 @@ class Trainer:
         self.steps = config.train.steps or math.ceil((config.train.epochs or 1) * per_epoch)
         self.learning_rate = WarmupCosine.of(config.optimizer, self.steps, per_epoch)
         self.dtype = autocast_dtype(world.device, config.train.precision)
-        self.model = task.model.to(world.device)
-        self.average = Average(self.model, config.train.ema_decay)
+        self.model = task.model
+        self.placement = place(self.model, world, config.train.shard)
+        self.average = Average(self.model, self.placement.twin, config.train.ema_decay)
         self.optimizer = build_optimizer(self.model, config.optimizer, self.dtype)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
         usual = default_workers(task.batches.reads_files, world.device)
@@ -75,7 +79,7 @@ class Trainer:
         self.progress = Progress()
         self.history: list[Row] = []
         self._log: Log | None = None
-        self._unread: list[torch.Tensor] = []  # losses; reading one would wait for the GPU
+        self._unread: list[Tensor] = []  # losses; reading one would wait for the GPU
 
     def fit(self) -> None:
         """Train from the newest checkpoint to the last step, then export to `model/`."""
@@ -138,7 +142,7 @@ class Trainer:
     def take_steps(self) -> Generator[int, None, None]:
         """Optimize up to the last step, and yield the count after each. Nothing is written."""
         train, world, is_cuda = self.config.train, self.world, self.world.device.type == "cuda"
-        parallel = world.parallel(self.model)
+        parallel = self.placement.parallel
         forward: Any = torch.compile(parallel) if train.compile else parallel
         parts = StepParts(
             self.task.batches, self.config.seed, world.rank, world.size, train.accumulation
@@ -150,10 +154,10 @@ class Trainer:
             if is_cuda:
                 stack.enter_context(torch.random.fork_rng([world.device]))
             for loaded in stack.enter_context(closing(loader)):
-                self._optimize(parallel, forward, loaded)
+                self._optimize(forward, loaded)
                 yield self.progress.step
 
-    def _optimize(self, parallel: Any, forward: Any, loaded: list[tuple[float, Batch]]) -> None:
+    def _optimize(self, forward: Any, loaded: list[tuple[float, Batch]]) -> None:
         step, device = self.progress.step, self.world.device
         seed_globals(self.config.seed, Stream.DROPOUT, step, self.world.rank)
         if device.type == "cuda":
@@ -163,10 +167,9 @@ class Trainer:
         with self.task.around_passes():
             for index, (share, batch) in enumerate(loaded, 1):
                 batch = {key: value.to(device, non_blocking=True) for key, value in batch.items()}
-                exchange = index == len(loaded) or parallel is self.model
-                with nullcontext() if exchange else parallel.no_sync():
+                with self.placement.one_pass(is_last=index == len(loaded)):
                     with autocast(device, self.dtype):
-                        # DDP averages over ranks, and the shares already sum to one over them.
+                        # Gradients are averaged over ranks, whose shares already sum to one.
                         loss = self.task.loss(forward, batch) * (share * self.world.size)
                     self.scaler.scale(loss).backward()
                 losses.append(loss.detach())
@@ -201,7 +204,8 @@ class Trainer:
         )
 
     def _check_weights(self) -> None:
-        weights = [t for t in self.model.state_dict().values() if t.is_floating_point()]
+        tensors = map(local, self.model.state_dict().values())
+        weights = [t for t in tensors if t.is_floating_point() and t.numel()]
         finite = bool(torch.nn.utils.get_total_norm(weights, math.inf).isfinite())
         if self.world.largest(int(not finite)):
             raise self._diverged(f"a weight is inf or nan at step {self.progress.step}")
@@ -231,15 +235,20 @@ class Trainer:
 
     @torch.no_grad()
     def _metrics(self) -> Row:
-        step, model = self.progress.step, self.average.model
-        if self.world.size > 1:  # batch statistics may differ by rank, and the first is saved
-            for buffer in model.buffers():
-                torch.distributed.broadcast(buffer, 0)
-        metrics = self.task.evaluate(model.eval(), step, self.history)
+        step = self.progress.step
+        metrics = self.task.evaluate(self._saved_average(step), step, self.history)
         self.model.train()
         shown = (f"{key} {value:.4g}" for key, value in metrics.items() if isinstance(value, float))
         note(f"step {step:,}: {', '.join(shown)}")
         return metrics
+
+    def _saved_average(self, step: int) -> nn.Module:
+        """The checkpoint has the weights whole, and with the first rank's batch statistics."""
+        is_newest = step == self.progress.step  # which was written or verified a moment ago
+        saved = Checkpoint.read(self.checkpoints.path(step), verify=not is_newest)
+        # An average from before a resume without one must not replace the weights in training.
+        weights = saved.parts["model"] if is_newest and not self.average.decay else saved.weights
+        return self.placement.usable(self.average.model, weights).eval()
 
     def _save(self) -> None:
         self._read_losses()
@@ -252,7 +261,7 @@ class Trainer:
             "task": self.task.state_dict(),
         }
         keep = self.config.train.keep_checkpoints
-        self.world.on_first(lambda: self.checkpoints.save(parts, asdict(self.progress), keep))
+        self.checkpoints.save(Checkpoint(parts, asdict(self.progress)), keep, self.world)
 
     def _resume(self) -> None:
         checkpoint = self.checkpoints.newest_good()
@@ -265,8 +274,8 @@ class Trainer:
         if checkpoint is None:
             return
         self.world.on_first(lambda: self.checkpoints.set_aside_after(step))
-        self.average.model.load_state_dict(checkpoint.weights)
-        self.model.load_state_dict(checkpoint.parts["model"])
+        _load(self.average.model, checkpoint.weights)
+        _load(self.model, checkpoint.parts["model"])
         load_optimizer_state(self.optimizer, self.model, checkpoint.parts.get("optimizer", {}))
         self.task.load_state_dict(checkpoint.parts.get("task", {}))
         self.progress = Progress(**checkpoint.progress)
@@ -279,16 +288,22 @@ class Trainer:
         self._log = Log(self.run, self.progress.step, self.config, self.callbacks)
         return self._log.rows
 
+    @torch.no_grad()
     def _export(self) -> None:
-        model, step, best = self.average.model, self.progress.step, self.progress.best_step
+        step, best = self.progress.step, self.progress.best_step
+        model = self._saved_average(step)
         if self.task.export_best and best is not None and best != step:
             try:
-                model.load_state_dict(Checkpoint.read(self.checkpoints.path(best)).weights)
+                model = self._saved_average(best)
                 step = best
             except DiscretaError as error:
                 warn(f"{error}; exporting the last weights in place of these, the best")
-        with torch.no_grad():
-            self.task.export(model.eval(), self.run / "model", step)
+        self.task.export(model, self.run / "model", step)
+
+
+def _load(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    own = model.state_dict()
+    model.load_state_dict({key: sharded_like(t, own.get(key)) for key, t in weights.items()})
 
 
 @contextmanager

@@ -7,12 +7,14 @@ which most CPUs emulate slowly.
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+
+from discreta.training.shards import local, on_whole_matrices, shard_count
 
 _SMALLEST_SIDE = 32
 _MOST_AT_ONCE = 2**25
@@ -85,7 +87,7 @@ class Muon(Optimizer):
             if parameter.grad is not None:
                 by_shape[parameter.shape].append(parameter)
         for shape, alike in by_shape.items():
-            count = max(1, _MOST_AT_ONCE // shape.numel())
+            count = max(1, _MOST_AT_ONCE // shape.numel()) * shard_count(alike[0])
             for start in range(0, len(alike), count):
                 self._update(alike[start : start + count], group["lr"], group["weight_decay"])
 
@@ -93,13 +95,14 @@ class Muon(Optimizer):
         for parameter in parameters:
             if not self.state[parameter]:
                 self.state[parameter]["momentum"] = torch.zeros_like(parameter)
-        gradients = [parameter.grad for parameter in parameters]
-        momenta = [self.state[parameter]["momentum"] for parameter in parameters]
+        weights = [local(parameter) for parameter in parameters]
+        gradients = [local(parameter.grad) for parameter in parameters]
+        momenta = [local(self.state[parameter]["momentum"]) for parameter in parameters]
         torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
         ahead = torch.stack(torch._foreach_lerp(gradients, momenta, _MOMENTUM))  # Nesterov's
-        matrices = ahead.flatten(2)
-        updates = orthogonalized(matrices, self.dtype).reshape(ahead.shape)
+        rows, like = ahead.flatten(2), parameters[0]
+        updates = on_whole_matrices(partial(orthogonalized, dtype=self.dtype), rows, like)
         if weight_decay:
-            torch._foreach_mul_(parameters, 1 - lr * weight_decay)
-        size = 0.2 * math.sqrt(max(matrices.shape[1:]))
-        torch._foreach_add_(parameters, updates.unbind(), alpha=-lr * size)
+            torch._foreach_mul_(weights, 1 - lr * weight_decay)
+        size = 0.2 * math.sqrt(max(len(like), rows.shape[2]))
+        torch._foreach_add_(weights, updates.reshape(ahead.shape).unbind(), alpha=-lr * size)

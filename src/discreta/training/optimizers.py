@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from discreta.training.config import OptimizerSection
 from discreta.training.muon import Muon, is_hidden_matrix
+from discreta.training.shards import sharded_like
 
 
 @dataclass(frozen=True)
@@ -81,4 +82,5 @@ def load_optimizer_state(
             device = parameters[name].device if optimizer.defaults.get("fused") else "cpu"
             optimizer.state[parameters[name]][key] = value.to(device, copy=True)
         else:  # fused kernels need the moments in the parameter's own memory format
-            optimizer.state[parameters[name]][key] = torch.empty_like(parameters[name]).copy_(value)
+            like = parameters[name]
+            optimizer.state[like][key] = torch.empty_like(like).copy_(sharded_like(value, like))

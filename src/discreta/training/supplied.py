@@ -97,9 +97,14 @@ def _built(name: str, source: ModuleSource) -> nn.Module:
     return module
 
 
-def independent_copy(name: str, module: nn.Module) -> nn.Module:
-    """Return a deep copy in which a closure over `self` or a layer refers to the copy's."""
-    memo: dict[int, Any] = {}
+def independent_copy(
+    name: str, module: nn.Module, instead: Mapping[Any, Tensor] | None = None
+) -> nn.Module:
+    """Return a deep copy in which a closure over `self` or a layer refers to the copy's.
+
+    `instead` maps tensors that are not to be copied to those that take their places.
+    """
+    memo: dict[int, Any] = {id(old): new for old, new in (instead or {}).items()}
     cells: list[tuple[CellType, CellType]] = []
     for layer in module.modules():
         hooks = (*layer._forward_pre_hooks.values(), *layer._forward_hooks.values())

@@ -35,6 +35,11 @@ class Batches(Protocol):
 
 class Task(ABC):
     model: nn.Module
+    """The trainer moves it to the device, or shards it, in place. That may replace its parameters.
+
+    `loss` and `inspect` must call it as a whole, and equally often on every rank. `evaluate` and
+    `export` are given a model of their own, which each rank may use in any way but to change it.
+    """
     batches: Batches
     best_by: str | None = None
     """The key in `evaluate`'s result whose highest value marks the best checkpoint."""

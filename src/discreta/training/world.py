@@ -3,6 +3,7 @@
 import os
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -67,6 +68,19 @@ class World:
         self.on_first(lambda: made.append(make()))
         return made[0] if made else None
 
+    def feed_first(self, consume: Callable[[Iterator[T]], object], items: Iterator[T]) -> None:
+        """Call `consume(items)` on the first rank, where making an item takes all the ranks."""
+
+        def to_the_end() -> None:
+            try:
+                consume(items)
+            finally:  # even if it fails, for the others are waiting
+                deque(items, maxlen=0)
+
+        if self.rank:
+            deque(items, maxlen=0)
+        self.on_first(to_the_end)
+
     def share(self, count: int) -> np.ndarray:
         """Return this rank's run of the indices below `count`. Each falls to exactly one rank."""
         return np.array_split(np.arange(count), self.size)[self.rank]
@@ -86,7 +100,7 @@ class World:
     def parallel(self, model: nn.Module) -> nn.Module:
         if self.control is None:
             return model
-        search = any(getattr(module, MAY_BE_UNUSED, False) for module in model.modules())
+        search = may_leave_parameters_unused(model)
         return nn.parallel.DistributedDataParallel(
             model, gradient_as_bucket_view=True, find_unused_parameters=search
         )
@@ -95,6 +109,10 @@ class World:
 def allow_unused_parameters(module: nn.Module) -> None:
     """Mark a module whose passes may skip parameters. Ranks then search for them at each step."""
     setattr(module, MAY_BE_UNUSED, True)
+
+
+def may_leave_parameters_unused(model: nn.Module) -> bool:
+    return any(getattr(module, MAY_BE_UNUSED, False) for module in model.modules())
 
 
 @contextmanager

@@ -103,7 +103,7 @@ class ClipTest:
     """clip_ratio on a fixed choice of images and their first captions."""
 
     def __init__(self, pipeline: AquariusPipeline, data: Captioned, model: str, count: int) -> None:
-        self.judge = ClipJudge(model, pipeline.device)
+        self.judge = ClipJudge(model, pipeline.text_encoder.device)
         chosen = list({data.captions[i][0]: data.rows[i] for i in data.shuffled()}.items())[:count]
         if len(chosen) < 2:
             raise DiscretaError("clip_ratio needs two or more different captions to compare")

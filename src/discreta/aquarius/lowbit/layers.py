@@ -117,6 +117,7 @@ def quantized_ahead(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
         for layer in low_bit_layers(model).values()
         if type(layer.quantizer) is Quantizer
         and not layer.weight.numel() % layer.quantizer.group_size
+        and not hasattr(layer.weight, "device_mesh")  # a sharded one is whole only in its pass
     }
     try:
         for run in list(_runs(list(own))):

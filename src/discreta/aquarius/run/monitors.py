@@ -13,6 +13,7 @@ from discreta.aquarius.lowbit.packing import pack_base3, unpack_base3
 from discreta.aquarius.networks.conditioning import Conditioning
 from discreta.aquarius.networks.families import adapter_of
 from discreta.errors import DiscretaError
+from discreta.training.shards import whole
 
 MAX_ACTIVATION = 1e4
 MIN_DEPENDENCE = 1e-4
@@ -30,7 +31,8 @@ class CodeWatch:
         """Return the share of codes that are zero, and that changed since the last call."""
         total, zeros, flips = 0, [], []
         for name, layer in self.layers.items():
-            codes = layer.quantized().codes.reshape(-1)
+            latent = (whole(getattr(layer, own)) for own in layer.quantizer.reads)
+            codes = layer.quantizer.quantize(*latent).codes.reshape(-1)
             total += len(codes)
             zeros.append(len(codes) - codes.count_nonzero())
             if name in self.previous:

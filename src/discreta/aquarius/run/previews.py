@@ -1,5 +1,6 @@
 """What a run shows of itself at each evaluation: a grid of samples, clip_ratio, the report."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -33,11 +34,12 @@ class Previews:
 
     def __call__(self, model: nn.Module, step: int, row: Row, history: Sequence[Row]) -> Row:
         """Write the grid and the report; return `row` with what the samples add to it."""
-        self.pipeline.unet = model
-        images = generate(self.pipeline, self.encoded)
+        pipeline = copy.copy(self.pipeline)  # a model that is kept would keep its checkpoint open
+        pipeline.unet = model
+        images = generate(pipeline, self.encoded)
         write_preview(self.folder, step, images, self.prompts)
         if self.clip:
-            row = row | self.clip(self.pipeline)[0]
+            row = row | self.clip(pipeline)[0]
         key = "clip_ratio" if self.clip else "val_loss"
         rows = [*(past for past in history if key in past), {"step": step, **row}]
         row = row | saturation([r["step"] for r in rows], [r[key] for r in rows])

@@ -97,7 +97,7 @@ def fit(
         ) as run:
             world.on_first(lambda: plan.encoders.copy_encoders(run / "model"))
             world.on_first(lambda: record_training_images(run, plan.splits.train))
-            network = _initial_network(plan, world)
+            network = _initial_network(plan)
             previews = world.keep_on_first(lambda: _previews(plan, network, run))
             batches, validation = cached_batches(plan, network, world, run)
             plan.text.release()
@@ -171,14 +171,13 @@ def cached_batches(
     )
 
 
-def _initial_network(plan: Plan, world: World) -> nn.Module:
+def _initial_network(plan: Plan) -> nn.Module:
+    """Return the network on the CPU. The trainer moves it, whole or in shards."""
     seed_globals(plan.config.seed, Stream.WEIGHTS)
     network = plan.network.module if plan.network else plan.blueprint.build()
     if plan.earlier:
         weights = plan.earlier.weights_for(plan.blueprint, network)
         network.load_state_dict(weights, strict=not plan.network)  # a tied weight is stored once
-    elif plan.network:  # each rank may have drawn its own weights, and the average starts from them
-        network.load_state_dict(world.on_first(network.state_dict))
     if plan.config.model.gradient_checkpointing:
         adapter_of(network).checkpoint_gradients(network)
-    return network.to(world.device)
+    return network

@@ -26,6 +26,7 @@ _DRAWING = ("diffusion.draws", "diffusion.label_mix", "diffusion.min_time", "dif
 _TRAINING = (
     *("augment.", "optimizer.", "model.label_smoothing", "model.loss", "data.calibration_share"),
     *("train.epochs", "train.minutes", "train.accumulation", "train.compile", "train.ema_decay"),
+    "train.shard",
 )
 _NO_STEPS: Unused = {_TRAINING: "model.frozen fits the head alone, on features computed once"}
 _NO_DRAWS: Unused = {(*_DRAWING, "train.early_epochs"): "the bayes head's loss needs no draws"}
