@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNEL := $(wildcard src/discreta/aquarius/lowbit/backends/native/csrc/*)
 
-.PHONY: demo test test-release test-browser lint examples test-cuda test-sanitizers test-other-cpus test-install test-oldest
+.PHONY: demo test test-release test-browser lint examples test-cuda test-cuda-simulated test-sanitizers test-other-cpus test-install test-oldest
 
 demo: .venv/installed  ## train both models on the embedded digits
 	$(BIN)/discreta didicm train
@@ -27,6 +27,9 @@ lint: .venv/installed
 
 examples: .venv/installed  ## the notebooks, examples/ and the README's Python, at reduced size
 	$(BIN)/python .ci/examples.py
+
+test-cuda-simulated: .venv/installed  ## the `cuda` tests, on a simulated device
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -q -rs -m cuda --simulate-cuda -n auto --maxprocesses 4 --dist worksteal
 
 test-cuda: .venv/installed  ## on a machine with a GPU: its tests, then its benchmarks
 	$(BIN)/pytest -q -m cuda

@@ -2,15 +2,23 @@ import signal
 
 import huggingface_hub.constants
 import pytest
+import simulated_cuda
 import torch
 from support import aquarius_config, didicm_config, write_captioned, write_classes
 
 from discreta.cli import main
 
 
-def pytest_configure():
-    """A shell's background job ignores Ctrl-C, and so would the processes that it starts."""
+def pytest_addoption(parser):
+    parser.addoption("--simulate-cuda", action="store_true", help="stand in for a missing GPU")
+
+
+def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and so would the processes that it starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    config.addinivalue_line("markers", "real_gpu(what): needs what the simulated device lacks")
+    if config.getoption("simulate_cuda") and not simulated_cuda.obstacle():
+        simulated_cuda.install()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -22,10 +30,14 @@ def _own_cache(tmp_path_factory):
         yield
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+@pytest.hookimpl(tryfirst=True)  # before any fixture trains a model
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        if item.config.getoption("simulate_cuda"):
+            pytest.skip(f"no simulated device: {simulated_cuda.obstacle()}")
+        pytest.skip("needs a CUDA GPU")
+    if (mark := item.get_closest_marker("real_gpu")) and simulated_cuda.is_installed():
+        pytest.skip(f"the simulated device has no {mark.args[0]}")
 
 
 @pytest.fixture(autouse=True)
