@@ -47,8 +47,9 @@ def test_the_denoiser_follows_the_unet_s_config_and_leaves_its_layers_in_place(k
     unet = aquarius.build_unet(**TINY_UNET, **keywords).eval()
     x, context, layers = torch.randn(2, 4, 8, 8), torch.randn(2, 5, 32), list(unet.modules())
     expected, during = unet(x, 300, context).sample, []
+    denoiser = Denoiser(unet, [999, 300], Conditioning(context))
     unet.conv_out.register_forward_hook(lambda *_: during.append(list(unet.modules())))
-    assert relative_error(Denoiser(unet, [999, 300], Conditioning(context))(x, 1), expected) < 1e-4
+    assert relative_error(denoiser(x, 1), expected) < 1e-4
     assert during == [layers]
 
 

@@ -14,7 +14,7 @@ from discreta.aquarius.networks.conditioning import Conditioning
 DEVIATION, PROCESS = 0.4, Ddpm()
 
 
-def exact_denoiser(_, timesteps, text):
+def exact_denoiser(network, timesteps, text, state):
     """That of a Gaussian whose mean is the prompt."""
 
     def denoise(x, step):
@@ -22,6 +22,7 @@ def exact_denoiser(_, timesteps, text):
         gain = alpha * DEVIATION**2 / ((alpha * DEVIATION) ** 2 + sigma**2)
         return text.context + gain * (x - alpha * text.context)
 
+    denoise.is_outdated = lambda: False
     return denoise
 
 

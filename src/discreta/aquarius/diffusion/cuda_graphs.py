@@ -4,15 +4,18 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from discreta.aquarius.diffusion.denoiser import Denoiser, StepInputs
+from discreta.aquarius.diffusion.network_state import NetworkState
 from discreta.aquarius.diffusion.samplers import Denoise
 
-_ONE_CAPTURE = threading.Lock()  # torch allows one at a time in a process
+CAPTURE_LOCK = threading.RLock()
+"""torch allows one capture at a time in a process, and during it, no other thread may draw from
+CUDA's global generator. So hold this while drawing noise."""
 
 
 class GraphKeeper:
@@ -23,14 +26,18 @@ class GraphKeeper:
 
     @contextmanager
     def lend(self, denoiser: Denoiser, sample: Tensor) -> Iterator[Denoise]:
-        """Yield `denoiser` as a graph; as it is if another call has the graph, or it has hooks."""
-        if _has_users_hooks(denoiser.network) or not (taken := self._take()):
+        """Yield `denoiser` as a graph, or as it is if another call has the graph.
+
+        A replay would not call a user's code, and would read weights that autocast has freed.
+        """
+        is_unfit = denoiser.state.has_users_code or torch.is_autocast_enabled("cuda")
+        if is_unfit or not (taken := self._take()):
             yield denoiser
             return
         capture = taken.pop()
         try:
             inputs = denoiser.inputs(sample, 0)
-            if capture is None or capture.key != _key(denoiser, inputs):
+            if capture is None or not capture.serves(denoiser, inputs):
                 capture = None  # frees the old capture's memory first
                 capture = _Capture.of(denoiser, inputs)
             yield capture.loaded(denoiser, inputs)
@@ -47,6 +54,7 @@ class GraphKeeper:
 @dataclass(frozen=True)
 class _Capture:
     key: object
+    state: NetworkState
     graph: torch.cuda.CUDAGraph
     held: StepInputs
     """The graph reads these very tensors, so new values are copied into them."""
@@ -58,14 +66,18 @@ class _Capture:
         sample, timestep, time_row = step
         outputs = {name: value.clone() for name, value in inputs.text_outputs.items()}
         held = StepInputs(sample, timestep, time_row, inputs.text.map(Tensor.clone), outputs)
-        with _ONE_CAPTURE, torch.cuda.device(sample.device):
+        with CAPTURE_LOCK, torch.cuda.device(sample.device):
             denoiser.run(held)  # compiles kernels and picks algorithms, which a capture cannot
             # torch's default stream for captures stays on the device that first captured.
             stream = torch.cuda.Stream(sample.device)
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 output = denoiser.run(held)
-        return cls(_key(denoiser, inputs), graph, held, output)
+        return cls(_key(inputs), denoiser.state, graph, held, output)
+
+    def serves(self, denoiser: Denoiser, inputs: StepInputs) -> bool:
+        is_same = self.state.network is denoiser.network and not self.state.has_changed()
+        return is_same and self.key == _key(inputs)
 
     def loaded(self, denoiser: Denoiser, inputs: StepInputs) -> Denoise:
         """Take in a denoiser's text, and return its step."""
@@ -88,17 +100,17 @@ class _Capture:
         return replay
 
 
-def _key(denoiser: Denoiser, inputs: StepInputs) -> object:
-    layers = list(denoiser.network.children())  # a moved, cast or replaced network has new ones
-    shapes = inputs.sample.shape, [None if part is None else part.shape for part in inputs.text]
-    # Tensors that were made in inference mode cannot be written to outside it.
-    return layers, shapes, torch.is_inference_mode_enabled()
-
-
-def _has_users_hooks(network: nn.Module) -> bool:
-    """A replay would not call them. Discreta's own only launch kernels, which a capture holds."""
-    return any(
-        not str(getattr(hook, "__module__", "")).startswith("discreta.")
-        for module in network.modules()
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+def _key(inputs: StepInputs) -> object:
+    """Return what a capture fixes, apart from the network."""
+    tensors = (inputs.sample, inputs.timestep, *inputs.text)
+    layouts = [None if part is None else (part.shape, part.dtype) for part in tensors]
+    flags = torch.backends.cuda
+    attention = flags.flash_sdp_enabled, flags.mem_efficient_sdp_enabled, flags.cudnn_sdp_enabled
+    cudnn: Any = torch.backends.cudnn
+    return (
+        layouts,
+        torch.is_inference_mode_enabled(),  # its tensors cannot be written to outside it
+        [is_enabled() for is_enabled in attention],
+        (flags.matmul.fp32_precision, cudnn.conv.fp32_precision),
+        (cudnn.deterministic, torch.are_deterministic_algorithms_enabled()),
     )

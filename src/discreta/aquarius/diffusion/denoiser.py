@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from discreta.aquarius.diffusion.network_state import NetworkState
 from discreta.aquarius.networks.conditioning import Conditioning
 from discreta.aquarius.networks.families import adapter_of
 
@@ -27,23 +28,38 @@ class StepInputs:
 class Denoiser:
     """The network's output at each of `timesteps`, for one batch of prompts.
 
-    It never changes the network, so any number of denoisers may use one at the same time.
+    It never changes the network, so any number of denoisers may use one at the same time. Nothing
+    is computed ahead for a network with a user's code in it, which may give a layer other inputs.
     """
 
-    def __init__(self, network: nn.Module, timesteps: Sequence[int], text: Conditioning) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        timesteps: Sequence[int],
+        text: Conditioning,
+        state: NetworkState | None = None,
+    ) -> None:
         self.network = network
         self._adapter = adapter = adapter_of(network)
         self._dtype = adapter.dtype(network)
         context = None if text.context is None else text.context.to(self._dtype)
         self._text = Conditioning(context, text.mask)
-        self._text_outputs = {} if context is None else adapter.text_outputs(network, context)
+        self.state = state or NetworkState(network)
+        is_plain = not self.state.has_users_code
+        self._text_outputs: dict[str, Tensor] = {}
+        if is_plain and context is not None:
+            self._text_outputs = adapter.text_outputs(network, context)
         self._timesteps = torch.tensor(timesteps, device=adapter.device(network))
-        timed = adapter.time_outputs(network, self._timesteps)
+        timed = adapter.time_outputs(network, self._timesteps) if is_plain else {}
         self._widths = {name: rows.shape[1] for name, rows in timed.items()}
         self._time_rows = torch.cat([*timed.values()] or [self._timesteps[:, None]], 1)
 
     def __call__(self, sample: Tensor, step: int) -> Tensor:
         return self.run(self.inputs(sample, step)).float()
+
+    def is_outdated(self) -> bool:
+        """Return whether the network has changed since a part of its work was done ahead."""
+        return not self.state.has_users_code and self.state.has_changed()
 
     def inputs(self, sample: Tensor, step: int) -> StepInputs:
         now = slice(step, step + 1)

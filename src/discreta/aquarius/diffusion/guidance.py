@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from discreta.aquarius.diffusion.cuda_graphs import GraphKeeper
 from discreta.aquarius.diffusion.denoiser import Denoiser
+from discreta.aquarius.diffusion.network_state import NetworkState
 from discreta.aquarius.diffusion.process import Process
 from discreta.aquarius.diffusion.samplers import Denoise
 from discreta.aquarius.networks.conditioning import Conditioning
@@ -54,19 +55,29 @@ def guided_network(
     A graph's batch is fixed, so `graphs` has a keeper for one pass and another for two.
     """
     passes = [guidance.passes(timestep) for timestep in timesteps]
-    networks: dict[int, Denoise] = {}
+
+    def denoisers() -> dict[int, Denoiser]:
+        state = NetworkState(network)
+        seen = {count: Conditioning.cat(texts[:count]) for count in set(passes)}
+        return {count: Denoiser(network, timesteps, text, state) for count, text in seen.items()}
+
+    eager = denoisers()
+    networks: dict[int, Denoise] = dict(eager)
 
     def guided(x: Tensor, step: int) -> Tensor:
-        output = networks[passes[step]](torch.cat([x] * passes[step]), step)
-        if passes[step] == 1:
+        count = passes[step]
+        if eager[count].is_outdated():  # by a callback, which may do so again at every step
+            eager.update(denoisers())
+            networks.update(eager)
+        output = networks[count](torch.cat([x] * count), step)
+        if count == 1:
             return output
         wanted, unwanted = output.chunk(2)
         return torch.lerp(unwanted, wanted, guidance.scale)
 
     with ExitStack() as loans:
-        for count in set(passes):
-            networks[count] = eager = Denoiser(network, timesteps, Conditioning.cat(texts[:count]))
-            if graphs:
-                loan = graphs[count].lend(eager, torch.cat([first] * count))
+        if graphs:
+            for count in eager:
+                loan = graphs[count].lend(eager[count], torch.cat([first] * count))
                 networks[count] = loans.enter_context(loan)
         yield guided
