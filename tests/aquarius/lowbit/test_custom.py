@@ -51,7 +51,7 @@ def test_a_user_s_codes_and_scales_train_survive_packing_and_run_on_every_backen
         if not backend.module.obstacle(CPU, torch.float32):
             loaded = aquarius.load_packed("model", name, dtype=torch.float32, into=network())
             assert relative_error(loaded(x), expected) < (
-                0.03 if name in ("int8", "native") else 1e-3
+                0.03 if name in ("int8", "native", "w2a8") else 1e-3
             )
 
 

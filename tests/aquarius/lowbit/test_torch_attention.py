@@ -100,7 +100,7 @@ def test_torch_s_transformer_is_low_bit_in_evaluation_too_and_packs_for_every_ba
         if not backend.module.obstacle(CPU, torch.float32):
             loaded = aquarius.load_packed("model", name, dtype=torch.float32, into=Translator())
             assert relative_error(loaded(X), expected) < (
-                0.05 if name in ("int8", "native") else 2e-3
+                0.05 if name in ("int8", "native", "w2a8") else 2e-3
             )
             assert all(parameter.ndim == 1 for parameter in loaded.parameters())
     aquarius.save_packed(pickle.loads(pickle.dumps(loaded)).bfloat16(), "again")

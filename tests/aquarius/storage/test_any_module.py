@@ -84,7 +84,7 @@ def test_any_model_gives_the_trained_output_on_every_backend_and_saves_again_exa
         assert isinstance(loaded, type(model)) if into is None else loaded is into
         packed = {n for n, layer in loaded.named_modules() if isinstance(layer, PackedLayer)}
         assert packed == low_bit_layers(model).keys()
-        tolerance = 0.06 if backend in ("int8", "native") else 5e-3
+        tolerance = 0.06 if backend in ("int8", "native", "w2a8") else 5e-3
         assert relative_error(output(loaded, arguments), expected) < tolerance, backend
         if (name, backend) == ("UNet2DModel", "native"):
             assert isinstance(loaded.mid_block.attentions[0], FusedAttention)

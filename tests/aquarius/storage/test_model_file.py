@@ -57,7 +57,7 @@ def test_the_packed_model_gives_the_trained_model_s_output(mode, backend, device
     expected = output(saved(mode))
     loaded = aquarius.load_packed(FILE, backend, device, dtype)
     assert (loaded.dtype, loaded.device.type) == (dtype, device)
-    exact = device == "cpu" and backend not in ("int8", "native")
+    exact = device == "cpu" and backend not in ("int8", "native", "w2a8")
     assert relative_error(output(loaded), expected) < (5e-3 if exact else 0.05)
 
 

@@ -25,6 +25,7 @@ _ALL = (
     Backend("unpack", advice="on CUDA, Triton needs Python's headers (python3-dev)"),
     Backend("dense"),
     Backend("int4", "bfloat16"),  # on the CPU as well, it is vectorised for bfloat16 alone
+    Backend("w2a8", advice="on CUDA, Triton needs Python's headers (python3-dev)"),
 )
 BACKENDS = {backend.name: backend for backend in _ALL}
 CHOICES = ("auto", *sorted(BACKENDS))

@@ -53,7 +53,9 @@ def test_a_backend_s_layer_matches_torch_s_own(backend, shape, mode, group_size,
     weight = aquarius.quantize(layer.weight.to(device), mode, group_size)
     ours = BACKENDS[backend].module.build(copy.deepcopy(layer).to(device, dtype), weight, dtype)
     layer.weight.copy_(weight.dequantize())
-    tolerance = 0.03 if backend in ("int8", "native") else 0.015 if device == "cuda" else 1e-5
+    tolerance = (
+        0.03 if backend in ("int8", "native", "w2a8") else 0.015 if device == "cuda" else 1e-5
+    )
     for x in odd_inputs(layer):
         found = ours(x.to(device, dtype))
         assert found.shape == layer(x).shape

@@ -10,6 +10,7 @@ far larger than the rest, and would take up the whole range, so they are set asi
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -120,30 +121,20 @@ class Levels(NamedTuple):
         )
 
 
-def round_tokens(x: Tensor) -> Levels:
-    """Round a Linear's input [images, tokens, C], with a range for each token.
+def loudest(peaks: Tensor, ratio: float) -> tuple[Tensor, Tensor]:
+    """Return a mask of the loud channels, and the channels that have a place, from their peaks.
 
-    The sets are each image's runs of tokens, the last of which is filled up with zeros.
+    A channel is loud if its peak is over `ratio` times that of the first without a place.
     """
-    _, tokens, channels = x.shape
-    if tokens == 1:
-        return _rounded(x, _STRICT_RATIO, (2,))
-    return _rounded(F.pad(x, (0, 0, 0, -tokens % RUN)).reshape(-1, RUN, channels), _RATIO, (2,))
-
-
-def round_images(x: Tensor) -> Levels:
-    """Round a convolution's input [images, pixels, C]. An image is a set, and has one range."""
-    return _rounded(x, _STRICT_RATIO, (1, 2))
-
-
-def _rounded(x: Tensor, ratio: float, range_axes: tuple[int, ...]) -> Levels:
-    """A channel is loud if its peak is over `ratio` times that of the first without a place."""
-    x = x.float()
-    places = min(MOST_LOUD, x.shape[2] // 2)
-    peaks = x.abs().nan_to_num(0).amax(1, keepdim=True)
+    places = min(MOST_LOUD, peaks.shape[2] // 2)
+    peaks = peaks.nan_to_num(0)
     highest, channels = peaks.topk(places + 1)
-    channels = channels[..., :places]
-    is_loud = peaks > ratio * highest[..., places:]
+    return peaks > ratio * highest[..., places:], channels[..., :places]
+
+
+def rounded(x: Tensor, ratio: float, range_axes: tuple[int, ...]) -> Levels:
+    x = x.float()
+    is_loud, channels = loudest(x.abs().amax(1, keepdim=True), ratio)
     loud_values = torch.where(is_loud, x, 0).take_along_dim(channels, 2)
 
     quiet = torch.where(is_loud, 0, x)
@@ -154,3 +145,23 @@ def _rounded(x: Tensor, ratio: float, range_axes: tuple[int, ...]) -> Levels:
     levels = (quiet / step + zeros).round().nan_to_num(0).clamp(0, 255).to(torch.uint8)
     poison = (x * 0).sum(range_axes, keepdim=True)
     return Levels(levels, step + poison, zeros, channels, loud_values)
+
+
+Rounding = Callable[[Tensor, float, tuple[int, ...]], Levels]
+"""`rounded`, or a kernel that does the same."""
+
+
+def round_tokens(x: Tensor, rounding: Rounding = rounded) -> Levels:
+    """Round a Linear's input [images, tokens, C], with a range for each token.
+
+    The sets are each image's runs of tokens, the last of which is filled up with zeros.
+    """
+    _, tokens, channels = x.shape
+    if tokens == 1:
+        return rounding(x, _STRICT_RATIO, (2,))
+    return rounding(F.pad(x, (0, 0, 0, -tokens % RUN)).reshape(-1, RUN, channels), _RATIO, (2,))
+
+
+def round_images(x: Tensor, rounding: Rounding = rounded) -> Levels:
+    """Round a convolution's input [images, pixels, C]. An image is a set, and has one range."""
+    return rounding(x, _STRICT_RATIO, (1, 2))
