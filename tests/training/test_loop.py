@@ -227,6 +227,7 @@ def test_training_on_cuda_lowers_the_loss(fit, keys):
 
 
 @pytest.mark.cuda
+@pytest.mark.real_gpu("compiler")
 def test_a_compiled_model_trains_like_the_plain_one(fit):
     keys = {"device": "cuda", "train.precision": "fp32"}
     plain, compiled = (

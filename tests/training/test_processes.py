@@ -173,6 +173,7 @@ def test_two_ranks_agree_on_the_steps_of_a_time_budget(classes):
 
 
 @pytest.mark.cuda
+@pytest.mark.real_gpu("NCCL")
 @pytest.mark.parametrize("shard", [False, True])
 @pytest.mark.parametrize(
     ("model", "config"), [("didicm", didicm_config), ("aquarius", aquarius_config)]
