@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +33,13 @@ class Log:
         self, run: Path, step: int, config: RunConfig, callbacks: Sequence[Callback] = ()
     ) -> None:
         self.path = run / NAME
-        self.callbacks = [*callbacks, *([_TensorBoard()] if config.train.tensorboard else [])]
+        self.callbacks = callbacks
         self.rows = [row for row in read_rows(run) if row["step"] <= step]
         write_text(self.path, "".join(json.dumps(row) + "\n" for row in self.rows), reserved=True)
         keys = dict(flatten(config.model_dump(mode="json")))
         for callback in self.callbacks:
             callback.on_start(run, keys, [dict(row) for row in self.rows])
+        self._board = _summary_writer(run, self.rows) if config.train.tensorboard else None
 
     @property
     def should_stop(self) -> bool:
@@ -54,25 +55,21 @@ class Log:
             raise DiscretaError(f"{self.path}: cannot write: {error.strerror}") from error
         for callback in self.callbacks:
             callback.on_log(dict(row))
+        for key, value in row.items():
+            if self._board and key != "step" and isinstance(value, int | float):
+                self._board.add_scalar(key, value, row["step"])
 
     def close(self) -> None:
-        for callback in self.callbacks:
-            if isinstance(callback, _TensorBoard):
-                callback.writer.close()
+        if self._board:
+            self._board.close()
 
 
-class _TensorBoard(Callback):
-    def on_start(self, run: Path, config: Mapping[str, Any], history: Sequence[Row]) -> None:
-        try:
-            from torch.utils.tensorboard import SummaryWriter
-        except ImportError:
-            raise DiscretaError(
-                "train.tensorboard needs TensorBoard: pip install tensorboard"
-            ) from None
-        last = history[-1]["step"] if history else -1
-        self.writer = SummaryWriter(str(run / "tensorboard"), purge_step=last + 1)
-
-    def on_log(self, row: Row) -> None:
-        for key, value in row.items():
-            if key != "step" and isinstance(value, int | float):
-                self.writer.add_scalar(key, value, row["step"])
+def _summary_writer(run: Path, rows: Sequence[Row]) -> Any:
+    """Return TensorBoard's writer, which drops what an earlier start wrote after `rows`."""
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        raise DiscretaError(
+            "train.tensorboard needs TensorBoard: pip install tensorboard"
+        ) from None
+    return SummaryWriter(str(run / "tensorboard"), purge_step=rows[-1]["step"] + 1 if rows else 0)

@@ -189,13 +189,12 @@ class Trainer:
     def _read_losses(self) -> None:
         if self._unread:
             by_rank = self.world.gather(torch.stack(self._unread).tolist())
-            self.progress.losses += [sum(step) / len(step) for step in zip(*by_rank, strict=True)]
+            self.progress.losses += [sum(each) / len(each) for each in zip(*by_rank, strict=True)]
             self._unread.clear()
-        for back, loss in zip(
-            range(len(self.progress.losses) - 1, -1, -1), self.progress.losses, strict=True
-        ):
+        first = self.progress.step - len(self.progress.losses) + 1
+        for step, loss in enumerate(self.progress.losses, first):
             if not math.isfinite(loss):
-                raise self._diverged(f"the loss is {loss} at step {self.progress.step - back}")
+                raise self._diverged(f"the loss is {loss} at step {step}")
 
     def _diverged(self, finding: str) -> DiscretaError:
         return DiscretaError(
