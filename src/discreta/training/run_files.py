@@ -1,5 +1,6 @@
 """The files that a run writes, and the user's own that may lie among them."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from discreta.console import note
@@ -7,25 +8,18 @@ from discreta.errors import DiscretaError, first_few
 from discreta.files import check_replaceable, may_replace, write_text
 from discreta.training.config import RunConfig
 
-_RESULTS = [
-    "audit.json",
-    "fit.safetensors",
-    "labels.safetensors",
-    "model/classifier.safetensors",
-    "model/unet.safetensors",
-]
-_REPORT = ["report.html", "metrics.json", "samples.png", "trajectories.png"]
+_REPORT = ["report/report.html", "report/metrics.json"]
 _PROGRESS = ["config.yaml", "metrics.jsonl", "checkpoints/step-*", "model/*.safetensors"]
 
 
-def check_run_files(run: Path, is_new: bool) -> None:
+def check_run_files(run: Path, results: Collection[str], is_new: bool) -> None:
     """Raise, before any long work, if the run would end by replacing a file that is not its own."""
     if is_new and (found := [path for name in _PROGRESS for path in run.glob(name)]):
         raise DiscretaError(
             f"{run}: not a run's folder, and it holds {first_few(found)}. "
             "Nothing was changed; choose another output_dir"
         )
-    check_replaceable(*(run / name for name in _RESULTS), *(run / "report" / n for n in _REPORT))
+    check_replaceable(*(run / name for name in (*results, *_REPORT)))
 
 
 def write_config(run: Path, config: RunConfig) -> None:

@@ -83,13 +83,15 @@ def open_run(
     identity: Mapping[str, Any],
     counts: Mapping[str, int] | None = None,
     may_change: Collection[str] = (),
+    *,
+    results: Collection[str] = (),
     **details: Any,
 ) -> Iterator[Path]:
     """Lock the run's folder, check that it is this run's, and record the run in it.
 
     `identity` is what a resume may not change: the model and the data, but for its dotted keys in
     `may_change`. `counts` of things in the data let a refusal say what changed.
-    `details` are recorded.
+    `results` name the files that the run will end by writing. `details` are recorded.
     """
     run, identity = folder_of(config), _whole_identity(config, identity)
     details = {"counts": counts or {}, **details}
@@ -97,6 +99,7 @@ def open_run(
 
         def claim() -> None:
             stack.enter_context(lock(run))
+            check_run_files(run, results, is_new=not (run / RECORD).exists())
             fixed = {key: value for key, value in flatten(identity) if key not in may_change}
             _check_resume(run, config, fixed, counts or {})
             versions = {"python": platform.python_version(), "discreta": discreta.__version__}
@@ -171,7 +174,6 @@ def _check_resume(
     run: Path, config: RunConfig, identity: Mapping[str, Any], counts: Mapping[str, int]
 ) -> None:
     advice = "Nothing was changed; choose another output_dir"
-    check_run_files(run, is_new=not (run / RECORD).exists())
     if not (run / RECORD).exists():
         return
     record, steps = read_record(run), Checkpoints(run).steps()

@@ -44,6 +44,7 @@ from discreta.training.supplied import ModuleSource
 from discreta.training.world import World, join_world
 
 _MOST_VALIDATION = 500
+_RESULTS = ("model/unet.safetensors", "report/samples.png")
 
 
 @borrowed_generators()
@@ -93,7 +94,13 @@ def fit(
         note(f"{plan.splits}; {config.data.image_size} px; text encoder {config.text.encoder}")
         first = plan.network.started_from(folder_of(config)) if plan.network else {}
         with open_run(
-            config, world, plan.identity, plan.counts, aquarius=plan.header, **first
+            config,
+            world,
+            plan.identity,
+            plan.counts,
+            results=_RESULTS,
+            aquarius=plan.header,
+            **first,
         ) as run:
             world.on_first(lambda: plan.encoders.copy_encoders(run / "model"))
             world.on_first(lambda: record_training_images(run, plan.splits.train))

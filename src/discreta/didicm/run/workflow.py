@@ -34,6 +34,10 @@ from discreta.training.run_folder import RECORD, folder_of, open_run
 from discreta.training.supplied import ModuleSource
 from discreta.training.world import join_world
 
+_RESULTS = (
+    *("audit.json", "fit.safetensors", "labels.safetensors"),
+    *("model/classifier.safetensors", "report/trajectories.png"),
+)
 _FEW = 5000
 _MOST_AUDITED = 10_000  # more training images are classified only when `audit` asks
 
@@ -116,7 +120,9 @@ def fit(
         )
         details = plan.module.started_from(folder_of(config)) if plan.module else {}
         loss = None if parts.loss is None else OwnLoss.on(world.device, parts.loss)
-        with open_run(config, world, plan.identity, plan.counts, plan.may_change, **details) as run:
+        with open_run(
+            config, world, plan.identity, plan.counts, plan.may_change, results=_RESULTS, **details
+        ) as run:
             workflow_of(config).fit(untrained, Job(splits, world, run, loss, callbacks))
     return run, splits
 
