@@ -11,8 +11,7 @@ from discreta.aquarius.storage.stored import StoredModel
 from discreta.console import note
 from discreta.data.captioned import caption_for
 from discreta.errors import DiscretaError
-from discreta.training.checkpoints import Checkpoints
-from discreta.training.run_folder import RECORD, folder_of, read_record
+from discreta.training.run_folder import folder_of, has_begun, read_record
 
 Sources = dict[str, Source]
 _TEXT = "text_encoder"
@@ -49,7 +48,7 @@ def _inherited(config: Config, part: str, given: Source | None) -> Source:
     """A run that resumes has its own copy, which may have more words than the earlier model's."""
     role, section, key = PARTS[part]
     copy = folder_of(config) / "model" / part
-    if _is_resuming(config) and copy.is_dir():
+    if has_begun(folder_of(config)) and copy.is_dir():
         return Source.find(role, str(copy.absolute()))
     if given is None:
         raise DiscretaError(
@@ -70,7 +69,7 @@ def with_words(
     elif (
         given
         and config.text.encoder == INHERITED
-        and not (keeps_words or _is_resuming(config))
+        and not (keeps_words or has_begun(folder_of(config)))
         and extend_seeded_encoder(Path(given.name), scratch, captions, config.seed)
     ):
         note("the seeded text encoder gains the words of these captions")
@@ -81,14 +80,9 @@ def with_words(
 
 def recorded_revisions(config: Config, sources: Sources) -> dict[str, str]:
     """Return each encoder's revision, as the run's record has it if that means the same model."""
-    recorded = read_record(folder_of(config))["identity"] if _is_resuming(config) else {}
+    recorded = read_record(folder_of(config))["identity"] if has_begun(folder_of(config)) else {}
     before = recorded.get("encoders", {})
     return {
         part: before[part] if part in before and source.is_at(before[part]) else source.revision
         for part, source in sources.items()
     }
-
-
-def _is_resuming(config: Config) -> bool:
-    run = folder_of(config)
-    return (run / RECORD).exists() and bool(Checkpoints(run).steps())

@@ -16,8 +16,7 @@ from discreta.aquarius.storage.stored import StoredModel
 from discreta.config import chosen_keys, flatten
 from discreta.console import warn
 from discreta.errors import DiscretaError, first_few
-from discreta.training.checkpoints import Checkpoints
-from discreta.training.run_folder import RECORD, folder_of, read_record
+from discreta.training.run_folder import folder_of, has_begun, read_record
 from discreta.training.supplied import ModuleSource
 
 _KEYS_OF_ANY_NETWORK = {"mode", "group_size", "init_from", "gradient_checkpointing"}
@@ -42,7 +41,7 @@ NO_CODE = UserCode()
 
 def check_resume(run: Path, name: str, is_given: bool) -> None:
     """Refuse to go on without the user's `name` if the run began with it, and the reverse."""
-    if not ((run / RECORD).exists() and Checkpoints(run).steps()):
+    if not has_begun(run):
         return
     if is_given != (name in read_record(run)["identity"]):
         kind = "Discreta's" if is_given else "your own"
