@@ -140,7 +140,7 @@ class FusedTransformer(StandIn, Transformer2DModel):
             x = _attention(block.attn2, x, block.norm2, context, bias)
             up, down = block.ff.net[0].proj, block.ff.net[2]
             x = down.multiply(
-                down.round(up.multiply(up.round(x, block.norm3), gated=True)), residual=x
+                down.round(up.multiply(up.round(x, block.norm3), gated="geglu")), residual=x
             )
         return self.proj_out.multiply(self.proj_out.round(x), residual=skip)
 

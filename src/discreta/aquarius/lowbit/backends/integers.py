@@ -22,8 +22,8 @@ from discreta.aquarius.lowbit.quantizer import Quantized
 MOST_LOUD = 64
 RUN = 64
 """This many tokens of one image share their loud channels."""
-_RATIO = 1.5
-_STRICT_RATIO = 4.0
+RATIO = 1.5
+STRICT_RATIO = 4.0
 """It holds where a loud channel costs more: under a wide kernel, or for one token's sake."""
 _LARGEST_BYTE = 127
 _LONGEST_FOLD = 2**31 // (255 * _LARGEST_BYTE)
@@ -158,10 +158,10 @@ def round_tokens(x: Tensor, rounding: Rounding = rounded) -> Levels:
     """
     _, tokens, channels = x.shape
     if tokens == 1:
-        return rounding(x, _STRICT_RATIO, (2,))
-    return rounding(F.pad(x, (0, 0, 0, -tokens % RUN)).reshape(-1, RUN, channels), _RATIO, (2,))
+        return rounding(x, STRICT_RATIO, (2,))
+    return rounding(F.pad(x, (0, 0, 0, -tokens % RUN)).reshape(-1, RUN, channels), RATIO, (2,))
 
 
 def round_images(x: Tensor, rounding: Rounding = rounded) -> Levels:
     """Round a convolution's input [images, pixels, C]. An image is a set, and has one range."""
-    return rounding(x, _STRICT_RATIO, (1, 2))
+    return rounding(x, STRICT_RATIO, (1, 2))

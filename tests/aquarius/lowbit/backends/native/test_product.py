@@ -1,75 +1,80 @@
 import copy
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from integer_cases import exact, random_case, uneven
 from support import relative_error
 from torch import nn
 
+from discreta.aquarius.lowbit.backends import integers, low_rank
 from discreta.aquarius.lowbit.backends.native.layer import NativeLayer
 from discreta.aquarius.lowbit.quantizer import Quantized
 
 
-def random_case(seed):
-    """Return a layer, its low-bit weight with scales that are powers of two, and an input."""
-    chance = random.Random(seed)
-    torch.manual_seed(seed)
-    torch.set_num_threads(chance.randint(1, 3))
-    inputs = chance.choice([2, 3, 7, 32, 50, 64, 128, 160, 320])
-    outputs, images = chance.choice([1, 2, 5, 12, 31, 110, 541]), chance.randint(1, 3)
-    if seed % 3 == 0:
-        inputs *= chance.choice([1, 9])
-        layer = nn.Linear(inputs, outputs, bias=chance.random() < 0.7)
-        x = torch.randint(256, (images, chance.choice([1, 17, 150]), inputs))
-        x[..., 0], x[..., 1] = 0, 255
-    else:
-        pair = lambda *values: (chance.choice(values), chance.choice(values))  # noqa: E731
-        geometry = [pair(1, 2, 3, 5), pair(1, 2, 3), pair(0, 1, 2), pair(1, 1, 2)]
-        geometry = chance.choice([geometry, geometry, (3, 1, 1), (3, 2, 1), (1,), (3, 1, 2, 2)])
-        layer = nn.Conv2d(inputs, min(outputs, 110), *geometry, bias=chance.random() < 0.7)
-        reach = (
-            d * (k - 1) + 1 - 2 * p
-            for k, d, p in zip(layer.kernel_size, layer.dilation, layer.padding, strict=True)
-        )
-        x = torch.randint(256, (images, inputs, *(max(r, 1) + chance.randrange(12) for r in reach)))
-        x[:, 0], x[:, 1] = 0, 255
-    # Every range then spans 255 whole numbers, so that rounding to 256 levels changes nothing.
-    x = (x - torch.randint(256, (images, *[1] * (x.ndim - 1)))).float()
-    group, shape = chance.choice([128, 128, 64, 32, 256, 20, 3, 1, 1000]), layer.weight.shape
-    codes = torch.randint(-1, 2, shape, dtype=torch.int8) | (seed % 5 == 0)  # binary, if so
-    scales = 2.0 ** torch.randint(-2, 1, (-(-shape.numel() // group),))
-    if layer.bias is not None:
-        layer.bias.copy_(torch.randint(-9, 9, layer.bias.shape))
-    return layer, Quantized(codes, scales.half(), group), x
-
-
-def exact(layer, weight, x):
-    """The layer in doubles, which hold these whole numbers of quarters without rounding."""
-    layer = copy.deepcopy(layer).double()
-    layer.weight.copy_(weight.dequantize())
-    return layer(x.double())
+def built(layer, weight, kernel, seed):
+    """Return the native layer of a case. It folds only if the case's scales are made for that."""
+    can_fold = kernel.can_fold and seed % 4 < 2
+    return NativeLayer(layer, weight, SimpleNamespace(path=kernel.path, can_fold=can_fold))
 
 
 def test_whole_numbers_give_exactly_the_integer_product(kernel):
-    for seed in range(90):
+    for seed in range(96):
         layer, weight, x = random_case(seed)
-        found = NativeLayer(layer, weight, kernel)(x)
-        assert torch.equal(found.double(), exact(layer, weight, x)), (seed, layer, x.shape)
+        native = built(layer, weight, kernel, seed)
+        assert native.is_folded == (kernel.can_fold and seed % 4 < 2)
+        expected = exact(layer, weight, x)
+        assert torch.equal(native(x).double(), expected), (seed, layer, x.shape)
+        if isinstance(layer, nn.Linear):
+            found = native.multiply(native.round(x.mT[:, :, None]))[:, :, 0].mT
+            assert torch.equal(found.double(), expected), (seed, layer, x.shape)
 
 
+@pytest.mark.parametrize("shape", [(2, 150, 384), (70, 384), (2, 1, 40), (2, 9, 11, 192)], ids=str)
+def test_the_kernel_rounds_and_folds_as_the_tensor_operations_do(kernel, shape):
+    x, channels = uneven(*shape), shape[-1]
+    layer = nn.Conv2d(channels, 40, 3, padding=1) if x.ndim == 4 else nn.Linear(channels, 40)
+    weight = made_ternary(layer)
+    native = NativeLayer(layer, weight, kernel)
+    if kernel.can_fold:
+        fold = integers.fold(integers.in_spans(weight))
+        folded = fold.as_bytes()[:, : layer.weight[0].numel()] * fold.units[:, None]
+        layer.weight.copy_(folded.view_as(layer.weight))
+    tokens = x.view(len(x), -1, channels)
+    levels = (integers.round_images if x.ndim == 4 else integers.round_tokens)(tokens)
+    assert levels.loud_values.any()
+    rounded = levels.values().view(len(x), -1, channels)[:, : tokens.shape[1]].reshape(shape)
+    if x.ndim == 4:
+        x, rounded = x.movedim(-1, 1), rounded.movedim(-1, 1)
+    # A value half way between two levels may go either way.
+    assert relative_error(native(x), layer(rounded)) < relative_error(layer(x), layer(rounded)) / 30
+
+
+def test_a_layer_whose_scales_are_too_unequal_keeps_them(kernel):
+    layer, x = nn.Linear(256, 3, bias=False), torch.zeros(2, 256)
+    x[:, 128:] = 255
+    codes, scales = torch.ones(3, 256, dtype=torch.int8), torch.tensor([1, 2**-10] * 3).half()
+    assert (NativeLayer(layer, Quantized(codes, scales, 128), kernel)(x) == 255 / 8).all()
+
+
+@pytest.mark.parametrize("depth", [2304, 66304, 66560])
 @pytest.mark.parametrize("code", [-1, 0, 1])
-def test_the_largest_sums_of_a_group_do_not_saturate(kernel, code):
-    codes, layer = torch.full((7, 2304), code, dtype=torch.int8), nn.Linear(2304, 7, bias=False)
-    native = NativeLayer(layer, Quantized(codes, torch.ones(63).half(), 256), kernel)
-    assert (native(torch.full((3, 2304), 255.0)) == code * 255 * 2304).all()
+def test_the_largest_sums_neither_saturate_nor_overflow(kernel, code, depth):
+    codes, layer = torch.full((7, depth), code, dtype=torch.int8), nn.Linear(depth, 7, bias=False)
+    native = NativeLayer(layer, Quantized(codes, torch.ones(7 * depth // 256).half(), 256), kernel)
+    found = native(torch.full((3, depth), 255.0))
+    torch.testing.assert_close(found, torch.full((3, 7), code * 255.0 * depth), rtol=1e-6, atol=0)
 
 
 def test_an_image_depends_neither_on_its_batch_nor_on_the_threads(kernel):
     for seed in range(24):
         layer, weight, x = random_case(seed)
-        native, x = NativeLayer(layer, weight, kernel), torch.randn(3, *x.shape[1:])
+        native, axis = NativeLayer(layer, weight, kernel), 1 if x.ndim == 4 else -1
+        x = uneven(3, *x.movedim(axis, -1).shape[1:]).movedim(-1, axis)
+        x = x[:, 0] if seed % 9 == 3 else x
         x[0] *= 1000
         together = native(x)
         torch.set_num_threads(1 + torch.get_num_threads() % 3)
@@ -81,7 +86,7 @@ def test_zero_constant_tiny_and_huge_inputs_are_right(kernel, value):
     for seed in range(9):
         layer, weight, x = random_case(seed)
         x = torch.full_like(x, value)
-        found, expected = NativeLayer(layer, weight, kernel)(x), exact(layer, weight, x)
+        found, expected = built(layer, weight, kernel, seed)(x), exact(layer, weight, x)
         assert (found - expected).abs().max() <= 1e-4 * expected.abs().max() + 1e-25, seed
 
 
@@ -98,11 +103,15 @@ def test_what_is_not_finite_comes_out_as_nan_and_spares_the_other_images(kernel,
         assert torch.equal(found[:-1], clean[:-1])
 
 
-def ternary(layer, kernel):
+def made_ternary(layer):
     codes = torch.randint(-1, 2, layer.weight.shape, dtype=torch.int8)
-    weight = Quantized(codes, (torch.rand(-(-codes.numel() // 128)) / 20).half(), 128)
+    weight = Quantized(codes, (0.01 + torch.rand(-(-codes.numel() // 128)) / 30).half(), 128)
     layer.weight.copy_(weight.dequantize())
-    return NativeLayer(layer, weight, kernel)
+    return weight
+
+
+def ternary(layer, kernel):
+    return NativeLayer(layer, made_ternary(layer), kernel)
 
 
 def randomised(norm):
@@ -130,8 +139,32 @@ def test_layer_norm_and_the_gate_fuse_to_what_torch_gives(kernel, width, outputs
     linear, norm = nn.Linear(width, outputs), randomised(nn.LayerNorm(width))
     native, x = ternary(linear, kernel), 50 + torch.randn(2, tokens, width)
     value, gate = linear(norm(x)).chunk(2, -1)
-    found = native.multiply(native.round(x.mT[:, :, None], norm), gated=True)[:, :, 0].mT
+    found = native.multiply(native.round(x.mT[:, :, None], norm), gated="geglu")[:, :, 0].mT
     assert relative_error(found, value * F.gelu(gate)) < 0.03
+
+
+@pytest.mark.parametrize("with_lora", [False, True])
+@pytest.mark.parametrize("images", [1, 2])
+def test_joined_modulated_inputs_and_gated_rows_fuse_to_what_torch_gives(kernel, images, with_lora):
+    linear, norm = nn.Linear(192, 150), nn.LayerNorm(192, elementwise_affine=images == 1)
+    native, x = ternary(linear, kernel), torch.randn(2, 70, 192)
+    if with_lora:
+        down, up = torch.randn(2, 192) / 10, torch.randn(150, 2) / 10
+        low_rank.attach(native, down, up)
+        linear.weight += up @ down
+    gain, shift = uneven(images, 192), torch.randn(images, 192)
+    gate, residual = torch.randn(images, 50), torch.randn(2, 50, 1, 70)
+    first, second = linear(norm(x) * gain[:, None] + shift[:, None])[..., 37:137].chunk(2, -1)
+    rounded = native.round(x.mT[:, :, None].split([130, 62], 1), norm, modulation=(gain, shift))
+    found = native.multiply(rounded, None, residual, "swiglu", gate, slice(37, 137)) - residual
+    assert relative_error(found[:, :, 0].mT, F.silu(first) * second * gate[:, None]) < 0.01
+
+
+def test_a_convolution_takes_joined_inputs_and_16_bit_ones(kernel):
+    native, x = ternary(nn.Conv2d(48, 21, 3), kernel), uneven(2, 5, 7, 48).movedim(-1, 1).bfloat16()
+    expected = native(x.float())
+    assert torch.equal(native.multiply(native.round(x.float().split([5, 43], 1))), expected)
+    assert torch.equal(native(x), expected.bfloat16())
 
 
 def test_a_wrong_shape_type_or_stride_is_refused_before_the_kernel_sees_it(kernel):
@@ -141,7 +174,7 @@ def test_a_wrong_shape_type_or_stride_is_refused_before_the_kernel_sees_it(kerne
         ternary(nn.Conv2d(8, 5, 3, padding=1), kernel),
     )
     shortened, strided = copy.deepcopy(conv), copy.deepcopy(conv)
-    shortened.codes, strided.row_sums = conv.codes[:-1], torch.zeros(10)[::2]
+    shortened.codes, strided.row_terms = conv.codes[:-1], torch.zeros(5, 2).T
     for mistake in [
         lambda: conv(x[:, :7]),
         lambda: conv(x[:, :, :2]),
@@ -152,7 +185,11 @@ def test_a_wrong_shape_type_or_stride_is_refused_before_the_kernel_sees_it(kerne
         lambda: conv.multiply(pointwise.round(x)),
         lambda: padded.multiply(conv.round(x)),
         lambda: conv.multiply(conv.round(x), residual=x),
-        lambda: conv.multiply(conv.round(x), gated=True),
+        lambda: conv.multiply(conv.round(x), gated="geglu"),
+        lambda: conv.multiply(conv.round(x), rows=slice(2, 6)),
+        lambda: conv.multiply(conv.round(x), gate=torch.ones(2, 5)),
+        lambda: conv.round((x[:, :4], x[:, 4:, 1:])),
+        lambda: ternary(nn.Linear(8, 5), kernel)(x),
         lambda: shortened(x),
         lambda: strided(x),
     ]:

@@ -21,6 +21,7 @@ class _Pool(ctypes.Structure):
 class Library:
     def __init__(self, path: str, file: Path) -> None:
         self.path, self._functions = path, ctypes.CDLL(str(file))
+        self.can_fold = bool(self._functions.can_fold())
         # A handle also finds the symbols of the libraries that its own depends on.
         torch_library = ctypes.CDLL(torch._C.__file__)
         self._parallel_for = ctypes.cast(torch_library.torch_parallel_for, ctypes.c_void_p)

@@ -10,8 +10,22 @@ from torch import Tensor
 from discreta.aquarius.lowbit.backends.base import output_side
 from discreta.aquarius.lowbit.backends.native import library, structs
 from discreta.aquarius.lowbit.backends.native.activations import Layout
-from discreta.aquarius.lowbit.backends.native.structs import CPU, pointer
+from discreta.aquarius.lowbit.backends.native.structs import CPU, for_each_image, pointer
+from discreta.aquarius.lowbit.backends.native.weights import SPARE_SCALES, Arrangement
 from discreta.aquarius.lowbit.backends.operators import operator
+
+GATES = {None: 0, "geglu": 1, "swiglu": 2}
+
+
+class Request(NamedTuple):
+    """Which outputs are wanted, and how. An operator takes it as a list of numbers."""
+
+    first_row: int
+    rows: int
+    gate: int
+    channels_last: int
+    run: int
+    """That of the rounded input."""
 
 
 def _empty_output(
@@ -19,16 +33,18 @@ def _empty_output(
     memory: Tensor,
     shape: Sequence[int],
     geometry: list[int],
-    codes: Tensor,
-    scales: Tensor,
-    row_sums: Tensor,
-    group_size: int,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    gated: bool,
+    request: Sequence[int],
+    *_: object,
 ) -> Tensor:
-    sides = (output_side(shape[2 + axis], *geometry[axis::2]) for axis in range(2))
-    return row_sums.new_empty(shape[0], len(row_sums) // (1 + gated), *sides)
+    return memory.new_empty(_out_shape(shape, geometry, Request(*request)), dtype=torch.float32)
+
+
+def _out_shape(shape: Sequence[int], geometry: Sequence[int], request: Request) -> tuple[int, ...]:
+    height, width = (output_side(shape[2 + axis], *geometry[axis::2]) for axis in range(2))
+    outputs = request.rows // 2 if request.gate else request.rows
+    if request.channels_last:
+        return shape[0], height * width, outputs
+    return shape[0], outputs, height, width
 
 
 def _native_product(
@@ -36,33 +52,35 @@ def _native_product(
     memory: Tensor,
     shape: Sequence[int],
     geometry: list[int],
+    request: Sequence[int],
+    arrangement: list[int],
     codes: Tensor,
     scales: Tensor,
-    row_sums: Tensor,
-    group_size: int,
+    row_terms: Tensor,
     bias: Tensor | None,
+    shift: Tensor | None,
+    gain: Tensor | None,
     residual: Tensor | None,
-    gated: bool,
 ) -> Tensor:
     """Return a convolution of the activations of `shape` [B, C, H, W] that are in `memory`.
 
     `geometry` has the kernel's size, the stride, the padding and the dilation, each down and
-    across. `bias` is [N] or [B, N].
+    across. `csrc/product.h` says what the last four terms do.
     """
-    rows = row_sums.shape[0]
-    plan = _plan(*shape, rows, group_size, gated, *geometry)
+    plan = _plan(tuple(shape), tuple(geometry), tuple(request), tuple(arrangement))
+    rows = arrangement[0]
     out = torch.empty(*plan.out_shape, dtype=torch.float32, device=CPU)
     job = structs.Product.from_buffer_copy(plan.job)
     plan.layout.place(job.levels, pointer(memory, plan.layout.end, dtype=torch.uint8))
-    job.codes = pointer(codes, plan.blocks, 32, dtype=torch.uint8)
-    job.scales = pointer(scales, plan.groups, dtype=torch.float16)
-    job.row_sums = pointer(row_sums, rows)
+    job.codes = pointer(codes, plan.code_bytes, dtype=torch.uint8)
+    job.scales = pointer(scales, plan.scale_count, dtype=torch.float16)
+    job.row_terms = pointer(row_terms, 2, rows)
+    job.bias = pointer(bias, rows)
     job.out = out.data_ptr()
-    if bias is not None and bias.ndim == 2:
-        job.bias = pointer(bias, shape[0], rows)
-        job.bias_stride = rows
-    elif bias is not None:
-        job.bias = pointer(bias, rows)
+    if shift is not None:
+        job.shift, job.shift_stride = for_each_image(shift, shape[0], request[1])
+    if gain is not None:
+        job.gain, job.gain_stride = for_each_image(gain, shape[0], job.outputs)
     if residual is not None:
         job.residual = pointer(residual, *plan.out_shape)
     library.of_path(path).call("product", job)
@@ -77,33 +95,41 @@ class _Plan(NamedTuple):
 
     layout: Layout
     out_shape: tuple[int, ...]
-    blocks: int
-    groups: int
+    code_bytes: int
+    scale_count: int
     job: bytes
     """The kernel's struct, without its pointers."""
 
 
 @lru_cache(4096)
-def _plan(*sizes: int) -> _Plan:
-    images, channels, height, width, rows, group_size, gated, *geometry = sizes
-    layout = Layout.of(images, channels, height, width, *geometry[4:6])
-    down = _axis(height, *geometry[::2])
-    across = _axis(width, *geometry[1::2])
-    out_shape = (images, rows // 2 if gated else rows, down.output, across.output)
-    if min(out_shape) < 1 or (gated and rows % 2):
-        raise ValueError(f"a layer of {rows} outputs cannot take the input {list(sizes[:4])}")
-    count = rows * channels * geometry[0] * geometry[1]
-    groups = -(-count // group_size)
+def _plan(shape: tuple[int, ...], geometry: tuple[int, ...], *numbers: tuple[int, ...]) -> _Plan:
+    request = Request(*numbers[0])
+    weights = Arrangement(*numbers[1])
+    out_shape = _out_shape(shape, geometry, request)
+    fits = (
+        shape[1] * geometry[0] * geometry[1] <= weights.width
+        and 0 <= request.first_row <= weights.rows - request.rows
+        and not (request.gate and request.rows % 2)
+    )
+    if min(out_shape) < 1 or not fits:
+        raise ValueError(
+            f"{request.rows} outputs of a layer of {weights.rows} cannot take the input "
+            f"{list(shape)}"
+        )
+    images, channels, height, width = shape
+    layout = Layout.of(images, channels, height, width, geometry[4], geometry[5], request.run)
     job = structs.Product(
         layout.levels_struct(),
-        y=down,
-        x=across,
-        rows=rows,
-        group_size=group_size,
-        last_group=groups - 1,
-        gated=gated,
+        **weights._asdict(),
+        y=_axis(height, *geometry[::2]),
+        x=_axis(width, *geometry[1::2]),
+        first_row=request.first_row,
+        outputs=request.rows // 2 if request.gate else request.rows,
+        gate=request.gate,
+        channels_last=request.channels_last,
     )
-    return _Plan(layout, out_shape, -(-count // 128), groups, bytes(job))
+    count = weights.passes * weights.rows * weights.width
+    return _Plan(layout, out_shape, count // 4, count // weights.span + SPARE_SCALES, bytes(job))
 
 
 def _axis(side: int, kernel: int, stride: int, padding: int, dilation: int) -> Any:

@@ -24,24 +24,38 @@ def pointer(tensor: Tensor | None, *shape: int, dtype: torch.dtype = torch.float
     return tensor.data_ptr()
 
 
+def for_each_image(tensor: Tensor, images: int, count: int) -> tuple[int | None, int]:
+    """Return the address of values [count] or [images or 1, count], and the images' stride."""
+    if tensor.ndim == 1:
+        return pointer(tensor, count), 0
+    if tensor.shape[0] == 1:
+        return pointer(tensor, 1, count), 0
+    return pointer(tensor, images, count), count
+
+
 def _struct(*groups: tuple[Any, str]) -> Any:
     fields = [(name, kind) for kind, names in groups for name in names.split()]
     return type("Job", (Structure,), {"_fields_": fields})
 
 
-Levels = _struct((c_void_p, "bytes scales zeros"), (c_int64, "images channels pixels stride"))
+Levels = _struct(
+    (c_void_p, "bytes scales zeros loud loud_values"),
+    (c_int64, "images channels pixels stride run"),
+)
 Rounding = _struct(
-    (c_void_p, "x gain shift moments"),
+    (c_void_p, "x other gain shift moments"),
     (Levels, "out"),
-    (c_int64, "groups silu"),
-    (c_double, "epsilon"),
+    (c_int64, "split gain_stride groups silu channels_last"),
+    (c_double, "epsilon loud_ratio"),
 )
 Axis = _struct((c_int64, "input output kernel stride padding dilation"))
 Product = _struct(
     (Levels, "levels"),
-    (c_void_p, "codes scales row_sums bias residual out"),
+    (c_void_p, "codes scales row_terms"),  # these two lines are the struct `Weights`
+    (c_int64, "rows width block span passes is_folded"),
+    (c_void_p, "bias shift gain residual out"),
     (Axis, "y x"),
-    (c_int64, "rows group_size last_group bias_stride gated"),
+    (c_int64, "shift_stride gain_stride first_row outputs gate channels_last"),
 )
 Operand = _struct((c_void_p, "data turns"), (c_int64, "tokens image head token channel"))
 Attention = _struct(

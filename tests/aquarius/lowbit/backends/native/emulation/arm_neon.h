@@ -4,6 +4,7 @@
 #include "x86.h"
 
 using int8x16_t = int8_t __attribute__((vector_size(16)));
+using uint8x16_t = uint8_t __attribute__((vector_size(16)));
 using int16x4_t = int16_t __attribute__((vector_size(8)));
 using int16x8_t = int16_t __attribute__((vector_size(16)));
 using int32x4_t = int32_t __attribute__((vector_size(16)));
@@ -11,6 +12,12 @@ using float16x4_t = int16x4_t;
 
 inline int32x4_t vdotq_s32(int32x4_t sums, int8x16_t a, int8x16_t b) {
   return emulated_dot<int8_t, int8_t>(sums, int32x4_t(a), int32x4_t(b));
+}
+inline int32x4_t vdotq_laneq_s32(int32x4_t sums, int8x16_t a, int8x16_t b, int lane) {
+  return vdotq_s32(sums, a, int8x16_t(int32x4_t{} + int32x4_t(b)[lane]));
+}
+inline int8x16_t vqtbl1q_s8(int8x16_t table, uint8x16_t places) {
+  return int8x16_t(_mm_shuffle_epi8(__m128i(table), __m128i(places | uint8x16_t(places > 15))));
 }
 inline int16x4_t vget_low_s16(int16x8_t a) { return int16x4_t{a[0], a[1], a[2], a[3]}; }
 inline int32x4_t vmull_s16(int16x4_t a, int16x4_t b) {

@@ -40,3 +40,15 @@ Floats emulated_from_halves(Halves halves) {
 #define _mm512_maskz_min_ps(all, a, b) (a < b ? a : b)
 #define _mm512_maskz_max_ps(all, a, b) (a > b ? a : b)
 #define _mm512_maskz_cvtph_ps(all, halves) emulated_from_halves<__m512>(halves)
+
+inline __m512i emulated_shuffle_epi8(__m512i table, __m512i places) {
+  __m256i halves[2][2];
+  std::memcpy(halves[0], &table, sizeof table);
+  std::memcpy(halves[1], &places, sizeof places);
+  for (int i = 0; i < 2; ++i) halves[0][i] = _mm256_shuffle_epi8(halves[0][i], halves[1][i]);
+  std::memcpy(&table, halves[0], sizeof table);
+  return table;
+}
+#define _mm512_shuffle_epi8 emulated_shuffle_epi8
+#define _mm512_maskz_broadcast_i32x4(all, a) \
+  (__m512i{a[0], a[1], a[0], a[1], a[0], a[1], a[0], a[1]})

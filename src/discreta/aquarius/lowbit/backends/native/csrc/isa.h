@@ -1,20 +1,24 @@
-// All that differs between instruction sets. The library is compiled once for each path.
+// What differs between instruction sets, but for the microkernels. The library is compiled once
+// for each path.
 //
-// Every product here runs on one tile (see tile.h) of kRows rows by kVectors vectors of 32-bit
-// lanes. Its sums stay in registers, beside the kVectors operands and one broadcast word:
+// A product runs on a tile (see tile.h) of rows by vectors of 32-bit lanes. Its sums stay in
+// registers, beside one operand for each vector and one broadcast word. The usual tile is kRows by
+// kVectors. Folded weights have their own, which covers a panel of kPanelRows rows:
 //
-//   path            registers   tile     sums
-//   AVX2            16          6 x 2    12, and one register for the product before it is added
-//   AVX-VNNI        16          6 x 2    12
-//   AVX-512 VNNI    32          6 x 4    24
-//   ARM sdot        32          6 x 4    24
+//   path            registers   usual    folded   panel
+//   AVX2            16          6 x 2    none     12
+//   AVX-VNNI        16          6 x 2    6 x 2    12
+//   AVX-512 VNNI    32          6 x 4    12 x 2   12      which loads half as many levels
+//   AMX             32          6 x 4    32 x 2   32      in four tile registers
+//   ARM sdot        32          6 x 4    4 x 4    12
 //
 // A path gives two products of the words in each lane, which add to a running sum:
-//   dot_bytes   four levels by four ternary codes; `widen` turns its sums into 32-bit ones
+//   dot_bytes   four levels by four signed bytes; `widen` turns its sums into 32-bit ones
 //   dot_shorts  two 16-bit numbers by two others
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #if defined(PATH_AMX)  // which is AVX-512 VNNI wherever it does not use the tiles
 #define PATH_AVX512_VNNI
@@ -33,8 +37,25 @@ constexpr int kLanes = 8, kRows = 6, kVectors = 2;
 constexpr int kLanes = 4, kRows = 6, kVectors = 4;
 #endif
 
+#if defined(PATH_AMX)
+constexpr int kPanelRows = 32, kStripVectors = 2;
+#elif defined(PATH_AVX512_VNNI)
+constexpr int kPanelRows = 12, kStripVectors = 2, kFoldedRows = 12;
+#elif defined(PATH_SDOT)
+constexpr int kPanelRows = 12, kStripVectors = 4, kFoldedRows = 4;
+#else
+constexpr int kPanelRows = 12, kStripVectors = kVectors, kFoldedRows = kRows;
+#endif
+
+#if defined(PATH_AVX2)
+constexpr bool kCanFold = false;  // its dot_bytes takes codes of +-1 alone
+#else
+constexpr bool kCanFold = true;
+#endif
+
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Chars = int8_t __attribute__((vector_size(4 * kLanes)));
 
 #if defined(PATH_AVX2)
 
@@ -124,4 +145,37 @@ inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 #else
 inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
+#endif
+
+// `repeat_piece` loads 16 bytes into each piece of 16 in a vector. `look_up` returns the bytes of
+// `table` at `places`, which are below 16 and count from the start of their own piece.
+#if defined(PATH_AVX512_VNNI)
+inline Chars repeat_piece(const void* from) {
+  const __m128i piece = _mm_loadu_si128(static_cast<const __m128i*>(from));
+  return Chars(_mm512_maskz_broadcast_i32x4(0xFFFF, piece));
+}
+inline Chars look_up(Chars table, Chars places) {
+  return Chars(_mm512_shuffle_epi8(__m512i(table), __m512i(places)));
+}
+#elif defined(PATH_AVX2) || defined(PATH_AVX_VNNI)
+inline Chars repeat_piece(const void* from) {
+  return Chars(_mm256_broadcastsi128_si256(_mm_loadu_si128(static_cast<const __m128i*>(from))));
+}
+inline Chars look_up(Chars table, Chars places) {
+  return Chars(_mm256_shuffle_epi8(__m256i(table), __m256i(places)));
+}
+#else
+inline Chars repeat_piece(const void* from) {
+  Chars piece;
+  std::memcpy(&piece, from, sizeof piece);
+  return piece;
+}
+inline Chars look_up(Chars table, Chars places) {
+#if defined(PATH_SDOT)
+  return Chars(vqtbl1q_s8(int8x16_t(table), uint8x16_t(places)));
+#else
+  for (int i = 0; i < 16; ++i) places[i] = table[places[i]];
+  return places;
+#endif
+}
 #endif

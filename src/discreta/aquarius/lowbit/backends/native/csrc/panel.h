@@ -1,83 +1,118 @@
-// The weights of one tile's rows, expanded from two bits to bytes for a block of depths.
+// A few rows of weights, expanded from two bits to bytes for one block of depths.
 #pragma once
 
-#include <numeric>
-
+#include "bytes.h"
 #include "product.h"
-#include "runtime.h"
 
-// A block of the columns' levels and one panel then fit the caches together. It is nine groups of
-// 128, which divides the depth of most 3 x 3 convolutions.
-constexpr Index kDepthBlock = 1152;
+// The weight's rows that fill a panel's slots. With a gate, its two halves have the two rows of
+// each output. Slots past the last output repeat it, and are not stored.
+struct Rows {
+  Index first_output, outputs;
+  Index slots;  // those that matter, as an even number
+  Index of_slot[kPanelRows];
 
-// The depths are cut into spans, whose integer sums each get one scale. Usually a span divides both
-// the group and the row. If no useful length does, a span may meet several groups in a row: it is
-// then summed once for each of them, in passes that blank the codes of the others.
-struct Spans {
-  Index length, passes;
+  static Index outputs_in_panel(const Product& job) { return kPanelRows >> job.is_gated(); }
 
-  explicit Spans(const Product& job) {
-    const Index group = job.group_size, common = std::gcd(std::gcd(job.depth(), group), Index{128});
-    length = common;
-    if (common < 16)
-      for (length = 128; length > 16 && length > group;) length /= 2;
-    passes = length <= common ? 1 : ceil_div(length - 1, group) + 1;
+  Rows(const Product& job, Index panel) {
+    const Index most = outputs_in_panel(job);
+    first_output = panel * most;
+    outputs = std::min(most, job.outputs - first_output);
+    slots = job.is_gated() ? kPanelRows : round_up(outputs, 2);
+    for (Index slot = 0; slot < kPanelRows; ++slot) {
+      const bool is_second = slot >= most;
+      const Index output = first_output + std::min(slot - is_second * most, outputs - 1);
+      of_slot[slot] = job.first_row + is_second * job.outputs + output;
+    }
   }
+};
+
+// Asks for the next panel's codes, a little at a time. With few columns the weights come from
+// memory no faster than they are used, and a burst of requests would stall the product.
+class Lookahead {
+ public:
+  Lookahead(const Block& block, const Rows& rows, Index step) {
+    const Index row_bytes = block.length / 4;
+    at_ = uintptr_t(block.codes) + (rows.of_slot[0] + step) * row_bytes;
+    end_ = at_ + kPanelRows / 2 * row_bytes;
+    second_half_ = (rows.of_slot[kPanelRows / 2] - rows.of_slot[0]) * row_bytes;
+  }
+
+  Index requests_left() const { return ceil_div(end_ - at_, 64); }
+
+  __attribute__((always_inline)) void request() {
+    if (at_ >= end_) return;
+    __builtin_prefetch(reinterpret_cast<void*>(at_), 0, 2);
+    __builtin_prefetch(reinterpret_cast<void*>(at_ + second_half_), 0, 2);
+    at_ += 64;
+  }
+
+ private:
+  intptr_t at_, end_, second_half_;
 };
 
 class Panel {
  public:
-  static constexpr Index kRowBytes = kDepthBlock + 128 + 64, kMostSpans = kDepthBlock / 16;
+  static constexpr Index kRowBytes = kLongestBlock + 64;  // off a power of two
+  static constexpr Index kMostSpans = kLongestBlock / 16;
 
-  const int8_t* codes() const { return codes_ + 128; }
-  const float* scales(Index span) const { return scales_[span]; }
+  const int8_t* codes() const { return codes_[0]; }
+  const float* scales() const { return scales_[0]; }
 
-  // Expands row `slot` of the panel from `count` spans of the flattened weight, at `start`.
-  void expand(const Product& job, Spans spans, int slot, Index start, Index count, Index pass) {
-    const Index total = job.rows * job.depth(), end = std::min(total, start + count * spans.length);
-    int8_t* row = codes_ + 128 + slot * kRowBytes;
-    // Whole blocks are written, from before the row's start: hence the gap between the rows.
-    const uint8_t* packed = job.codes + start / 128 * 32;
-    for (int8_t *to = row - start % 128, *stop = row + (end - start); to < stop; to += 128)
-      expand_block(packed, to), packed += 32;
-    const Index size = job.group_size, last = job.last_group;
-    Index group = start / size, offset = start % size;
-    const uint16_t* scales = job.scales;
-    if (spans.length == size && spans.passes == 1) {  // as in most layers
-      for (Index span = 0; span < count; ++span) scales_[span][slot] = from_half(scales[group++]);
-      return;
+  // The bytes are the codes, and their scales stand beside them.
+  void expand(const Block& block, Index row, Index slot) {
+    const uint16_t* scales = scales_of(block, row);
+    for (Index i = 0; i < block.spans; i += kLanes)
+      store(scales_[slot] + i, load_halves(scales + i));
+    write(block, row, slot, [](Chars digits, Index, int) { return digits - 1; });
+  }
+
+  // The bytes are the codes times their scales. A span's table has the bytes of its three codes, in
+  // one word. The tables of 64 depths then fit one piece of a vector.
+  void fold(const Block& block, Index span, Index row, Index slot) {
+    int32_t tables[kMostSpans + 4];
+    const uint16_t* scales = scales_of(block, row);
+    for (Index i = 0; i < block.spans; i += kLanes) {
+      const Ints scale = Ints(load_halves(scales + i) + kRounder);
+      store(tables + i, (-scale & 255) | (scale & 255) << 16);
     }
-    for (Index span = 0; span < count; ++span) {
-      scales_[span][slot] = from_half(scales[std::min(group + pass, last)]);
-      if (spans.passes > 1)
-        blank(row + span * spans.length, spans.length, pass * size - offset, size);
-      for (offset += spans.length; offset >= size; offset -= size) ++group;
-    }
+    const int span_bits = __builtin_ctzll(span);
+    Chars table_starts[4 / kPieces];
+    for (int v = 0; v < 4 / kPieces; ++v)
+      table_starts[v] = Chars((quarters(v) * 16 >> span_bits) * 0x04040404);
+    write(block, row, slot, [&](Chars digits, Index depth, int v) {
+      return look_up(repeat_piece(tables + (depth >> span_bits)), digits | table_starts[v]);
+    });
   }
 
  private:
-  static void expand_block(const uint8_t* packed, int8_t* to) {
-#if defined(WIDE_BYTES)
-    using Bytes = int8_t __attribute__((vector_size(64)));
-    const Words twice = Words(_mm512_maskz_broadcast_i64x4(0xFF, load<__m256i>(packed)));
-    const Words two = twice >> Words{0, 0, 0, 0, 0, 0, 0, 0, 2, 2, 2, 2, 2, 2, 2, 2};
-    store(to, (Bytes(two) & 3) - 1), store(to + 64, (Bytes(two >> 4) & 3) - 1);
-#else
-    using Bytes = int8_t __attribute__((vector_size(32)));
-    using Pairs = uint16_t __attribute__((vector_size(32)));
-    const Pairs all = load<Pairs>(packed);
+  // Which 16 of 64 depths each lane of their vector `v` holds.
+  static Ints quarters(int v) {
+    return by_lane([](int lane) { return lane / 4; }, kEachLane) + v * kPieces;
+  }
+
+  static const uint16_t* scales_of(const Block& block, Index row) {
+    __builtin_prefetch(block.scales + (row + kPanelRows) * block.spans, 0, 2);
+    return block.scales + row * block.spans;
+  }
+
+  // Fills a slot with bytes(the codes plus one, a multiple of 64 depths, a vector among them).
+  template <class ToBytes>
+  __attribute__((always_inline)) void write(const Block& block, Index row, Index slot,
+                                            ToBytes bytes) {
+    const Index length = block.length;
+    const uint8_t* packed = block.codes + row * (length / 4);
+    int8_t* to = codes_[slot];
+#pragma GCC unroll 2
+    for (Index depth = 0; depth < length; depth += 64, packed += 16) {
+      const Words all = Words(repeat_piece(packed));
 #pragma GCC unroll 4
-    for (int quarter = 0; quarter < 4; ++quarter)
-      store(to + 32 * quarter, (Bytes(all >> 2 * quarter) & 3) - 1);
-#endif
+      for (int v = 0; v < 4 / kPieces; ++v) {
+        const Chars digits = Chars(all >> Words(2 * quarters(v))) & 3;
+        store(to + depth + v * kVectorBytes, bytes(digits, depth, v));
+      }
+    }
   }
 
-  // Keeps the `kept` codes from `from` on, which may lie outside the span.
-  static void blank(int8_t* span, Index length, Index from, Index kept) {
-    std::fill(span, span + std::clamp(from, Index{0}, length), 0);
-    std::fill(span + std::clamp(from + kept, Index{0}, length), span + length, 0);
-  }
-
-  alignas(64) int8_t codes_[128 + kRows * kRowBytes];
-  float scales_[kMostSpans][kRows];
+  alignas(64) int8_t codes_[kPanelRows][kRowBytes];
+  float scales_[kPanelRows][kMostSpans];
 };

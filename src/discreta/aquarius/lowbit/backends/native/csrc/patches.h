@@ -1,11 +1,8 @@
-// im2col for a block of columns, straight into the order in which the tile reads it.
+// im2col for a block of columns, straight into the order in which a microkernel reads it.
 #pragma once
 
-#include <cmath>
-
-#include "product.h"
+#include "microkernels.h"
 #include "runtime.h"
-#include "tile.h"
 
 class Patches {
  public:
@@ -15,7 +12,7 @@ class Patches {
   Patches(const Product& job, Index first_column, Index column_count, Scratch& scratch)
       : first(first_column),
         count(column_count),
-        padded(round_up(count, kColumns)),
+        padded(round_up(count, kVectorBytes)),
         scales(scratch.take<float>(padded + kLanes)),
         zeros(scratch.take<float>(padded + kLanes)),
         job_(job),
@@ -25,107 +22,105 @@ class Patches {
         padding_(scratch.take<uint8_t>(job.taps() * padded)),
         shifts_(scratch.take<Index>(job.taps())),
         corners_(scratch.take<Index>(padded)),
-        gathered_(scratch.take<uint8_t>(4 * padded)) {
+        gathered_(scratch.take<uint8_t>(4 * (padded + kGather))) {
     const Axis y = job.y, x = job.x;
-    for (Index tap = 0; tap < job.taps(); ++tap) {
-      shifts_[tap] = tap / x.kernel * y.dilation * x.input + tap % x.kernel * x.dilation;
-    }
-    Index image = first / job.pixels(), row = first % job.pixels() / x.output,
-          place = first % x.output;
-    for (Index j = 0; j < count; ++j) {
-      const Index top = row * y.stride - y.padding, left = place * x.stride - x.padding;
-      corners_[j] = image * job.in.pixels + top * x.input + left;
+    int32_t tops[kColumnBlock] = {}, lefts[kColumnBlock] = {};
+    Index image = first / job.pixels(), row = first % job.pixels() / x.output;
+    for (Index j = 0, place = first % x.output; j < count; ++j) {
+      tops[j] = row * y.stride - y.padding;
+      lefts[j] = place * x.stride - x.padding;
+      corners_[j] = image * job.in.pixels + tops[j] * x.input + lefts[j];
       const Index source = keeps_shape_ ? first + j : image * job.in.pixels;
-      scales[j] = job.in.scales[source], zeros[j] = job.in.zeros[source];
-      const uint8_t zero = uint8_t(std::isnan(scales[j]) ? 0 : int(zeros[j]));
-      for (Index ky = 0, at = j; ky < y.kernel; ++ky) {
-        for (Index kx = 0; kx < x.kernel; ++kx, at += padded) {
-          const bool inside = uint64_t(top + ky * y.dilation) < uint64_t(y.input) &&
-                              uint64_t(left + kx * x.dilation) < uint64_t(x.input);
-          inside_[at] = inside ? 0xFF : 0, padding_[at] = inside ? 0 : zero;
-        }
-      }
+      scales[j] = job.in.scales[source];
+      zeros[j] = job.in.zeros[source];
       if (++place == x.output) place = 0, ++row;
       if (row == y.output) row = 0, ++image;
     }
-  }
-
-  // Writes `steps` steps of four depths, from `depth` on, for each strip of kColumns columns.
-  // Depths past the end are zero bytes, which add nothing whatever code they meet.
-  void pack(Index depth, Index steps, uint8_t* strips, Index strip_bytes) const {
-    Index channel = depth / job_.taps(), tap = depth % job_.taps();
-    const Index width = padded, used = count;
-    for (Index step = 0; step < steps; ++step) {
-      Line lines[4];
-      for (int i = 0; i < 4; ++i) {
-        lines[i] = line(channel, tap, gathered_ + i * width);
-        if (++tap == job_.taps()) tap = 0, ++channel;
-      }
-      for (Index j = 0; j < used; j += sizeof(Bytes)) {
-        uint8_t* to = strips + j / kColumns * strip_bytes + step * kStepBytes + j % kColumns * 4;
-        interleave(lines[0].at(j), lines[1].at(j), lines[2].at(j), lines[3].at(j), to);
+    for (Index tap = 0; tap < job.taps(); ++tap) {
+      const int32_t down = tap / x.kernel * y.dilation, across = tap % x.kernel * x.dilation;
+      shifts_[tap] = down * x.input + across;
+      for (Index j = 0; j < count; j += kLanes) {
+        const Ints inside = (Words(load<Ints>(tops + j) + down) < uint32_t(y.input)) &
+                            (Words(load<Ints>(lefts + j) + across) < uint32_t(x.input));
+        store(inside_ + tap * padded + j, narrow(inside));
+        store(padding_ + tap * padded + j, narrow(Ints(load(zeros + j) + kRounder) & ~inside));
       }
     }
   }
 
+  // Writes `length` depths, from `depth` on, for each strip of columns. Depths past the end are
+  // left as they were, since they meet codes of 0.
+  void pack(Index depth, Index length, uint8_t* strips, Index strip_bytes) const {
+    const Index taps = job_.taps(), used = count;
+    const Index steps = ceil_div(std::min(length, job_.in.channels * taps - depth), 4);
+    Index channel = depth / taps, tap = depth % taps;
+    for (Index step = 0; step < steps; ++step, strips += kStripStep) {
+      Line lines[4];
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) {
+        lines[i] = line(channel, tap, gathered_ + i * (padded + kGather));
+        if (++tap == taps) tap = 0, channel += channel + 1 < job_.in.channels;
+      }
+      uint8_t* to = strips;
+      for (Index j = 0; j < used; j += kVectorBytes, to += 4 / kStripVectors * strip_bytes) {
+        Chars words[] = {lines[0].at(j), lines[1].at(j), lines[2].at(j), lines[3].at(j)};
+        interleave(words);
+#pragma GCC unroll 4
+        for (int v = 0; v < 4; ++v)
+          store(to + v / kStripVectors * strip_bytes + v % kStripVectors * kVectorBytes, words[v]);
+      }
+    }
+  }
+
+  // Writes what one tap sees of a channel of floats, for the columns from `begin` to `end`.
+  void pack_floats(const float* channel, Index tap, Index begin, Index end, float* to) const {
+    const uint8_t* inside = inside_ + tap * padded;
+    for (Index j = begin; j < end; ++j) to[j] = inside[j] ? channel[corners_[j] + shifts_[tap]] : 0;
+  }
+
  private:
-#if defined(WIDE_BYTES)
-  using Bytes = uint8_t __attribute__((vector_size(64)));
-#else
-  using Bytes = uint8_t __attribute__((vector_size(16)));
-#endif
+  static constexpr Index kGather = 16, kChannelsAhead = 8;
 
   // One depth of every column: the levels, and the zero level wherever the kernel overhangs.
   struct Line {
     const uint8_t *levels, *inside, *padding;
-    Bytes at(Index j) const {
-      return (load<Bytes>(levels + j) & load<Bytes>(inside + j)) | load<Bytes>(padding + j);
+    Chars at(Index j) const {
+      return (load<Chars>(levels + j) & load<Chars>(inside + j)) | load<Chars>(padding + j);
     }
   };
 
   // If the output has the input's shape, a line is the channel itself, shifted.
-  Line line(Index channel, Index tap, uint8_t* spare) const {
-    if (channel >= job_.in.channels) {
-      std::memset(spare, 0, padded);
-      return {spare, spare, spare};
+  __attribute__((always_inline)) Line line(Index channel, Index tap, uint8_t* spare) const {
+    const uint8_t* levels = job_.in.bytes + channel * job_.in.stride + shifts_[tap];
+    if (!keeps_shape_) {
+      gather(levels, spare);
+      return {spare, inside_ + tap * padded, padding_ + tap * padded};
     }
-    const uint8_t *levels = job_.in.bytes + channel * job_.in.stride,
-                  *inside = inside_ + tap * padded;
-    const Index shift = shifts_[tap], used = count, *corners = corners_;
-    if (keeps_shape_) return {levels + (corners[0] + shift), inside, padding_ + tap * padded};
-    for (Index j = 0; j < used; ++j) spare[j] = levels[inside[j] ? corners[j] + shift : 0];
-    return {spare, inside, padding_ + tap * padded};
+    levels += corners_[0];
+    if (tap == job_.taps() / 2) {  // channels lie too far apart for the CPU to foresee
+      for (Index j = 0; j < count; j += 64)
+        __builtin_prefetch(levels + kChannelsAhead * job_.in.stride + j);
+    }
+    return {levels, inside_ + tap * padded, padding_ + tap * padded};
   }
 
-  // Writes a[0] b[0] c[0] d[0] a[1] b[1] and so on.
-  static void interleave(Bytes a, Bytes b, Bytes c, Bytes d, uint8_t* to) {
-#if defined(WIDE_BYTES)
-    // Unpacking stays within each quarter of a vector, so the words are first transposed.
-    auto turned = [](Bytes x) {
-      return __m512i(
-          SHUFFLE(Ints, Ints(x), Ints(x), 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
-    };
-    const __m512i w = turned(a), x = turned(b), y = turned(c), z = turned(d);
-    const __m512i ab[] = {_mm512_unpacklo_epi8(w, x), _mm512_unpackhi_epi8(w, x)};
-    const __m512i cd[] = {_mm512_unpacklo_epi8(y, z), _mm512_unpackhi_epi8(y, z)};
-#pragma GCC unroll 2
-    for (int half = 0; half < 2; ++half) {
-      store(to + 128 * half, _mm512_unpacklo_epi16(ab[half], cd[half]));
-      store(to + 128 * half + 64, _mm512_unpackhi_epi16(ab[half], cd[half]));
+  // Goes along each row of the output. What it reads past the image lies in the levels' margin.
+  void gather(const uint8_t* levels, uint8_t* to) const {
+    using Pairs = uint16_t __attribute__((vector_size(2 * kGather)));
+    using Singles = uint8_t __attribute__((vector_size(kGather)));
+    const Index stride = job_.x.stride, side = job_.x.output, used = count;
+    for (Index j = 0, end = side - first % side; j < used; j = end, end += side) {
+      const uint8_t* from = levels + corners_[j];
+      const Index stop = std::min(end, used);
+      if (stride == 1) {
+        for (; j < stop; j += kGather, from += kGather) store(to + j, load<Singles>(from));
+      } else if (stride == 2) {
+        for (; j < stop; j += kGather, from += 2 * kGather)
+          store(to + j, __builtin_convertvector(load<Pairs>(from), Singles));
+      } else {
+        for (; j < stop; ++j, from += stride) to[j] = *from;
+      }
     }
-#else
-    using Shorts = uint16_t __attribute__((vector_size(16)));
-    const Shorts ab[] = {
-        Shorts(SHUFFLE(Bytes, a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23)),
-        Shorts(SHUFFLE(Bytes, a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31))};
-    const Shorts cd[] = {
-        Shorts(SHUFFLE(Bytes, c, d, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23)),
-        Shorts(SHUFFLE(Bytes, c, d, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31))};
-    for (int half = 0; half < 2; ++half) {
-      store(to + 32 * half, SHUFFLE(Shorts, ab[half], cd[half], 0, 8, 1, 9, 2, 10, 3, 11));
-      store(to + 32 * half + 16, SHUFFLE(Shorts, ab[half], cd[half], 4, 12, 5, 13, 6, 14, 7, 15));
-    }
-#endif
   }
 
   const Product& job_;

@@ -1,73 +1,56 @@
-// The loops around the tile. A task is a block of columns by a block of rows. For each block of
-// depths it packs its columns once, and they stay in the second-level cache while one panel of
-// weights after another is expanded, and multiplied with them all.
-#include "panel.h"
-#include "patches.h"
+// The loops around the microkernels. A task is a block of columns by a block of rows. For each
+// block of depths it packs its columns once, and they stay in the second-level cache while one
+// panel of weights after another is expanded, and multiplied with them all.
+#include "loud.h"
+#include "transpose.h"
 
 namespace {
 
-constexpr Index kColumnBlock = kLanes == 16 ? 256 : 192;  // by the size of the second-level cache
-constexpr Index kMostTilesInTask = 528 / kRows, kLeastTilesInTask = 96 / kRows;
-constexpr Index kStripBytes = kDepthBlock / 4 * kStepBytes + 64;  // off a power of two
-constexpr Index kSumsStride = kColumnBlock + kLanes;
+constexpr Index kMostRowsInTask = 640, kLeastRowsInTask = 96;
+constexpr Index kPanelSums = kPanelRows * kSumsStride;
 
-Index output_rows(const Product& job) { return job.gated ? job.rows / 2 : job.rows; }
-Index outputs_in_tile(const Product& job) { return job.gated ? kRows / 2 : kRows; }
+bool is_folded(const Product& job) { return kCanFold && job.weights.is_folded; }
 
-// Returns the weight's row for a slot of a tile. A gated tile holds its own gates, in its second
-// half. Slots past the last row repeat that row, and are not stored.
-inline Index row_of(const Product& job, Index tile, Index slot) {
-  const Index width = outputs_in_tile(job), rows = output_rows(job), half = slot >= width;
-  return half * rows + std::min((tile - half) * width + slot, rows - 1);
+template <Gate gate>
+inline Floats apply(Floats first, Floats second) {
+  return gate == Gate::kGeglu ? first * gelu(second) : silu(first) * second;
 }
 
-// Adds one span's product with one strip of columns to `sums`. Inside a loop over the spans, the
-// compiler would run out of registers.
-template <bool IsFirst, int Vectors>
-__attribute__((noinline)) void multiply(const uint8_t* levels, const int8_t* codes,
-                                        const float* scales, Index length, float* sums) {
-  Tile<Ints, kRows, Vectors> tile;
-  tile.template multiply<dot_bytes, true>(levels, codes, Panel::kRowBytes, length / 4);
-  tile.each([&](int row, int column, Ints sum) {
-    float* to = sums + row * kSumsStride + column;
-    const Floats term = to_floats(widen(sum)) * load<float>(scales + row);
-    store(to, IsFirst ? term : load(to) + term);
-  });
-}
-
-// The deepest layers have few pixels, so a strip may fill only some of a tile's vectors.
-template <bool IsFirst>
-auto multiplier(Index columns) {
-  if (columns <= kLanes) return multiply<IsFirst, 1>;
-  return columns <= 2 * kLanes ? multiply<IsFirst, 2> : multiply<IsFirst, kVectors>;
-}
-
-// Turns a tile's sums over levels into outputs.
-template <bool Gated>
-__attribute__((noinline)) void finish(const Product& job, const Patches& patches, Index tile,
-                                      const float* sums) {
-  const Index pixels = job.pixels(), rows = output_rows(job), width = outputs_in_tile(job);
-  const float *scales = patches.scales, *zeros = patches.zeros, *residual = job.residual;
-  float* out = job.out;
+// Turns a panel's sums over levels into outputs. With `channels_last` they replace the sums.
+template <Gate gate>
+__attribute__((noinline)) void finish(const Product& job, const Patches& patches, const Rows& rows,
+                                      float* sums, const float* loud_sums) {
+  constexpr bool kIsGated = gate != Gate::kNone;
+  const Index pixels = job.channels_last ? job.columns() : job.pixels();
+  const float *scales = patches.scales, *zeros = patches.zeros;
+  const bool are_integers = is_folded(job);
   Index image = patches.first / pixels, pixel = patches.first % pixels;
   for (Index begin = 0, end; begin < patches.count; begin = end, ++image, pixel = 0) {
     end = std::min(patches.count, begin + pixels - pixel);
     auto values_of = [&](Index slot) {
-      const Index row = row_of(job, tile, slot);
-      const float bias = job.bias ? job.bias[image * job.bias_stride + row] : 0,
-                  total = job.row_sums[row];
-      const float* from = sums + slot * kSumsStride;
-      return [=](Index j) {
-        return (load(from + j) - load(zeros + j) * total) * load(scales + j) + bias;
+      const Index row = rows.of_slot[slot], start = slot * kSumsStride;
+      const float unit = job.weights.unit(row), total = job.weights.sum(row);
+      float bias = job.bias ? job.bias[row] : 0;
+      if (job.shift) bias += job.shift[image * job.shift_stride + row - job.first_row];
+      return [=](Index j) __attribute__((always_inline)) {
+        const Ints bits = load<Ints>(sums + start + j);
+        const Floats quiet =
+            (are_integers ? to_floats(bits) : Floats(bits)) - load(zeros + j) * total;
+        const Floats loud = loud_sums ? load(loud_sums + start + j) : Floats{};
+        return (quiet * load(scales + j) + loud) * unit + bias;
       };
     };
-    for (Index slot = 0; slot < std::min(width, rows - tile * width); ++slot) {
-      const auto value = values_of(slot), gate = values_of(Gated ? slot + width : slot);
-      const Index at = (image * rows + tile * width + slot) * pixels + pixel - begin;
+    for (Index slot = 0; slot < rows.outputs; ++slot) {
+      const auto first = values_of(slot), second = values_of(slot + kIsGated * kPanelRows / 2);
+      const Index output = rows.first_output + slot;
+      const Index at = (image * job.outputs + output) * pixels + pixel;
+      const float gain = job.gain ? job.gain[image * job.gain_stride + output] : 1;
+      const float* residual = job.residual ? job.residual + at : nullptr;
+      float* out = job.channels_last ? sums + slot * kSumsStride : job.out + at;
       auto write = [&](Index j, Index count) __attribute__((always_inline)) {
-        Floats result = Gated ? value(j) * gelu(gate(j)) : value(j);
-        if (residual) result += load_some(residual + at + j, count);
-        store_some(out + at + j, result, count);
+        const Floats value = kIsGated ? apply<gate>(first(j), second(j)) : first(j);
+        const Floats added = residual ? load_some(residual + j - begin, count) : Floats{};
+        store_some(out + j - begin, value * gain + added, count);
       };
       Index j = begin;
       for (; j + kLanes <= end; j += kLanes) write(j, kLanes);
@@ -76,86 +59,131 @@ __attribute__((noinline)) void finish(const Product& job, const Patches& patches
   }
 }
 
-// Asks for the memory of one strip of a tile's outputs, which lies in a distant line for each row.
-void prefetch_outputs(const Product& job, Index at, Index rows) {
-  for (Index row = 0, pixels = job.pixels(); row < rows; ++row, at += pixels) {
-    for (Index j = 0; j < kColumns; j += 16) {
+// Writes `values` [rows, kSumsStride] to `out` [columns, stride].
+void write_transposed(const float* values, Index rows, Index columns, float* out, Index stride) {
+  for (Index column = 0; column < columns; column += kLanes) {
+    for (Index row = 0; row < rows; row += kLanes) {
+      Floats square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) square[i] = load(values + (row + i) * kSumsStride + column);
+      transpose(square);
+      for (Index i = 0; i < std::min(Index{kLanes}, columns - column); ++i)
+        store_some(out + (column + i) * stride + row, square[i], rows - row);
+    }
+  }
+}
+
+// Asks for the memory of one strip of a panel's outputs, which lies in many distant lines.
+void prefetch_outputs(const Product& job, const Rows& rows, Index column) {
+  const Index pixels = job.pixels(), pixel = column % pixels;
+  Index at = (column - pixel) * job.outputs + rows.first_output * pixels + pixel;
+  Index lines = rows.outputs, length = std::min(kStripColumns, pixels - pixel), stride = pixels;
+  if (job.channels_last) {
+    at = column * job.outputs + rows.first_output;
+    lines = std::min(kStripColumns, job.columns() - column);
+    length = rows.outputs;
+    stride = job.outputs;
+  }
+  for (; lines > 0; --lines, at += stride) {
+    for (Index j = 0; j < length; j += 16) {
       __builtin_prefetch(job.out + at + j, 1, 2);
       if (job.residual) __builtin_prefetch(job.residual + at + j, 0, 2);
     }
   }
 }
 
-// Asks for a tile's weights while the one before it is multiplied.
-void prefetch_weights(const Product& job, Index tile, Index depth) {
-  for (Index slot = 0; slot < kRows; ++slot) {
-    const Index row = row_of(job, tile, slot), start = row * job.depth() + depth;
-    const Index bytes = std::min(kDepthBlock, job.depth() - depth) / 4;
-    for (Index i = 0; i < bytes; i += 64) __builtin_prefetch(job.codes + start / 4 + i);
-    __builtin_prefetch(job.codes + start / 4 + bytes);
-    __builtin_prefetch(job.scales + start / job.group_size);
-  }
-}
+class Task {
+ public:
+  Task(const Product& job, Index first_column, Index columns)
+      : job_(job),
+        patches_(job, first_column, columns, scratch_),
+        loud_(job, patches_, scratch_),
+        strip_bytes_(job.weights.block * kStripColumns + 64),  // off a power of two
+        strips_(scratch_.take<uint8_t>(patches_.padded / kStripColumns * strip_bytes_)),
+        panel_(*scratch_.take<Panel>(1)) {}
 
-void run_task(const Product& job, Index first_column, Index columns, Index first_tile,
-              Index tiles) {
-  Scratch scratch;
-  const Patches patches(job, first_column, columns, scratch);
-  const Spans spans(job);
-  const Index strip_count = patches.padded / kColumns;
-  // With one block of depths a tile is finished at once, so all can use the same sums.
-  const Index tile_stride = job.depth() > kDepthBlock ? kRows * kSumsStride : 0;
-  float* all_sums = scratch.take<float>((tiles - 1) * tile_stride + kRows * kSumsStride);
-  uint8_t* strips = scratch.take<uint8_t>(strip_count * kStripBytes);
-  const Index pixel = first_column % job.pixels(),
-              corner = (first_column - pixel) * output_rows(job) + pixel;
-  Panel& panel = *scratch.take<Panel>(1);
-  for (Index depth = 0; depth < job.depth(); depth += kDepthBlock) {
-    const Index count = ceil_div(std::min(kDepthBlock, job.depth() - depth), spans.length);
-    const bool is_last = depth + kDepthBlock >= job.depth();
-    patches.pack(depth, count * spans.length / 4, strips, kStripBytes);
-    for (Index tile = first_tile; tile < first_tile + tiles; ++tile) {
-      const Index row = tile * outputs_in_tile(job),
-                  rows = std::min(outputs_in_tile(job), output_rows(job) - row);
-      float* sums = all_sums + (tile - first_tile) * tile_stride;
-      for (Index pass = 0; pass < spans.passes; ++pass) {
-        for (int slot = 0; slot < kRows; ++slot) {
-          panel.expand(job, spans, slot, row_of(job, tile, slot) * job.depth() + depth, count,
-                       pass);
-        }
-        prefetch_weights(job, tile + 1, depth);
-        for (Index strip = 0; strip < strip_count; ++strip) {
-          if (is_last && pixel + (strip + 1) * kColumns <= job.pixels())
-            prefetch_outputs(job, corner + row * job.pixels() + strip * kColumns, rows);
-          const Index left = columns - strip * kColumns;
-          auto add = depth + pass == 0 ? multiplier<true>(left) : multiplier<false>(left);
-          for (Index span = 0, at = 0; span < count; ++span, at += spans.length) {
-            add(strips + strip * kStripBytes + at * kColumns, panel.codes() + at,
-                panel.scales(span), spans.length, sums + strip * kColumns);
-            add = multiplier<false>(left);
-          }
-        }
+  void run(Index first_panel, Index panels) {
+    const Weights& weights = job_.weights;
+    // With one block of depths a panel is finished at once, so all can use the same sums.
+    const bool keeps_sums = weights.width > weights.block || job_.channels_last;
+    const Index panel_stride = keeps_sums ? kPanelSums : 0;
+    float* all_sums = scratch_.take<float>(panels * panel_stride + 2 * kPanelSums);
+    const auto finisher = job_.gate == Gate::kNone    ? finish<Gate::kNone>
+                          : job_.gate == Gate::kGeglu ? finish<Gate::kGeglu>
+                                                      : finish<Gate::kSwiglu>;
+    for (Index depth = 0; depth < weights.width; depth += weights.block) {
+      patches_.pack(depth, weights.block, strips_, strip_bytes_);
+      for (Index i = 0; i < panels; ++i) {
+        const Rows rows(job_, first_panel + i);
+        float* sums = all_sums + i * panel_stride;
+        for (Index pass = 0; pass < weights.passes; ++pass) multiply(rows, pass, depth, sums);
+        if (is_last(depth)) finisher(job_, patches_, rows, sums, loud_.multiply(rows));
       }
-      if (is_last) (job.gated ? finish<true> : finish<false>)(job, patches, tile, sums);
+    }
+    if (job_.channels_last) {
+      const Index first = first_panel * kPanelRows, stride = job_.outputs;
+      write_transposed(all_sums, std::min(panels * kPanelRows, stride - first), patches_.count,
+                       job_.out + patches_.first * stride + first, stride);
     }
   }
-}
+
+ private:
+  bool is_last(Index depth) const { return depth + job_.weights.block >= job_.weights.width; }
+
+  // Expands one panel, and multiplies it with every strip.
+  void multiply(const Rows& rows, Index pass, Index depth, float* sums) {
+    const Block block(job_.weights, pass, depth);
+    const Index span = job_.weights.span, strips = ceil_div(patches_.count, kStripColumns);
+    const bool folds = is_folded(job_);
+    Lookahead ahead(block, rows, Rows::outputs_in_panel(job_));
+    const Index requests = ceil_div(ahead.requests_left() - strips * block.length / 64, rows.slots);
+    for (Index slot = 0; slot < rows.slots; ++slot) {
+      for (Index i = 0; i < requests; ++i) ahead.request();
+      if (folds)
+        panel_.fold(block, span, rows.of_slot[slot], slot);
+      else
+        panel_.expand(block, rows.of_slot[slot], slot);
+    }
+    for (Index strip = 0, column = 0; strip < strips; ++strip, column += kStripColumns) {
+      if (is_last(depth)) prefetch_outputs(job_, rows, patches_.first + column);
+      const auto choose = folds ? microkernel<Folded> : microkernel<Exact>;
+      choose(depth + pass == 0, patches_.count - column)(
+          {panel_, strips_ + strip * strip_bytes_, rows.slots, block.length, span, sums + column},
+          ahead);
+    }
+  }
+
+  const Product& job_;
+  Scratch scratch_;
+  const Patches patches_;
+  const LoudProduct loud_;
+  const Index strip_bytes_;
+  uint8_t* const strips_;
+  Panel& panel_;
+#if defined(PATH_AMX)
+  const Tiles tiles_;
+#endif
+};
 
 }  // namespace
 
+EXPORT int can_fold() { return kCanFold; }
+
 EXPORT bool product(const Pool* pool, const Product* request) {
   const Product job = *request;
-  const Index columns = job.columns(), tiles = ceil_div(output_rows(job), outputs_in_tile(job));
-  const Index width = round_up(ceil_div(columns, ceil_div(columns, kColumnBlock)), kColumns);
+  const Index columns = job.columns(), panels = ceil_div(job.outputs, Rows::outputs_in_panel(job));
+  const Index width = round_up(ceil_div(columns, ceil_div(columns, kColumnBlock)), kVectorBytes);
   const Index across = ceil_div(columns, width);
-  // Each block of rows packs the columns again, so rows are split only to give every thread work.
-  const Index wanted = pool->threads > 1 ? ceil_div(4 * pool->threads, across) : 1;
-  const Index height = std::clamp(ceil_div(tiles, wanted), kLeastTilesInTask, kMostTilesInTask);
-  const Index down = ceil_div(tiles, height);
-  expect_writes(job.out, columns * output_rows(job));
+  // Each block of rows packs the columns again, so rows are split only as far as the sums need, or
+  // to give every thread the same work. Where the products are fastest, packing weighs most.
+  const Index tasks = pool->threads == 1 ? 1 : pool->threads * (kLanes == 16 ? 2 : 4);
+  Index down = std::max(ceil_div(tasks, across), ceil_div(panels, kMostRowsInTask / kPanelRows));
+  while (across * down < 4 * tasks && across * down % pool->threads) ++down;
+  down = std::min(down, ceil_div(panels, kLeastRowsInTask / kPanelRows));
+  expect_writes(job.out, columns * job.outputs);
   return pool->run(across * down, [&](Index task) {
     const Index column = task / down * width, part = task % down;
-    const Index first = tiles * part / down, last = tiles * (part + 1) / down;
-    run_task(job, column, std::min(width, columns - column), first, last - first);
+    const Index first = panels * part / down, last = panels * (part + 1) / down;
+    Task(job, column, std::min(width, columns - column)).run(first, last - first);
   });
 }

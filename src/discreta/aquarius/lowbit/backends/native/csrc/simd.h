@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "isa.h"
 
@@ -50,20 +51,22 @@ inline void store_some(T* to, Vector value, Index count) {
   for (Index lane = 0; lane < count; ++lane) to[lane] = value[lane];
 }
 
-template <class Combine>
-inline float fold(Floats value, Combine combine) {
-  float result = value[0];
-  for (int lane = 1; lane < kLanes; ++lane) result = combine(result, value[lane]);
-  return result;
+// Combines all lanes, by pairs that lie ever closer together.
+template <int Distance = kLanes / 2, class Combine, int... Lane>
+inline float fold(Floats value, Combine combine, std::integer_sequence<int, Lane...> lanes) {
+  value = combine(value, SHUFFLE(Ints, value, value, (Lane ^ Distance)...));
+  if constexpr (Distance > 1) return fold<Distance / 2>(value, combine, lanes);
+  return value[0];
 }
+constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
 inline float sum_of(Floats v) {
-  return fold(v, [](float a, float b) { return a + b; });
+  return fold(v, [](Floats a, Floats b) { return a + b; }, kEachLane);
 }
 inline float min_of(Floats v) {
-  return fold(v, [](float a, float b) { return std::min(a, b); });
+  return fold(v, [](Floats a, Floats b) { return min(a, b); }, kEachLane);
 }
 inline float max_of(Floats v) {
-  return fold(v, [](float a, float b) { return std::max(a, b); });
+  return fold(v, [](Floats a, Floats b) { return max(a, b); }, kEachLane);
 }
 
 // Adding this rounds a small float to a whole number, which then stands in the lowest bits.

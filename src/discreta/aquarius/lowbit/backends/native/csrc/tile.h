@@ -1,4 +1,4 @@
-// The innermost loop of every product. isa.h explains its shape.
+// A tile of sums that stay in registers. isa.h explains its shape.
 #pragma once
 
 #include "simd.h"
@@ -15,14 +15,15 @@ struct Tile {
   // `steps` to be a multiple of four says so, and gets a tighter loop.
   template <Vector dot(Vector, Vector, Vector), bool InFours = false>
   __attribute__((always_inline)) void multiply(const void* columns, const void* rows,
-                                               Index row_bytes, Index steps) {
+                                               Index row_bytes, Index steps,
+                                               Index step_bytes = kStepBytes) {
     auto column = static_cast<const char*>(columns), row = static_cast<const char*>(rows);
     if (InFours && steps < 4) __builtin_unreachable();
-    for (const char* end = row + steps / 4 * 16; row != end; column += 4 * kStepBytes, row += 16) {
+    for (const char* end = row + steps / 4 * 16; row != end; column += 4 * step_bytes, row += 16) {
 #pragma GCC unroll 4
-      for (int i = 0; i < 4; ++i) step<dot>(column + i * kStepBytes, row + i * 4, row_bytes);
+      for (int i = 0; i < 4; ++i) step<dot>(column + i * step_bytes, row + i * 4, row_bytes);
     }
-    for (steps %= 4; !InFours && steps > 0; --steps, column += kStepBytes, row += 4)
+    for (steps %= 4; !InFours && steps > 0; --steps, column += step_bytes, row += 4)
       step<dot>(column, row, row_bytes);
   }
 
@@ -53,10 +54,10 @@ struct Tile {
 };
 
 // Covers an even `count` of rows with tiles: calls visit(first row, an empty tile) for each.
-template <class Vector, class Visit>
+template <class Vector, int Vectors = kVectors, class Visit>
 inline void for_tiles(Index count, Visit visit) {
   Index first = 0;
-  for (; first + kRows <= count; first += kRows) visit(first, Tile<Vector>{});
-  for (; first + 4 <= count; first += 4) visit(first, Tile<Vector, 4>{});
-  for (; first < count; first += 2) visit(first, Tile<Vector, 2>{});
+  for (; first + kRows <= count; first += kRows) visit(first, Tile<Vector, kRows, Vectors>{});
+  for (; first + 4 <= count; first += 4) visit(first, Tile<Vector, 4, Vectors>{});
+  for (; first < count; first += 2) visit(first, Tile<Vector, 2, Vectors>{});
 }
