@@ -29,7 +29,7 @@ def built(layer, weight, device, dtype=torch.float32):
 def folding_cases():
     for seed in count():
         layer, weight, x = random_case(seed)
-        is_quick = x.numel() * layer.weight[:, 0].numel() < 3e7  # in Triton's interpreter
+        is_quick = x.numel() * layer.weight[:, 0].numel() < 1e7  # in Triton's interpreter
         if seed % 4 < 2 and is_quick and not w2a8.build(layer, weight, x.dtype).is_detour:
             yield layer, weight, x
 

@@ -185,7 +185,7 @@ def _scale(
     SIZES: tl.constexpr,
     KERNEL_WIDTH: tl.constexpr,
     PLACES: tl.constexpr,
-    PRECISION: tl.constexpr,
+    PARTS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """A program takes a tile of one set, whose `run` outputs lie in lines of `across`."""
@@ -203,7 +203,10 @@ def _scale(
         values = tl.load(loud_values + window + offset + place[None, :], is_held, 0).to(tl.float32)
         if tl.max(tl.abs(values)) > 0:  # most convolutions meet no loud channel
             weights = _folded(codes, multipliers, tap * SIZES[1] + chosen, first, SIZES, TILE)
-            loud = tl.dot(values, weights.to(tl.float32), loud, PRECISION)
+            for _ in range(PARTS):
+                part = (values.to(tl.int32, bitcast=True) >> 13 << 13).to(tl.float32, bitcast=True)
+                loud = tl.dot(part, weights.to(tl.float32), loud, "tf32")
+                values -= part
 
     token = own_set * run + pixel
     output = (first + tl.arange(0, TILE))[None, :]
@@ -225,9 +228,12 @@ def scaled(
     outputs = len(weight.units)
     run = height * width
     out = sums.new_empty(sets, height, width, outputs, dtype=dtype)
-    precision = "tf32x3" if dtype == torch.float32 else "tf32"  # which holds any 16-bit float
+    # TF32 drops 13 of float32's digits. It holds a byte or a 16-bit float, and the rest in parts.
+    parts = 3 if dtype == torch.float32 else 1
     layout = x.loud_values.stride()[:5], run, width, run // x.scales.shape[1]
-    constants = outputs, _sizes(weight), kernel_width, places, precision, _TILE
+    constants = outputs, _sizes(weight), kernel_width, places, parts, _TILE
     grid = sets * triton.cdiv(run, _TILE), triton.cdiv(outputs, _TILE)
-    _scale[grid](sums, *x[1:], *weight[:4], bias, out, *layout, *constants, num_warps=8)
+    tensors = sums, *x[1:], *weight[:4], bias, out
+    # With fewer warps, or left to choose its registers, the compiler spills.
+    _scale[grid](*tensors, *layout, *constants, num_warps=8, maxnreg=168)
     return out
