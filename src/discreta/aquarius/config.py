@@ -203,14 +203,14 @@ class TeacherSection(Section):
     goal: Literal["steps", "outputs"] = "steps"
     """Draw its pictures in `sampling.steps`, as in `distill`, or match it, as in `convert`."""
     steps: int = Field(8, ge=1, le=1000)
-    """The teacher's steps for a picture. `distill` rounds up to a multiple of the student's."""
+    """The teacher's steps. `convert` varies them up to twice this; `distill` rounds them up."""
     guidance_scale: float | None = Field(None, ge=1)
     """The guidance with which the teacher draws. By default, its own."""
 
 
 class ConversionSection(Section):
     samples: int | None = Field(None, ge=2, le=10**7)
-    """Pictures that the teacher draws to train on: 1,024, or fewer within `train.minutes`."""
+    """Pictures that the teacher draws to learn from: 1,024, or fewer within `train.minutes`."""
     calibration: int = Field(128, ge=0, le=4096)
     """Noised pictures that guide the rounding. With 0, each weight goes to its nearest code."""
     max_mb: float | None = Field(None, gt=0)
@@ -280,6 +280,12 @@ class Config(common.RunConfig):
     evaluation: EvaluationSection = EvaluationSection()
 
 
+class SafetySection(Section):
+    checker: str | None = None
+    """The safety checker of the Stable Diffusion pipeline that the model was converted from."""
+    revision: str | None = None
+
+
 class PipelineConfig(Section):
     """What a pipeline needs besides its UNet. It is stored in the model file."""
 
@@ -287,6 +293,7 @@ class PipelineConfig(Section):
     latents: LatentsSection
     diffusion: DiffusionSection
     sampling: SamplingSection
+    safety: SafetySection = SafetySection()
     height: int = Field(ge=1, le=MAX_SIDE)
     width: int = Field(ge=1, le=MAX_SIDE)
     sizes: list[tuple[int, int]] = Field(default_factory=list)

@@ -9,6 +9,8 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+import transformers
+from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 from full_size import clip_text_parts
 from PIL import Image
 from support import (
@@ -29,7 +31,8 @@ from discreta.aquarius.lowbit.layers import weight_layers
 from discreta.aquarius.run.workflow import fit
 from discreta.aquarius.serving.painters import open_painter
 from discreta.aquarius.serving.studio import Studio
-from discreta.aquarius.storage.pretrained import Pretrained
+from discreta.aquarius.storage.pretrained import diffusion_of, fits_aquarius
+from discreta.aquarius.storage.stock import StockPipeline
 from discreta.files import read_json
 
 QUICK = ["device=cpu", "conversion.calibration=16", "sampling.steps=2", "teacher.steps=2"]
@@ -150,6 +153,27 @@ def test_stable_diffusion_s_copy_draws_what_its_own_pipeline_does(prediction, un
     assert relative_error(found, stock("a cat", **options).images) < 0.05
 
 
+def test_stable_diffusion_keeps_its_safety_checker(cli):
+    stock = stable_diffusion("source", "epsilon")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    vision = {**sizes, "num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
+    checker = StableDiffusionSafetyChecker(transformers.CLIPConfig(vision_config=vision))
+    checker.concept_embeds_weights.fill_(-2)  # which flags every picture
+    processor = transformers.CLIPImageProcessor(size=8, crop_size=8)
+    stock.register_modules(safety_checker=checker, feature_extractor=processor)
+    stock.save_pretrained("source")
+    Path("prompts.txt").write_text("a cat")
+    words = ["--out", "run", "--prompts", "prompts.txt", *UNTRAINED, "train.steps=1"]
+    assert cli("aquarius", "convert", "source", *words)[0] == 0
+    assert np.any(Image.open("run/teacher/pictures/0000000.png"))
+    assert cli("aquarius", "pack", "run", "--out", "packed")[0] == 0
+    for path in ("run", "packed"):
+        pipeline = AquariusPipeline.from_pretrained(path)
+        assert not np.any(pipeline("a cat").images[0])
+    pipeline.safety_checker = None
+    assert np.any(pipeline("a cat").images[0])
+
+
 def test_a_grey_model_on_a_folder_of_bare_pictures_keeps_layers_within_its_size(cli):
     ddpm("source", {"beta_end": 0.01, "clip_sample": False}, in_channels=1, out_channels=1)
     Path("photos").mkdir()
@@ -227,25 +251,20 @@ def test_a_float_model_of_ours_converts_on_two_ranks(classes):
 
 
 @pytest.mark.parametrize(
-    ("file", "change", "message"),
+    ("file", "change"),
     [
-        ("model_index.json", {"_class_name": "FluxPipeline"}, "cannot take this FluxPipeline"),
-        ("unet/config.json", {"out_channels": 6}, "takes 3 channels and gives 6"),
-        ("unet/config.json", {"num_class_embeds": 10}, "has num_class_embeds 10"),
-        ("scheduler/scheduler_config.json", {"beta_schedule": "sigmoid"}, "beta_schedule sigmoid"),
-        ("scheduler/scheduler_config.json", {"num_train_timesteps": 50}, "num_train_timesteps 50"),
+        ("unet/config.json", {"out_channels": 6}),
+        ("unet/config.json", {"num_class_embeds": 10}),
+        ("unet/config.json", {"sample_size": [8, 16]}),
+        ("scheduler/scheduler_config.json", {"beta_schedule": "sigmoid"}),
+        ("scheduler/scheduler_config.json", {"num_train_timesteps": 50}),
     ],
 )
-def test_a_pipeline_that_cannot_be_converted_is_refused_from_its_configs(
-    source, cli, file, change, message
-):
-    for config in source.rglob("*.json"):
-        (copy := Path("source", config.relative_to(source))).parent.mkdir(
-            parents=True, exist_ok=True
-        )
-        copy.write_text(json.dumps(read_json(config) | (change if copy.match(file) else {})))
-    status, _, error = cli("aquarius", "convert", "source", "--out", "run")
-    assert (status, message in error, Path("run").exists()) == (2, True, False)
+def test_a_pipeline_that_ours_cannot_reproduce_stays_its_own(source, file, change):
+    shutil.copytree(source, "source", ignore=shutil.ignore_patterns("*tensors"))
+    assert fits_aquarius(StockPipeline.find("source"))
+    Path("source", file).write_text(json.dumps(read_json(source / file) | change))
+    assert not fits_aquarius(StockPipeline.find("source"))
 
 
 def test_what_convert_would_ignore_or_overwrite_is_refused(source, aquarius_run, cli):
@@ -298,21 +317,20 @@ def test_a_second_run_keeps_the_user_s_files_and_refuses_a_changed_source(cli):
 
 def with_scheduler(source, name, config, pipeline="DDPMPipeline"):
     shutil.copytree(source, "source", dirs_exist_ok=True, ignore=shutil.ignore_patterns("*tensors"))
-    index = {"_class_name": pipeline, "scheduler": ["diffusers", name]}
+    index = read_json(source / "model_index.json")
+    index |= {"_class_name": pipeline, "scheduler": ["diffusers", name]}
     Path("source/model_index.json").write_text(json.dumps(index))
     Path("source/scheduler/scheduler_config.json").write_text(json.dumps(config))
-    return Pretrained.check("source", Path("source")).diffusion
+    return diffusion_of(StockPipeline.find("source"))
 
 
 @pytest.mark.filterwarnings("ignore:__array")  # diffusers' constructors give tensors to numpy
-def test_each_scheduler_of_diffusers_is_reproduced_with_its_own_defaults_or_refused(source):
+def test_each_scheduler_of_diffusers_is_reproduced_with_its_own_defaults_or_left_alone(source):
     taken = set()
     for name in (name for name in dir(diffusers) if name.endswith("Scheduler")):
-        try:
-            process = Ddpm(**with_scheduler(source, name, {}))
-        except DiscretaError as error:
-            assert name in str(error)
+        if not (keys := with_scheduler(source, name, {})):
             continue
+        process = Ddpm(**keys)
         theirs = getattr(diffusers, name)()
         torch.testing.assert_close(
             process.powers()[0].float(), theirs.alphas_cumprod, rtol=1e-4, atol=0

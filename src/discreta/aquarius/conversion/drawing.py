@@ -1,14 +1,17 @@
-"""The teacher's own pictures, as a data set like any other."""
+"""The teacher draws: its pictures are kept as PNG files, and its denoiser's calls are recorded."""
 
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from discreta.aquarius.config import Config
-from discreta.aquarius.evaluation.scoring import generate
-from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
+from discreta.aquarius.conversion.recording import recording
+from discreta.aquarius.conversion.target import CALLS, PICTURES, Drawer
+from discreta.aquarius.lowbit.calls import first_tensor
 from discreta.console import progress
 from discreta.files import replacing, write_text
 from discreta.training.world import World
@@ -16,62 +19,88 @@ from discreta.training.world import World
 USUAL_COUNT = 1024
 _FEWEST = 32
 _SHARE_OF_BUDGET = 0.08
+_MOST_IN_A_BATCH = 4  # which share their timesteps
 # Far from the seeds that users try, so that their pictures are new to the student, and below 2**32,
 # because the CPU's generator drops the higher bits.
 _FIRST_SEEDS = 2**31, 2**31 + 2**30
 
 
+@dataclass
 class TeacherSampler:
-    def __init__(
-        self, teacher: AquariusPipeline, prompts: Sequence[str], config: Config, folder: Path
-    ) -> None:
-        self.teacher, self.config, self.folder = teacher, config, folder
-        self.prompts = [
-            prompts[i] for i in np.random.default_rng(config.seed).permutation(len(prompts))
-        ]
-        self.first_seed = int(np.random.default_rng(config.seed).integers(*_FIRST_SEEDS))
-        positions = teacher.settings.height * teacher.settings.width // teacher.codec.factor**2
-        self.batch_size = min(
-            _FEWEST, max(1, (2**16 if teacher.device.type == "cuda" else 2**14) // positions)
-        )
-        teacher.set_progress_bar_config(disable=True)
+    teacher: Drawer
+    prompts: Sequence[str]
+    config: Config
+    run: Path
+    world: World
+    trains_on_calls: bool
+    """Otherwise the calls only calibrate, and those of the first pictures are enough."""
 
-    def count(self, ranks: int) -> int:
+    def __post_init__(self) -> None:
+        order = np.random.default_rng(self.config.seed).permutation(len(self.prompts))
+        self.prompts = [self.prompts[index] for index in order]
+        self.first_seed = int(np.random.default_rng(self.config.seed).integers(*_FIRST_SEEDS))
+
+    def batch_size(self) -> int:
+        """Return how many pictures to draw at once. A trial picture tells how large they are."""
+        settings, train = self.config.teacher, self.config.train
+        sizes = []
+        with self.teacher.denoiser.register_forward_hook(
+            lambda _, __, output: sizes.append(first_tensor(output).numel())
+        ):
+            self.teacher.draw(self.prompts[:1], 0, settings.steps, settings.guidance_scale)
+        limits = [
+            _MOST_IN_A_BATCH,
+            (2**17 if self.world.device.type == "cuda" else 2**15) // max(sizes, default=1),
+            (self.config.conversion.samples or _FEWEST) // 2,  # one batch is held out
+        ]
+        if self.trains_on_calls:  # a call is one part of a step, and has one timestep
+            limits.append(train.batch_size // max(2, train.accumulation * self.world.size))
+        return max(1, min(limits))
+
+    def count(self, batch_size: int) -> int:
         """Return how many pictures to draw. Under a time budget, the first batch tells."""
         asked, minutes = self.config.conversion.samples, self.config.train.minutes
         if asked or not minutes:
             return asked or USUAL_COUNT
         start = time.perf_counter()
-        self._draw(range(self.batch_size))
-        batches = int(_SHARE_OF_BUDGET * 60 * minutes / (time.perf_counter() - start)) * ranks
-        return min(USUAL_COUNT, max(_FEWEST, batches * self.batch_size))
+        self._draw(range(batch_size), 0)
+        steps = self._steps()
+        seconds = (time.perf_counter() - start) * np.mean(steps) / steps[0]
+        batches = int(_SHARE_OF_BUDGET * 60 * minutes / seconds) * self.world.size
+        return min(USUAL_COUNT, max(_FEWEST, batches * batch_size))
 
-    def fill(self, count: int, world: World) -> None:
+    def fill(self, count: int, batch_size: int) -> None:
         """Draw those of `count` pictures that are missing. The ranks share the work."""
-        batches = [range(count)[i : i + self.batch_size] for i in range(0, count, self.batch_size)]
-        for batch in progress(batches[world.rank :: world.size], "the teacher draws"):
-            if not all(self._path(number).exists() for number in batch):
-                self._draw(batch)
-        world.gather(None)
+        starts = range(0, count, batch_size)
+        for start in progress(starts[self.world.rank :: self.world.size], "the teacher draws"):
+            numbers = range(count)[start : start + batch_size]
+            files = [*map(self._picture, numbers), self._calls(start)]
+            if not all(file.exists() for file in files if file):
+                self._draw(numbers, start // batch_size)
+        self.world.gather(None)
 
-    def _draw(self, numbers: range) -> None:
-        prompts, settings = (
-            [self.prompts[n % len(self.prompts)] for n in numbers],
-            self.config.teacher,
-        )
-        images = generate(
-            self.teacher,
-            self.teacher.encode_prompt(prompts, warn_of_losses=False),
-            seed=self.first_seed + numbers.start,
-            batch_size=self.batch_size,
-            num_inference_steps=settings.steps,
-            guidance_scale=settings.guidance_scale,
-        )
+    def _steps(self) -> range:
+        """The batches take turns with these, or the student would know a few timesteps alone."""
+        steps = self.config.teacher.steps
+        return range(steps, min(2 * steps, 1001))
+
+    def _draw(self, numbers: range, turn: int) -> None:
+        prompts = [self.prompts[number % len(self.prompts)] for number in numbers]
+        steps = self._steps()[turn % len(self._steps())]
+        seed, calls = self.first_seed + numbers.start, self._calls(numbers.start)
+        with recording(self.teacher.denoiser, calls) if calls else nullcontext():
+            images = self.teacher.draw(prompts, seed, steps, self.config.teacher.guidance_scale)
         for number, prompt, image in zip(numbers, prompts, images, strict=True):
-            if prompt:
-                write_text(self._path(number).with_suffix(".txt"), prompt)
-            with replacing(self._path(number)) as scratch:
+            if (path := self._picture(number)).exists():
+                continue
+            if prompt and not path.with_suffix(".txt").exists():
+                write_text(path.with_suffix(".txt"), prompt)
+            with replacing(path) as scratch:
                 image.save(scratch)
 
-    def _path(self, number: int) -> Path:
-        return self.folder / f"{number:07d}.png"
+    def _picture(self, number: int) -> Path:
+        return self.run / PICTURES / f"{number:07d}.png"
+
+    def _calls(self, start: int) -> Path | None:
+        is_needed = self.trains_on_calls or start < max(_FEWEST, self.config.conversion.calibration)
+        return self.run / CALLS / f"{start:07d}.safetensors" if is_needed else None

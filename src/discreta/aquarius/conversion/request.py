@@ -2,15 +2,16 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field
 
 from discreta.aquarius.config import Config, DiffusionSection, ModelSection, TrainSection
-from discreta.aquarius.storage.model_file import FILE_NAME
-from discreta.aquarius.storage.pretrained import INDEX, Pretrained
+from discreta.aquarius.storage.model_file import FILE_NAME, INDEX
+from discreta.aquarius.storage.pretrained import digest_of, fits_aquarius
+from discreta.aquarius.storage.stock import StockPipeline
 from discreta.aquarius.storage.stored import StoredModel
 from discreta.config import chosen_keys, flatten
 from discreta.data.captioned import clean_captions
@@ -45,7 +46,7 @@ class _Asked(Config):
 class Request:
     name: str
     """The source's hub name or absolute path."""
-    source: Pretrained | StoredModel
+    source: StockPipeline | StoredModel
     prompts: list[str]
     config: Config
     trains: bool
@@ -75,20 +76,27 @@ class Request:
             raise DiscretaError(f"{prompts}: there is no prompt in it; write one on each line")
         name = source if is_hub_id(source) else str(existing(source).resolve())
         request = cls(name, _open(name), lines or [""], config, trains)
-        if prompts and not request.takes_text:
+        if prompts and not request.takes:
             raise DiscretaError(f"{source} is unconditional, and takes no --prompts")
-        if request.takes_text and not (prompts or config.data.path):
+        if request.takes == "text" and not (prompts or config.data.path):
+            other = ", or data.path" if request.fits_aquarius else ""
             raise DiscretaError(
-                f"{source} draws from text: give --prompts FILE, with a prompt on each line, "
-                "or data.path"
+                f"{source} draws from text: give --prompts FILE, with a prompt on each line{other}"
             )
+        if request.takes == "classes" and not prompts:
+            return replace(request, prompts=_classes(request.source))
         return request
 
     @property
-    def takes_text(self) -> bool:
-        if isinstance(self.source, Pretrained):
-            return self.source.takes_text
-        return bool(self.source.encoders.settings.text.encoder)
+    def takes(self) -> str | None:
+        """What the source draws from: "text", "classes" or nothing."""
+        if isinstance(self.source, StockPipeline):
+            return self.source.takes
+        return "text" if self.source.encoders.settings.text.encoder else None
+
+    @property
+    def fits_aquarius(self) -> bool:
+        return isinstance(self.source, StoredModel) or fits_aquarius(self.source)
 
     def inputs(self) -> dict[str, Any]:
         """Return what a resume may not change. This reads the whole source."""
@@ -102,8 +110,8 @@ class Request:
         }
 
     def _source_digest(self) -> str:
-        if isinstance(self.source, Pretrained):
-            return self.source.digest()
+        if isinstance(self.source, StockPipeline):
+            return digest_of(self.source)
         encoders = [source.revision for source in self.source.encoders.sources.values()]
         return checksum(self.source.packed().tensors, str(encoders))[:16]
 
@@ -111,17 +119,17 @@ class Request:
     def asks_for_steps(self) -> bool:
         return not chosen_keys(self.config).keys().isdisjoint(("train.steps", "train.epochs"))
 
-    def write_teacher(self, folder: Path) -> None:
-        if isinstance(self.source, Pretrained):
-            self.source.write(folder)
-        else:
-            self.source.encoders.write_folder(self.source.packed(), folder)
+
+def _classes(source: Any) -> list[str]:
+    """Return the numbers of all the classes that a pipeline draws."""
+    labels = source.index.get("id2label") or range(source.blueprint().config["num_embeds_ada_norm"])
+    return [str(number) for number in labels]
 
 
-def _open(name: str) -> Pretrained | StoredModel:
+def _open(name: str) -> StockPipeline | StoredModel:
     found = here_or_on_hub(name, ["*.json"])
     if (found / INDEX).is_file() and not (found / FILE_NAME).is_file():
-        return Pretrained.check(name, found)
+        return StockPipeline.find(name)
     if is_hub_id(name) or b"_class_name" in head(found / "config.json") or found.suffix == ".ckpt":
         raise DiscretaError(
             f"{name}: convert takes a whole pipeline of diffusers, with its {INDEX}"

@@ -44,6 +44,11 @@ class Stages:
     def config(self) -> Config:
         return self.request.config.with_defaults(self.results["settings"])
 
+    @property
+    def kind(self) -> dict[str, Any]:
+        """The `mode` and the `group_size`."""
+        return self.results["settings"]["model"]
+
     def once(self, name: str, stage: Callable[[], object]) -> None:
         """Run `stage` on the first rank, unless it has run, and give every rank the results."""
         if name not in self.results:
@@ -55,7 +60,7 @@ class Stages:
 
     def check_data(self, fingerprint: str) -> None:
         if fingerprint != self.results["data"]:
-            self._refuse(f"the data at {self.config.data.path} has changed since it began")
+            self.refuse(f"the data at {self.config.data.path} has changed since it began")
 
     def _read(self) -> dict[str, Any]:
         if self.path.exists():
@@ -67,7 +72,7 @@ class Stages:
         before = self.results.get("inputs", {}) | self.results["settings"]
         for key, change in differences(before, inputs | settings).items():
             is_source = key == SOURCE_DIGEST
-            self._refuse(
+            self.refuse(
                 f"the source {self.request.name} has changed since it began"
                 if is_source
                 else change
@@ -76,7 +81,7 @@ class Stages:
         older = {"is_exact": False} if "pictures" in self.results else {}
         return older | self.results if before else {"inputs": inputs, "settings": settings}
 
-    def _refuse(self, change: str) -> NoReturn:
+    def refuse(self, change: str) -> NoReturn:
         raise DiscretaError(
             f"{self.run}: it holds another conversion: {change}. Nothing was changed; choose "
             "another --out"

@@ -57,9 +57,10 @@ class Subject:
 
     @classmethod
     def of_run(cls, run: Path) -> Self:
-        if not (run / RECORD).exists():  # a conversion that only rounds
+        record = read_record(run) if (run / RECORD).exists() else {}
+        if "aquarius" not in record:  # a conversion that only rounds, or that stays a pipeline
             return cls(public_name(run))
-        return cls.of(run, read_record(run)["aquarius"]["training"], None)
+        return cls.of(run, record["aquarius"]["training"], None)
 
     def marked(self, prompt: str) -> str:
         return f"{prompt} (unseen)" if prompt in self.unseen_prompts else prompt

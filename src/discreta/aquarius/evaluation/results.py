@@ -124,6 +124,9 @@ def _distances(metrics: Metrics) -> Iterator[Result]:
 
 
 def _stages(metrics: Metrics) -> Iterator[Result]:
+    if "verdict" in metrics:
+        value = "near the teacher" if metrics["usable"] else "NOT USABLE"
+        yield Result("the result", value, metrics["verdict"])
     for stage, meaning in _STAGES.items():
         if f"{stage}_bytes" not in metrics:
             continue

@@ -21,6 +21,7 @@ from discreta.aquarius.diffusion.guidance import (
 )
 from discreta.aquarius.diffusion.samplers import DISTILLED, find_sampler
 from discreta.aquarius.encoders.codec import Codec, VaeCodec, load_codec, to_images
+from discreta.aquarius.encoders.safety import SafetyChecker
 from discreta.aquarius.encoders.text import TextEncoder, load_text
 from discreta.aquarius.networks.adapter import Ends, Network
 from discreta.aquarius.networks.families import adapter_of
@@ -67,6 +68,8 @@ class AquariusPipeline(Publishes, DiffusionPipeline):
         self.text_encoder = text_encoder
         self.codec = codec
         self.encoders = encoders
+        checker = encoders.sources.get("safety_checker")
+        self.safety_checker = SafetyChecker(checker) if checker else None
         self.cuda_graphs = isinstance(unet, PackedModel) and adapter.can_be_captured
         self._accelerate_decoder()
         self._graphs = {1: GraphKeeper(), 2: GraphKeeper()}
@@ -385,6 +388,8 @@ class AquariusPipeline(Publishes, DiffusionPipeline):
         if not decoded.isfinite().all():
             raise DiscretaError("the image is not finite: the model overflows in this type")
         unit = (decoded / 2 + 0.5).clamp(0, 1)
+        if self.safety_checker:
+            unit = self.safety_checker(unit)
         if output_type == "np":
             return unit.permute(0, 2, 3, 1).cpu().numpy()
         return unit if output_type == "pt" else to_images(unit)

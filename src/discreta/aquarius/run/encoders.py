@@ -25,7 +25,7 @@ def find_encoders(config: Config, earlier: StoredModel | None) -> tuple[Config, 
     theirs = earlier.encoders.sources if earlier else {}
     if config.text.encoder is None and (not earlier or _TEXT in theirs):
         raise DiscretaError("text.encoder is null, which only an unconditional source's model is")
-    sources = {}
+    sources = {part: source for part, source in theirs.items() if part not in PARTS}
     for part, (role, section, key) in PARTS.items():
         settings, given = getattr(config, section), theirs.get(part)
         name, revision = getattr(settings, key), settings.revision

@@ -23,6 +23,8 @@ from discreta.files import check_replaceable
 
 # Each part's folder, with its role in messages and the section and key of its name.
 PARTS = {"text_encoder": ("text encoder", "text", "encoder"), "vae": ("VAE", "latents", "vae")}
+# A config cannot name a safety checker: it comes with the model that a run starts from.
+_CARRIED = PARTS | {"safety_checker": ("safety checker", "safety", "checker")}
 
 
 def read_settings(values: dict[str, Any] | None, path: Path) -> PipelineConfig:
@@ -65,12 +67,12 @@ class FrozenEncoders:
             home = Path(scratch.name)
         for key in attached:
             part, _, name = key.removeprefix(ATTACHED).partition("/")
-            if part not in PARTS or name != Path(name).name or not name.strip("."):
+            if part not in _CARRIED or name != Path(name).name or not name.strip("."):
                 raise DiscretaError(f"{path}: not a sound model: it holds a file named {key!r}")
             (home / part).mkdir(exist_ok=True)
             (home / part / name).write_bytes(file.tensors[key].view(torch.uint8).numpy().tobytes())
         sources = {}
-        for part, (role, section, key) in PARTS.items():
+        for part, (role, section, key) in _CARRIED.items():
             stored = getattr(settings, section)
             if other := names.get(part):
                 sources[part] = Source.find(role, other)
@@ -134,7 +136,7 @@ def naming(sources: dict[str, Source], beside: tuple[str, ...] = ()) -> dict[str
     """Return the config keys that name `sources`."""
     values = {}
     for part, source in sources.items():
-        _, section, key = PARTS[part]
+        _, section, key = _CARRIED[part]
         name = f"./{part}" if part in beside else source.name
         values[section] = {key: name, "revision": source.revision}
     return values

@@ -1,0 +1,130 @@
+from itertools import count
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from aquarius import stand_ins
+from support import TINY_DDPM, last_checkpoint
+
+from discreta.aquarius.conversion.comparison import psnr
+from discreta.aquarius.conversion.recording import Recorded, recording
+from discreta.aquarius.conversion.replaying import ReplayTask
+from discreta.aquarius.conversion.verdict import verdict
+from discreta.aquarius.lowbit.fitting import rounded
+from discreta.aquarius.pipeline.stock import denoiser_of, draw
+from discreta.tensor_file import TensorFormat
+from discreta.training.logs import read_rows
+
+QUICK = ["device=cpu", "teacher.steps=2", "evaluation.backend=dense", "evaluation.count=2"]
+QUICK += ["conversion.samples=12", "conversion.calibration=32"]
+TEXT = ["--prompts", "prompts.txt", "data.image_size=16"]
+
+
+class Killed(BaseException):
+    pass
+
+
+def killed_at(monkeypatch, owner, method, survived, only=lambda *_: True):
+    own, calls = getattr(owner, method), count()
+
+    def dying(*args, **kwargs):
+        if only(*args) and next(calls) == survived:
+            raise Killed
+        return own(*args, **kwargs)
+
+    monkeypatch.setattr(owner, method, dying)
+
+
+def stamps(folder):
+    return {path: path.stat().st_mtime_ns for path in Path(folder).glob("*.safetensors")}
+
+
+@pytest.mark.parametrize("family", ["sdxl", "flux", "sd3", "pixart"])
+def test_a_pipeline_converts_through_a_kill_and_beats_plain_rounding(family, cli, monkeypatch):
+    teacher = getattr(stand_ins, family)()
+    teacher.save_pretrained("source")
+    Path("prompts.txt").write_text("a cat\nthe sea\na red bus")
+    words = ["aquarius", "convert", "source", "--out", "run", *TEXT, *QUICK, "train.steps=2"]
+    killed_at(monkeypatch, TensorFormat, "write", 1, lambda _, path, *__: "blocks" in path.parts)
+    with pytest.raises(Killed):
+        cli(*words)
+    calls = stamps("run/teacher/calls")
+    assert stamps("run/teacher/blocks")
+    status, printed, error = cli(*words)
+    assert (status, "dB from the teacher's" in printed) == (0, True), error
+    assert stamps("run/teacher/calls") == calls
+    assert len(cli("aquarius", "sample", "run", "a dog", "--steps", 2)[1].split()) == 1
+
+    def pictures(pipeline):
+        return draw(pipeline, ["a dog"] * 4, range(4), num_inference_steps=2, height=16, width=16)
+
+    absent = {name: None for name, part in teacher.components.items() if part is None}
+    student = diffusers.DiffusionPipeline.from_pretrained("run/model", **absent)
+    assert type(student) is type(teacher)
+    wanted = pictures(teacher)
+    for name in denoiser_of(student).file.blueprint.layers:
+        weight = denoiser_of(teacher).get_submodule(name).weight
+        weight.data = rounded(weight, "ternary", 128).dequantize()
+    assert psnr(pictures(student), wanted) > psnr(pictures(teacher), wanted) + 2
+
+
+def test_training_on_classes_resumes_to_the_same_bits_and_lowers_the_error(cli, monkeypatch):
+    stand_ins.dit().save_pretrained("source")
+    words = ["aquarius", "convert", "source", *QUICK, "conversion.calibration=0", "train.steps=6"]
+    words += ["train.eval_every=3"]
+    assert "has no use" in cli(*words, "--out", "run", "sampling.solver=ddim")[2]
+    assert "takes no height" in cli(*words, "--out", "run", "data.image_size=32")[2]
+    assert cli(*words, "--out", "whole")[0] == 0
+    killed_at(monkeypatch, ReplayTask, "before_step", 4)
+    with pytest.raises(Killed):
+        cli(*words, "--out", "run")
+    assert "at step 3" in cli(*words, "--out", "run")[2]
+    whole, halves = (last_checkpoint(Path(run)).parts["model"] for run in ("whole", "run"))
+    assert all(torch.equal(whole[key], halves[key]) for key in whole)
+    losses = [row["val_loss"] for row in read_rows(Path("run"))]
+    assert losses[1] < losses[0]
+
+
+@pytest.mark.parametrize("name", ["FlowMatchEulerDiscreteScheduler", "EDMEulerScheduler"])
+def test_a_ddpm_pipeline_keeps_a_scheduler_of_another_process(name, cli):
+    torch.manual_seed(0)
+    teacher = diffusers.DDPMPipeline(diffusers.UNet2DModel(**TINY_DDPM), getattr(diffusers, name)())
+    teacher.save_pretrained("source")
+    keys = [*QUICK, "conversion.calibration=0", "conversion.samples=2", "train.steps=0"]
+    assert cli("aquarius", "convert", "source", "--out", "run", *keys)[0] == 0
+    student = diffusers.DiffusionPipeline.from_pretrained("run/model")
+    assert type(student.scheduler).__name__ == name
+    teacher.scheduler.set_timesteps(2)
+    seen = [call.args[1] for call in Recorded([Path("run/teacher/calls/0000000.safetensors")])]
+    assert np.array_equal(seen, teacher.scheduler.timesteps)
+
+
+def test_recorded_calls_give_their_outputs_again_and_store_the_text_once():
+    pipeline = stand_ins.sdxl()
+    with recording(pipeline.unet, path := Path("calls.safetensors")):
+        draw(pipeline, ["a cat", "the sea"], range(2), num_inference_steps=3)
+    calls = Recorded([path])
+    for index in range(3):
+        call, output = calls.with_output(index, torch.device("cpu"))
+        torch.testing.assert_close(call.run(pipeline.unet), output)
+    text = call.kwargs["encoder_hidden_states"]
+    assert path.stat().st_size < 2 * text.nbytes + 6 * output.nbytes
+
+
+@pytest.mark.parametrize(
+    ("figures", "usable", "words"),
+    [
+        ({"step": 0, "rounded_psnr": 25}, True, "25.0 dB from the teacher's"),
+        ({"step": 0, "rounded_psnr": 12}, False, "leave out train.steps=0"),
+        # 10 doublings gained 5 dB, so the 1 dB that is missing takes 2 more.
+        ({"step": 1023, "rounded_psnr": 14, "student_psnr": 19}, False, "train.steps=4100,"),
+        ({"step": 1023, "rounded_psnr": 11, "student_psnr": 12}, False, "too little to tell"),
+    ],
+)
+def test_the_verdict_names_a_budget_only_where_the_run_s_own_gain_supports_one(
+    figures, usable, words
+):
+    found = verdict({"count": 8, "unrelated_psnr": 10} | figures, 8)
+    assert (found["usable"], words in found["verdict"]) == (usable, True)
