@@ -6,6 +6,7 @@ from support import relative_error, seeded
 from torch import nn
 
 from discreta.aquarius.lowbit.calibration import round_in_order
+from discreta.aquarius.lowbit.calls import Call
 from discreta.aquarius.lowbit.fitting import rounded, rounded_for
 from discreta.aquarius.lowbit.layers import (
     learn_scales,
@@ -16,6 +17,7 @@ from discreta.aquarius.lowbit.layers import (
 from discreta.aquarius.lowbit.quantizer import Quantizer, as_groups, quantize
 from discreta.aquarius.lowbit.scales import UNIT
 from discreta.aquarius.lowbit.selection import make_lowbit
+from discreta.aquarius.lowbit.sensitivity import scan
 
 MODES = ["ternary", "binary"]
 
@@ -36,6 +38,17 @@ def smooth_pictures(seed, count=400):
     return nn.functional.interpolate(coarse, 8, mode="bilinear")
 
 
+def for_inputs(weight, x, *kind):
+    return rounded_for(weight, (x.T @ x)[None], torch.ones(len(weight), 1, 1), *kind)
+
+
+def rounding(model, inputs, *kind, **options):
+    layers, calls = weight_layers(model), [Call((x,)) for x in inputs]
+    torch.manual_seed(0)
+    *_, found = scan(model, layers, calls)
+    return round_in_order(model, calls, found, layers, *kind, **options)
+
+
 def test_rounding_normal_weights_reaches_the_least_error_that_three_levels_allow():
     weight = torch.randn(64, 1024, generator=seeded())
     error = (rounded(weight, "ternary", 1024).dequantize() - weight).square().mean()
@@ -52,7 +65,7 @@ def test_rounding_for_given_inputs_nears_the_best_of_all_codes(mode):
     least = (outputs.square().sum(0) - (options.T @ outputs).square().amax(0)).sum()
     found, nearest = (
         (x @ result.dequantize().T - outputs).square().sum()
-        for result in (rounded_for(weight, x.T @ x, mode, 8), rounded(weight, mode, 8))
+        for result in (for_inputs(weight, x, mode, 8), rounded(weight, mode, 8))
     )
     assert least <= found < 2 * least < nearest
 
@@ -66,7 +79,7 @@ def test_rounding_for_given_inputs_halves_the_error_of_gptq_on_weights_with_heav
     for i in range(256):  # Frantar et al., 2023, algorithm 1
         error = left[:, i] - scales * (left[:, i] / scales).clamp(-1, 1).round()
         left[:, i:] -= torch.outer(error, upper[i, i:] / upper[i, i])
-    found = rounded_for(weight, gram, "ternary", 256).dequantize()
+    found = for_inputs(weight, x, "ternary", 256).dequantize()
     errors = [(x @ (result - weight).T).square().sum() for result in (found, left)]
     assert errors[0] < 0.5 * errors[1]
 
@@ -75,10 +88,10 @@ def test_rounding_for_given_inputs_halves_the_error_of_gptq_on_weights_with_heav
 def test_calibration_halves_the_error_of_plain_rounding_on_new_inputs(mode):
     original, calibrated, plain, x = network(), network(), network(), smooth_pictures(0)
     layers = weight_layers(calibrated)
-    weights = round_in_order(layers, layers, lambda: calibrated(torch.cat([x, x])), mode, 50)
+    fitted = dict(rounding(calibrated, x.split(150), mode, 50))
     for name, layer in weight_layers(plain).items():
         layer.weight.data = rounded(layer.weight, mode, 50).dequantize()
-        assert torch.equal(layers[name].weight, weights[name].dequantize())
+        assert torch.equal(layers[name].weight, fitted[name].weight.dequantize())
     new = smooth_pictures(1)
     errors = [relative_error(model(new), original(new)) for model in (calibrated, plain)]
     assert errors[0] < 0.5 * errors[1]

@@ -1,31 +1,35 @@
 """The teacher, rounded: which layers stay in 16 bits, and the codes of the others."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import nn
 
 from discreta.aquarius.config import Config
-from discreta.aquarius.data.batches import CachedBatches, conditioning
-from discreta.aquarius.diffusion.matching import picture_errors
 from discreta.aquarius.lowbit.blueprint import Blueprint
-from discreta.aquarius.lowbit.calibration import round_in_order
+from discreta.aquarius.lowbit.calibration import Fitted, round_in_order
+from discreta.aquarius.lowbit.calls import Call
 from discreta.aquarius.lowbit.fitting import rounded
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.packed_file import CODES_PER_BYTE
+from discreta.aquarius.lowbit.quantizer import Quantized
 from discreta.aquarius.lowbit.selection import swappable
-from discreta.aquarius.networks.conditioning import Conditioning
-from discreta.aquarius.networks.families import adapter_of
+from discreta.aquarius.lowbit.sensitivity import Sensitivity, Weigh, scan
 from discreta.aquarius.storage.model_file import ModelFile
 from discreta.console import note, progress
 from discreta.errors import DiscretaError, first_few
+from discreta.randomness import Stream, borrowed_generators, seed_globals
+from discreta.tensor_file import TensorFormat
 
-_SCAN_BATCHES = 8
-_SCAN_BATCH_SIZE = 2
+LAYER = TensorFormat("discreta.aquarius.fitted_layer")
+_FEWEST_SCANNED = 16
 _FRAGILE = 50  # times the mean harm of a weight, so that such layers hold 2% of the weights at most
+_MEMORY_ON_A_CPU = 2**33
+_ALIVE_AT_ONCE = 6  # times the largest layer's inputs and outputs, in both models together
 _HEADER_BYTES = 8000
 _HEADER_BYTES_A_TENSOR = 170
 
@@ -45,71 +49,96 @@ def spare_bytes(blueprint: Blueprint, max_mb: float) -> float:
 
 
 def round_teacher(
-    unet: Any, blueprint: Blueprint, batches: CachedBatches, config: Config
+    model: nn.Module,
+    blueprint: Blueprint,
+    calls: Sequence[Call],
+    config: Config,
+    folder: Path,
+    weigh: Weigh | None = None,
 ) -> ModelFile:
-    """Return the low-bit file of `unet`, which has plain layers and is changed.
+    """Return the low-bit file of `model`, which has plain layers and is changed.
 
-    Layers that are low-bit already keep their codes and scales.
+    Layers that are low-bit already keep their codes and scales. Each layer that is finished is kept
+    in `folder`, and a later call goes on from those.
     """
-    settings = config.conversion
     kind = blueprint.mode, blueprint.group_size
-    weights = blueprint.exact(unet.state_dict())
-    layers = {name: layer for name, layer in blueprint.low_bit(unet).items() if name not in weights}
+    exact = blueprint.exact(model.state_dict())
+    layers = {name: m for name, m in blueprint.low_bit(model).items() if name not in exact}
+    fitted = {}
     if layers:
-        harm = _harm(unet, layers, batches, config)
-        if kept := _fragile(layers, harm, blueprint, settings.max_mb):
-            low_bit = {name: m for name, m in blueprint.low_bit(unet).items() if name not in kept}
+        refitted = {name: m for name, m in swappable(model).items() if name not in exact} | layers
+        chosen, found = _scan(model, refitted, calls, config, weigh)
+        harm = {name: found[name].harm(layer.weight, *kind) for name, layer in layers.items()}
+        if kept := _fragile(layers, harm, blueprint, config.conversion.max_mb):
+            low_bit = {name: m for name, m in blueprint.low_bit(model).items() if name not in kept}
             count = len(low_bit) + len(kept)
             note(f"{len(kept)} of {count} layers stay in 16 bits: {first_few(kept)}")
             layers = {name: layer for name, layer in layers.items() if name not in kept}
             shapes = {name: list(layer.weight.shape) for name, layer in low_bit.items()}
             blueprint = replace(blueprint, layers=shapes)
-    if layers and settings.calibration:
-        x, timesteps, text = _inputs(batches, settings.calibration, 0, config, unet.device)
-        twice = torch.cat([x, x]), torch.cat([timesteps, timesteps]), text.repeat(2)
-        refitted = {name: layer for name, layer in swappable(unet).items() if name not in weights}
-        with progress(None, "rounding", total=len(layers)) as bar:
-            weights |= round_in_order(
-                refitted, layers, lambda: adapter_of(unet).predict(unet, *twice), *kind, bar.update
-            )
-    else:
-        weights |= {name: rounded(layer.weight, *kind) for name, layer in layers.items()}
-    file = ModelFile.from_weights(blueprint, unet.state_dict())
-    for name, weight in weights.items():
+    if layers and config.conversion.calibration:
+        folder.mkdir(parents=True, exist_ok=True)
+        fitted = {name: folder / f"{i:05d}.safetensors" for i, name in enumerate(refitted)}
+        earlier = partial(_restored, fitted, layers)
+        finished = round_in_order(model, chosen, found, layers, *kind, earlier)
+        for name, result in progress(finished, "rounding", total=len(refitted)):
+            _keep(fitted[name], result)
+    file = ModelFile.from_weights(blueprint, model.state_dict())
+    for name, weight in exact.items():
         file.store(name, weight)
+    for name, layer in layers.items():
+        own = _restored(fitted, layers, name)
+        file.store(name, own.weight if own else rounded(layer.weight, *kind))  # type: ignore[arg-type]
     return file
 
 
-def _inputs(
-    batches: CachedBatches, count: int, draw: int, config: Config, device: torch.device
-) -> tuple[Tensor, Tensor, Conditioning]:
-    """Return the UNet's arguments for `count` noised pictures, all of the commonest size."""
-    members = max(batches.data.buckets.values(), key=len)
-    chosen = np.resize(np.random.default_rng([config.seed, draw]).permutation(members), count)
-    batch = {k: v.to(device) for k, v in batches.load(2**40 + draw, chosen, slice(None)).items()}
-    timesteps = batch["timesteps"]
-    noisy, _ = config.diffusion.process.noised(batch["latents"].float(), batch["noise"], timesteps)
-    return noisy, timesteps, conditioning(batch, config.text)
+@borrowed_generators()
+def _scan(
+    model: nn.Module,
+    layers: Mapping[str, Layer],
+    calls: Sequence[Call],
+    config: Config,
+    weigh: Weigh | None,
+) -> tuple[list[Call], dict[str, Sensitivity]]:
+    """Return calls with `conversion.calibration` examples, if memory allows, and their scan."""
+    seed_globals(config.seed, Stream.WEIGHTS)
+    wanted = max(_FEWEST_SCANNED, config.conversion.calibration)
+    device = next(model.parameters()).device
+    memory = torch.cuda.mem_get_info(device)[1] / 3 if device.type == "cuda" else _MEMORY_ON_A_CPU
+    chosen: list[Call] = []
+    scanning = scan(model, layers, chosen, weigh)  # it reads the list as that grows
+    with progress(None, "scanning the layers", total=wanted) as bar:
+        for index in np.random.default_rng(config.seed).permutation(len(calls)):
+            chosen.append(calls[int(index)])
+            found = next(scanning)
+            bar.update(chosen[-1].rows)
+            if (rows := sum(call.rows for call in chosen)) >= wanted:
+                break
+            if _ALIVE_AT_ONCE * max(each.bytes_used for each in found.values()) > memory:
+                note(f"the calibration has {rows} examples, as more would not fit the memory")
+                break
+    return chosen, found
 
 
-def _harm(
-    unet: Any, layers: Mapping[str, Layer], batches: CachedBatches, config: Config
-) -> dict[str, float]:
-    """Estimate the squared error that rounding each layer alone would leave in a picture.
+def _keep(path: Path, fitted: Fitted) -> None:
+    tensors = {} if fitted.bias is None else {"bias": fitted.bias}
+    if isinstance(weight := fitted.weight, Quantized):
+        tensors |= {"codes": weight.codes, "scales": weight.scales}
+        LAYER.write(path, tensors, {"group_size": weight.group_size})
+    else:
+        LAYER.write(path, tensors | {"weight": weight}, {})
 
-    The gradient of a random projection of the output gives every weight's share in one pass.
-    """
-    weights, harm = [layer.weight for layer in layers.values()], dict.fromkeys(layers, 0.0)
-    kind, process = (config.model.mode, config.model.group_size), config.diffusion.process
-    errors = [(w.detach() - rounded(w, *kind).dequantize()).half() for w in weights]
-    for draw in progress(range(1, _SCAN_BATCHES + 1), "scanning for fragile layers"):
-        inputs = _inputs(batches, _SCAN_BATCH_SIZE, draw, config, unet.device)
-        output = adapter_of(unet).predict(unet, *inputs)
-        output = picture_errors(process, output, inputs[1], config.teacher.steps)
-        gradients = torch.autograd.grad(output, weights, torch.randn_like(output))
-        for name, gradient, error in zip(layers, gradients, errors, strict=True):
-            harm[name] += float((gradient * error).square().sum())
-    return harm
+
+def _restored(paths: Mapping[str, Path], low_bit: Mapping[str, Layer], name: str) -> Fitted | None:
+    """A GPU's scan is not exactly repeatable, so a kept layer may now be of the wrong kind."""
+    if name not in paths or not paths[name].exists():
+        return None
+    tensors, header = LAYER.read(paths[name])
+    if ("codes" in tensors) != (name in low_bit):
+        return None
+    if name not in low_bit:
+        return Fitted(tensors["weight"], tensors.get("bias"))
+    return Fitted(Quantized(tensors["codes"], tensors["scales"], **header), tensors.get("bias"))
 
 
 def _fragile(

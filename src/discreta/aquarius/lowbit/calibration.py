@@ -1,86 +1,201 @@
 """Rounding a trained model layer by layer, so that each layer makes up for those before it.
 
-One pass carries the calibration inputs twice: through the original, and through the rounded model.
 Each layer is refitted to give the original's outputs from the rounded model's inputs. Then it is
-rounded so as to keep those outputs, and not its weights, near.
+rounded so as to keep the model's output, and not its own weights, near.
 """
 
-from collections.abc import Callable, Collection, Mapping
-from functools import partial
-from types import MethodType
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from discreta.aquarius.lowbit.fitting import rounded, rounded_for
+from discreta.aquarius.lowbit.calls import Call
+from discreta.aquarius.lowbit.fitting import diagonal_blocks, rounded, rounded_for
 from discreta.aquarius.lowbit.layers import Layer
+from discreta.aquarius.lowbit.lockstep import Arrival, in_lockstep
 from discreta.aquarius.lowbit.quantizer import Quantized
+from discreta.aquarius.lowbit.sensitivity import Sensitivity, by_position
 
-_MOST_ROWS = 2**14
+# What a layer of average harm gets. The others get from a quarter to four times as much.
+_ROWS = 2**15
+_STEPS = 50
+_LARGEST_BLOCK = 8192
+# The shares of the fit: all positions alike, each by its gradient, and their mixtures.
+_EVEN, _POWERS, _MIXTURES = 0.2, 0.4, 0.4
 _DAMPING = 0.003
 _DAMPING_WHEN_SCARCE = 0.1
+_OUTPUT_DAMPING = 0.1
+_ELEMENTS_AT_ONCE = 2**22
+_ROWS_AT_ONCE = 2048
+
+
+@dataclass(frozen=True)
+class Fitted:
+    weight: Tensor | Quantized
+    bias: Tensor | None
+
+    @torch.no_grad()
+    def apply(self, layer: Layer) -> None:
+        weight = self.weight
+        layer.weight.copy_(weight.dequantize() if isinstance(weight, Quantized) else weight)
+        if layer.bias is not None and self.bias is not None:
+            layer.bias.copy_(self.bias)
 
 
 @torch.no_grad()
 def round_in_order(
-    layers: Mapping[str, Layer],
+    model: nn.Module,
+    calls: Sequence[Call],
+    sensitivities: Mapping[str, Sensitivity],
     low_bit: Collection[str],
-    run_twice: Callable[[], object],
     mode: str,
     group_size: int,
-    after_layer: Callable[[], object] = lambda: None,
-) -> dict[str, Quantized]:
-    """Refit all `layers` in place, round those named in `low_bit`, and return their weights.
+    earlier: Callable[[str], Fitted | None] = lambda name: None,
+) -> Iterator[tuple[str, Fitted]]:
+    """Refit the layers that were scanned on `calls`, and round those in `low_bit`, all in place.
 
-    `run_twice` calls the model once, on a batch whose second half repeats its first.
+    Each is yielded when it is finished, so that it can be kept. A second run that gets some of
+    those back from `earlier` ends as the first would have.
     """
-    results: dict[str, Quantized] = {}
-
-    def forward(name: str, layer: Layer, x: Tensor) -> Tensor:
-        plain = MethodType(type(layer).forward, layer)
-        exact, actual = x.chunk(2)
-        wanted = plain(exact)
-        inputs, outputs = _rows(layer, actual, wanted)
-        centres = [rows.mean(0) * (layer.bias is not None) for rows in (inputs, outputs)]
-        weight, gram = _refitted(layer.weight, inputs - centres[0], outputs - centres[1])
-        if name in low_bit:
-            results[name] = rounded_for(weight, gram, mode, group_size)
-            weight = results[name].dequantize()
-            after_layer()
-        layer.weight.copy_(weight)
-        if layer.bias is not None:
-            layer.bias.copy_(centres[1] - layer.weight.flatten(1) @ centres[0])
-        return torch.cat([wanted, plain(actual)])
-
-    try:
-        for name, layer in layers.items():
-            vars(layer)["forward"] = partial(forward, name, layer)
-        run_twice()
-    finally:
-        for layer in layers.values():
-            vars(layer).pop("forward", None)
-    unused = set(low_bit) - results.keys()
-    return results | {name: rounded(layers[name].weight, mode, group_size) for name in unused}
+    layers: dict[str, Layer] = {name: model.get_submodule(name) for name in sensitivities}  # type: ignore[misc]
+    harms = {n: sensitivities[n].harm(layers[n].weight, mode, group_size) for n in low_bit}
+    efforts = _efforts(layers, harms)
+    streams = {join.stream for found in sensitivities.values() for join in found.joins.values()}
+    unused = set(low_bit)
+    with closing(in_lockstep(model, layers, calls, streams)) as stops:
+        for name, arrivals in stops:
+            if not any(arrival.wanted.numel() for arrival in arrivals):
+                continue
+            kind = (mode, group_size) if name in low_bit else None
+            fitted = earlier(name) or _fitted(
+                layers[name], arrivals, sensitivities[name], kind, efforts.get(name, 1)
+            )
+            fitted.apply(layers[name])
+            unused.discard(name)
+            yield name, fitted
+    for name in sorted(unused):
+        fitted = Fitted(rounded(layers[name].weight, mode, group_size), None)
+        fitted.apply(layers[name])
+        yield name, fitted
 
 
-def _rows(layer: Layer, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Return some of the vectors that the layer's matrix meets in `x`, with their outputs."""
+def _efforts(layers: Mapping[str, Layer], harms: Mapping[str, float]) -> dict[str, float]:
+    """Share out the work. A layer's excess error falls as 1/work, which makes the root the best."""
+    costs = {name: layers[name].weight.numel() * layers[name].weight[0].numel() for name in harms}
+    roots = {name: (harms[name] / costs[name]) ** 0.5 for name in harms}
+    mean = sum(roots[name] * costs[name] for name in harms) / max(1, sum(costs.values()))
+    return {name: min(4, max(0.25, root / mean)) if mean else 1 for name, root in roots.items()}
+
+
+def _fitted(
+    layer: Layer,
+    arrivals: Sequence[Arrival],
+    found: Sensitivity,
+    kind: tuple[str, int] | None,
+    effort: float,
+) -> Fitted:
+    weight, gram, centres = _refitted(layer, _rows(layer, arrivals, found, _ROWS * effort))
+    result: Tensor | Quantized = weight.view(layer.weight.shape)
+    if kind:
+        outputs = found.outputs.clone()
+        power = outputs.diagonal(dim1=1, dim2=2)
+        power += _OUTPUT_DAMPING * (power + 0.1 * power.mean()) if power.any() else 1
+        inputs = diagonal_blocks(gram, int(_LARGEST_BLOCK * min(1, effort)))
+        result = rounded_for(weight.view_as(layer.weight), inputs, outputs, *kind, _STEPS * effort)
+        weight = result.dequantize().flatten(1)
+    return Fitted(result, None if layer.bias is None else centres[1] - weight @ centres[0])
+
+
+def _refitted(
+    layer: Layer, rows: Iterator[tuple[Tensor, Tensor, Tensor]]
+) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
+    """Return weights W with x Wᵀ near y, xᵀx, and the means of x and y that the bias takes up.
+
+    Where x says little, the layer's own weights lead.
+    """
+    weight = layer.weight.flatten(1).float()
+    size = weight.shape[1]
+    products = weight.new_zeros(size + 1, size + 1 + len(weight))
+    lengths = []
+    shift = None
+    for x, y, ones in rows:
+        if shift is None:  # float32 would lose a small spread about a large mean
+            shift = (ones.T @ x)[0] / ones.square().sum() * (layer.bias is not None)
+        errors = torch.addmm(y, x, weight.T, alpha=-1)
+        table = torch.cat([ones, x.addmm_(ones, shift[None], alpha=-1), errors], 1)
+        products.addmm_(table[:, : size + 1].T, table)
+        lengths.append(torch.linalg.vector_norm(x, dim=1))
+    means = products[0, 1:] / products[0, 0] * (layer.bias is not None)
+    gram, cross = products[1:, 1:].addr(products[1:, 0], means, alpha=-1).tensor_split([size], 1)
+    shares = F.normalize(torch.cat(lengths).square(), p=1, dim=0)
+    damping = _DAMPING + _DAMPING_WHEN_SCARCE * size * shares.square().sum()
+    power = gram.diagonal().clamp_min_(0)
+    power += damping * (power + power.mean()) / 2 + 1e-8 * products[0, 0]
+    correction = torch.cholesky_solve(cross, torch.linalg.cholesky(gram))
+    centre = means[:size] + shift
+    return (weight + correction.T).contiguous(), gram, (centre, means[size:] + weight @ centre)
+
+
+def _rows(
+    layer: Layer, arrivals: Sequence[Arrival], found: Sensitivity, count: float
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Yield weighted vectors that the layer's matrix meets, their outputs, and the bias's input.
+
+    About `count` positions are drawn, each with a chance that follows its weight.
+    """
+    generator = torch.Generator().manual_seed(0)
+    positions = sum(a.wanted.numel() for a in arrivals) / len(layer.weight)
+    mean_power = sum(float(powers.sum()) for powers in found.powers.values()) / positions
+    pending: list[tuple[Tensor, Tensor, Tensor]] = []
+    for arrival in arrivals:
+        for part, x, y in _examples(layer, arrival, found):
+            weights = torch.full(x.shape[:2], _EVEN)
+            if mean_power and arrival.number in found.powers:
+                weights += found.powers[arrival.number][part] * (_POWERS / mean_power)
+                mixtures = found.mixtures[arrival.number][part].to(x)
+                mixtures *= (_MIXTURES / mean_power) ** 0.5
+                ones = mixtures.sum(2).view(-1, 1)
+                pending.append(((mixtures @ x).flatten(0, 1), (mixtures @ y).flatten(0, 1), ones))
+            chances = (weights * (count / positions / (_EVEN + _POWERS))).clamp_max(1)
+            chosen = torch.rand(chances.shape, generator=generator) < chances
+            roots = (weights / chances)[chosen, None].sqrt().to(x.device)
+            pending.append((x[chosen] * roots, y[chosen] * roots, roots))
+            if sum(len(rows[0]) for rows in pending) >= _ROWS_AT_ONCE:
+                yield _joined(pending)
+    if pending:
+        yield _joined(pending)
+
+
+def _joined(pending: list[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, Tensor, Tensor]:
+    x, y, ones = map(torch.cat, zip(*pending, strict=True))
+    pending.clear()
+    return x, y, ones
+
+
+def _examples(
+    layer: Layer, arrival: Arrival, found: Sensitivity
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield a few examples at a time: their inputs and aims, as [examples, positions, values]."""
+    y = arrival.wanted.float()
+    if not y.numel():
+        return
+    join, (original, changed) = found.joins.get(arrival.number), arrival.streams
+    if join and join.stream in original and join.stream in changed:
+        y = y + join.change_for(original[join.stream].float() - changed[join.stream])
+    y = by_position(layer, y)
+    x = arrival.inputs
     if isinstance(layer, nn.Conv2d):
-        x, y = F.pad(x, layer._reversed_padding_repeated_twice), y.permute(0, 2, 3, 1)
+        x = F.pad(x.reshape(-1, *x.shape[-3:]), layer._reversed_padding_repeated_twice)
         sizes = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
         for axis, (side, stride, dilation) in enumerate(sizes, 2):
             x = x.unfold(axis, dilation * (side - 1) + 1, stride)[..., ::dilation]
         x = x.permute(0, 2, 3, 1, 4, 5)
-    chosen = torch.randperm(y.shape[:-1].numel())[:_MOST_ROWS].sort().values.to(x.device)
-    places = torch.unravel_index(chosen, y.shape[:-1])
-    return x[places].flatten(1), y[places]
-
-
-def _refitted(original: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Return weights W with x Wᵀ near `y`, and xᵀx. Where `x` says little, `original` leads."""
-    weight, gram = original.flatten(1), x.T @ x
-    damping = _DAMPING + _DAMPING_WHEN_SCARCE * x.shape[1] / len(x)
-    gram.diagonal().add_(damping * gram.diagonal().mean() + 1e-8)
-    correction = torch.cholesky_solve(x.T @ (y - x @ weight.T), torch.linalg.cholesky(gram))
-    return (weight + correction.T).view(original.shape), gram
+    else:
+        x = by_position(layer, x)
+    step = max(1, _ELEMENTS_AT_ONCE // x[0].numel())
+    for start in range(0, len(y), step):
+        part = slice(start, start + step)
+        yield part, x[part].reshape(*y[part].shape[:2], -1).float(), y[part]
