@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from discreta.aquarius.lowbit.backend_table import BACKENDS
+from discreta.aquarius.lowbit.backends import unpack
 from discreta.aquarius.lowbit.backends.base import HalfLayer, PackedLayer, WeightOutline
 from discreta.aquarius.lowbit.layers import Layer, Projection, low_bit_layers, restore_layers
 from discreta.aquarius.lowbit.packed_file import PackedFile, stored_tensors
@@ -118,9 +119,7 @@ def _build(backend: str, layer: Layer, weight: Quantized, dtype: torch.dtype) ->
     if weight.scales.dtype != torch.float16 and backend not in ("dense", "unpack"):
         halves = weight.scales.half()
         if not (halves - weight.scales).norm() <= _HALF_ROUNDING * weight.scales.norm():
-            detour = BACKENDS["unpack"].module.build(layer, weight, dtype)
-            detour.is_detour = True
-            return detour
+            return unpack.detour(layer, weight, dtype)
         weight = replace(weight, scales=halves)
     return BACKENDS[backend].module.build(layer, weight, dtype)
 

@@ -88,7 +88,5 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 def build(layer: Layer, weight: Quantized, dtype: torch.dtype) -> PackedLayer:
     group = math.gcd(weight.codes[0].numel(), weight.group_size, 256)
     if group < 32:
-        detour = unpack.build(layer, weight, dtype)
-        detour.is_detour = True
-        return detour
+        return unpack.detour(layer, weight, dtype)
     return Int4Layer(layer, weight, dtype, group)

@@ -109,3 +109,10 @@ def build(layer: Layer, weight: Quantized, dtype: torch.dtype) -> PackedLayer:
 
         return CudaUnpackLayer(layer, weight)
     return UnpackLayer(layer, weight)
+
+
+def detour(layer: Layer, weight: Quantized, dtype: torch.dtype) -> PackedLayer:
+    """Return the stand-in for a layer that another backend's kernel cannot take."""
+    built = build(layer, weight, dtype)
+    built.is_detour = True
+    return built

@@ -202,6 +202,4 @@ def build(layer: Layer, weight: Quantized, dtype: torch.dtype) -> PackedLayer:
     fold = integers.fold(integers.in_spans(weight))
     if len(fold.spans.codes) == 1 and fold.is_faithful:
         return IntegerLayer(layer, weight, fold, dtype)
-    detour = unpack.build(layer, weight, dtype)
-    detour.is_detour = True
-    return detour
+    return unpack.detour(layer, weight, dtype)
