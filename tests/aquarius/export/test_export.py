@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image
-from support import relative_error, seeded
+from support import seeded
 from torch import nn
 
 from discreta import aquarius
@@ -29,7 +29,7 @@ from discreta.config import merge
 PROMPT, OTHER = "a photo  of a 01", "a photo of a =A1"
 
 
-def test_an_export_draws_dense_s_picture_from_4_bit_weights_and_without_torch(aquarius_run, cli):
+def test_an_export_draws_dense_s_picture_from_packed_weights_and_without_torch(aquarius_run, cli):
     flags = ["--height", 12, "--steps", 4, "--solver", "dpmpp_2m_sde", "--guidance-scale", 9]
     shutil.copytree(aquarius_run / "model", "model")
     file = ModelFile.read(path := Path("model/unet.safetensors"))
@@ -48,7 +48,7 @@ def test_an_export_draws_dense_s_picture_from_4_bit_weights_and_without_torch(aq
 
     assert Model(out).draw(PROMPT, noise, OTHER) == pytest.approx(expected, abs=1e-3)
     onnx.checker.check_model(model := onnx.load(out / "unet.onnx"))
-    codes = {t.name for t in model.graph.initializer if t.data_type == onnx.TensorProto.INT4}
+    codes = {t.name for t in model.graph.initializer if t.data_type == onnx.TensorProto.UINT8}
     stored = [key for key in pipeline.unet.file.tensors if key.endswith(".codes")]
     assert codes == {key.replace(".codes", ".weight.codes") for key in stored}
     assert {node.domain for node in model.graph.node} == {""}
@@ -75,15 +75,28 @@ def test_a_full_disk_is_a_clear_error_that_leaves_nothing(aquarius_run, cli, mon
     assert "onnx: cannot write: No space left" in error
 
 
-@pytest.mark.parametrize(("mode", "group_size"), [("ternary", 7), ("binary", 128)])
-def test_codes_and_scales_are_exact_where_groups_cross_rows_and_end_short(mode, group_size):
-    layer, x = nn.Conv2d(3, 5, 3), torch.randn(3, 3, 4, 4)
-    weight = aquarius.quantize(layer.weight, mode, group_size)
-    low_bit = {"weight": lambda: weight}
-    write_graph(Path("g.onnx"), layer, lambda m, x: m(x), {"x": x[:2]}, ["y"], low_bit)
-    (found,) = onnxruntime.InferenceSession("g.onnx").run(None, {"x": x.numpy()})
-    expected = nn.functional.conv2d(x, weight.dequantize(), layer.bias)
-    assert relative_error(torch.from_numpy(found), expected) < 1e-6
+def test_every_byte_gives_its_codes_exactly_though_groups_cross_rows_and_end_short():
+    weights = {
+        "conv": aquarius.quantize(torch.randn(5, 3, 3, 3), "ternary", 7),
+        "ternary": aquarius.quantize(torch.randn(128, 160), "ternary", 128),
+        "binary": aquarius.quantize(torch.randn(129, 300), "binary", 32),
+        "under_a_group": aquarius.quantize(torch.randn(1, 3), "binary", 128),
+        "zeros": aquarius.quantize(torch.zeros(2, 64), "ternary", 64),
+    }
+    weights["float32_scales"] = replace(weights["binary"], scales=torch.rand(1210))
+    model = nn.ParameterDict({name: torch.randn(w.codes.shape) for name, w in weights.items()})
+    low_bit = {name: lambda weight=weight: weight for name, weight in weights.items()}
+
+    def times(model, x):
+        return [x.sum() * model[name] for name in weights]
+
+    write_graph(Path("g.onnx"), model, times, {"x": torch.ones(2)}, [*"abcdef"], low_bit)
+    found = onnxruntime.InferenceSession("g.onnx").run(None, {"x": torch.ones(1).numpy()})
+    for values, weight in zip(found, weights.values(), strict=True):
+        assert torch.equal(torch.from_numpy(values), weight.dequantize())
+    stored = {t.name: t.raw_data for t in onnx.load("g.onnx").graph.initializer}
+    assert [len({*stored[f"{name}.codes"]}) for name in ("ternary", "binary")] == [243, 256]
+    assert len(stored["ternary.codes"]) == 128 * 160 / 5
 
 
 @pytest.mark.parametrize(("prediction", "clip"), [("x0", False), ("v", False), ("epsilon", True)])

@@ -9,11 +9,15 @@ import torch
 from onnxscript import ir
 from torch import Tensor, nn
 
+from discreta.aquarius.lowbit.packed_file import CODES_PER_BYTE
+from discreta.aquarius.lowbit.packing import pack_base3, pack_signs
 from discreta.aquarius.lowbit.quantizer import Quantized, as_groups
 from discreta.errors import DiscretaError, first_line
 
-OPSET = 21  # the first with 4-bit integers
+# Opset 25 has 2-bit integers, but onnxruntime's WebGPU has neither them nor that opset's Transpose.
+OPSET = 21
 LowBitWeights = Mapping[str, Callable[[], Quantized]]
+_JUST_OVER_ONE = 1 + 2**-10  # so that rounding takes no whole quotient below its value
 _SMALL = 256  # values; such a tensor is not worth a Cast
 
 
@@ -72,12 +76,12 @@ def write_graph(
         graph.inputs.append(value)
     program.optimize()
     graph = program.model.graph
-    for value in list(graph.initializers.values()):
-        _narrow(graph, value)
     for key, value in held.items():
         if low_bit and value is not None:
             graph.inputs.remove(value)
             _replace(value, _dequantized(graph, key, low_bit[key]()))
+    for value in list(graph.initializers.values()):
+        _narrow(graph, value)
     for value in (*graph.inputs, *graph.outputs):
         names = axes.get(value.name, ["batch"])
         value.shape = ir.Shape([*names, *value.shape[len(names) :]])
@@ -89,24 +93,44 @@ def write_graph(
 
 
 def _dequantized(graph: ir.Graph, name: str, weight: Quantized) -> list[ir.Node]:
-    """Return standard operators that give the weight, from 4-bit codes and a scale a group."""
-    groups = as_groups(weight.codes, weight.group_size)
-    low, high = as_groups(groups.view(torch.uint8) & 15, 2).unbind(1)
-    packed = ir.PackedTensor((low | high << 4).numpy(), ir.DataType.INT4, shape=list(groups.shape))
-    codes = _constant(graph, f"{name}.codes", packed)
-    scales = _constant(graph, f"{name}.scales", ir.tensor(weight.scales.numpy()))
-    nodes = [ir.node("Cast", [scales], {"to": ir.DataType.FLOAT})]
-    nodes.append(ir.node("DequantizeLinear", [codes, *nodes[-1].outputs], {"axis": 0}))
+    """Return standard operators that give the weight, from packed codes and a scale a group.
 
-    def then(operator: str, **operands: Sequence[int]) -> None:
-        arrays = {f"{name}.{key}": np.array(value, np.int64) for key, value in operands.items()}
-        constants = [_constant(graph, key, ir.tensor(array)) for key, array in arrays.items()]
-        nodes.append(ir.node(operator, [*nodes[-1].outputs, *constants]))
+    The codes lie in rows, and a byte holds one of each row as its digits. Digit k of a byte b is
+    floor(b / base^k) - base * floor(b / base^(k+1)), which float32 computes exactly.
+    """
+    mode, base, pack = (
+        ("binary", 2, pack_signs) if weight.codes.all() else ("ternary", 3, pack_base3)
+    )
+    rows = CODES_PER_BYTE[mode]
+    count = weight.codes.numel()
+    scales = as_groups(weight.scales, rows).view(-1, 1)
+    codes = as_groups(weight.codes, scales.numel() * weight.group_size).view(rows, -1)
+    reciprocals = _JUST_OVER_ONE / base ** np.arange(rows)[:, None]
+    digits = np.eye(rows) - base * np.eye(rows, k=1)
+    spacing = 2 / (base - 1)  # of the codes, which run from -1 to 1
+    nodes: list[ir.Node] = []
 
-    if groups.numel() != weight.codes.numel():
-        then("Reshape", flat=[-1])
-        then("Slice", start=[0], end=[weight.codes.numel()])
-    then("Reshape", shape=weight.codes.shape)
+    def stored(key: str, values: Any, dtype: type = np.float32) -> ir.Value:
+        known = graph.initializers.get(key)
+        return known or _constant(graph, key, ir.tensor(np.asarray(values, dtype)))
+
+    def sizes(*values: int) -> ir.Value:
+        return stored(f"sizes{list(values)}", values, np.int64)
+
+    def apply(operator: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        nodes.append(ir.node(operator, inputs, attributes))
+        return nodes[-1].outputs[0]
+
+    # A Cast would be folded on loading. After this operator, the weight stays packed in memory.
+    packed = stored(f"{name}.codes", pack(codes.T)[None], np.uint8)
+    x = apply("DequantizeLinear", packed, stored("one", 1))
+    x = apply("Floor", apply("Mul", x, stored(f"{mode}.reciprocals", reciprocals)))
+    x = apply("Gemm", stored(f"{mode}.digits", spacing * digits), x, stored("minus_one", [-1]))
+    x = apply("Reshape", x, sizes(-1, weight.group_size))
+    x = apply("Mul", x, stored(f"{name}.scales", scales))
+    if codes.numel() != count:
+        x = apply("Slice", apply("Reshape", x, sizes(-1)), sizes(0), sizes(count))
+    apply("Reshape", x, sizes(*weight.codes.shape))
     return nodes
 
 
@@ -141,7 +165,7 @@ def _replace(value: ir.Value, nodes: list[ir.Node]) -> None:
         return
     graph = next(iter(users)).graph
     first = next(iter(users)) if len(users) == 1 else next(n for n in graph if n in users)
-    for number, node in enumerate(nodes):
-        node.name = node.outputs[0].name = f"{value.name}.{number}"
+    for number, node in enumerate(nodes, len(graph)):
+        node.name = node.outputs[0].name = f"w{number}"  # a layer's own name would swell the file
     graph.insert_before(first, nodes)
     value.replace_all_uses_with(nodes[-1].outputs[0])
