@@ -1,7 +1,7 @@
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from support import aquarius_config, picture, relative_error, seeded
@@ -9,7 +9,7 @@ from support import aquarius_config, picture, relative_error, seeded
 from discreta import aquarius
 from discreta.aquarius.diffusion.denoiser import Denoiser
 from discreta.aquarius.diffusion.samplers import SAMPLERS
-from discreta.aquarius.export.folder import write_unet
+from discreta.aquarius.export.draw import Model
 from discreta.aquarius.networks.conditioning import Conditioning
 from discreta.aquarius.networks.dit import AquariusDiT
 from discreta.aquarius.run.workflow import fit
@@ -87,17 +87,13 @@ def test_every_backend_draws_dense_s_picture(run, pipeline, backend):
     assert relative_error(draw(other), draw(pipeline)) < 0.02
 
 
-def test_the_dit_in_onnx_computes_what_dense_does(pipeline):
-    write_unet(pipeline.unet.file, Path("dit.onnx"), [3, 4], 5, True)
-    inputs = {
-        "latents": torch.randn(3, 12, 3, 4),
-        "timestep": torch.tensor([999.0, 500, 0]),
-        "context": torch.randn(3, 5, 64),
-        "mask": (torch.arange(5) < torch.tensor([[1], [3], [5]])).long(),
-    }
-    arrays = {name: tensor.numpy() for name, tensor in inputs.items()}
-    (found,) = onnxruntime.InferenceSession("dit.onnx").run(None, arrays)
-    assert found == pytest.approx(pipeline.unet(*inputs.values()).numpy(), abs=1e-4)
+def test_the_dit_exports_whole_and_draws_dense_s_picture(run, pipeline, cli):
+    status, _, error = cli("aquarius", "export", run, "--out", "onnx", "--height=6", "--steps=3")
+    assert status == 0, error
+    noise = partial(torch.randn, generator=seeded())
+    found = Model(Path("onnx")).draw(PROMPT, lambda shape: noise(shape).numpy())
+    (expected,) = draw(pipeline, height=6, width=8, num_inference_steps=3)
+    assert found == pytest.approx(expected.permute(1, 2, 0).numpy(), abs=1e-3)
 
 
 def test_the_dit_and_the_flow_each_train_without_the_other(classes):

@@ -1,6 +1,7 @@
 """Draws a picture from the ONNX files beside it: python draw.py "a red bus" bus.png
 
-It needs numpy, onnxruntime, pillow and tokenizers, and neither torch nor Discreta.
+An unconditional model's prompt is "". It needs numpy, onnxruntime, pillow and tokenizers, and
+neither torch nor Discreta.
 """
 
 import argparse
@@ -17,11 +18,12 @@ from tokenizers import Encoding, Tokenizer
 class Model:
     def __init__(self, folder: Path) -> None:
         self.sampling = json.loads((folder / "sampling.json").read_text())
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.text_encoder, self.unet, self.decoder = (
-            onnxruntime.InferenceSession(folder / f"{name}.onnx")
-            for name in ("text_encoder", "unet", "decoder")
-        )
+        self.unet = onnxruntime.InferenceSession(folder / "unet.onnx")
+        self.decoder = onnxruntime.InferenceSession(folder / "decoder.onnx")
+        self.takes_text = any(value.name == "context" for value in self.unet.get_inputs())
+        if self.takes_text:
+            self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            self.text_encoder = onnxruntime.InferenceSession(folder / "text_encoder.onnx")
 
     def tokenize(self, text: str) -> Encoding:
         tokens = self.tokenizer.encode(" ".join(text.split()))
@@ -33,14 +35,23 @@ class Model:
             )
         return tokens
 
+    def encode(self, texts: list[str]) -> dict[str, np.ndarray]:
+        """Return the denoiser's inputs that come from the texts."""
+        if not self.takes_text:
+            if any(texts):
+                raise ValueError('this model is unconditional; give "" as its prompt')
+            return {}
+        rows = [self.tokenize(text) for text in texts]
+        ids = np.array([row.ids for row in rows])
+        present = np.array([row.attention_mask for row in rows])
+        context, mask = self.text_encoder.run(None, {"input_ids": ids, "attention_mask": present})
+        return {"context": context, "mask": mask}
+
     def draw(self, prompt: str, noise: Callable[..., np.ndarray], negative: str = "") -> np.ndarray:
         """Return a picture [H, W, 3] from 0 to 1. `noise(shape)` gives standard normal values."""
+        text = self.encode([prompt, negative])
         if negative and all(step["guidance"] == 1 for step in self.sampling["steps"]):
             raise ValueError("a negative prompt needs an export with a guidance scale above 1")
-        texts = [self.tokenize(text) for text in (prompt, negative)]
-        ids = np.array([t.ids for t in texts])
-        present = np.array([t.attention_mask for t in texts])
-        context, mask = self.text_encoder.run(None, {"input_ids": ids, "attention_mask": present})
         x = noise((1, *self.sampling["latents"]))
         estimates = list[np.ndarray]()
         for step in self.sampling["steps"]:
@@ -48,8 +59,7 @@ class Model:
             inputs = {
                 "latents": x.repeat(passes, 0).astype(np.float32),
                 "timestep": np.full(passes, step["timestep"], np.float32),
-                "context": context[:passes],
-                "mask": mask[:passes],
+                **{name: rows[:passes] for name, rows in text.items()},
             }
             (outputs,) = self.unet.run(None, inputs)
             output = outputs[-1:] + step["guidance"] * (outputs[:1] - outputs[-1:])

@@ -17,7 +17,7 @@ from discreta.aquarius.config import MAX_SIDE, PipelineConfig, SamplingSection
 from discreta.aquarius.diffusion.guidance import Guidance
 from discreta.aquarius.diffusion.samplers import find_sampler
 from discreta.aquarius.encoders.codec import Codec, load_codec
-from discreta.aquarius.encoders.text import TextEncoder
+from discreta.aquarius.encoders.text import TextEncoder, load_text
 from discreta.aquarius.export.graphs import write_graph
 from discreta.aquarius.export.steps import step_table
 from discreta.aquarius.lowbit.packed_file import stored_tensors
@@ -46,16 +46,18 @@ def export(location: Path, out: Path, sides: list[int | None], sampling: Mapping
     file = ModelFile.read(location)
     _adapter(file)  # or refuse
     with filling(out) as scratch:
-        if file.pipeline is not None and file.pipeline["text"]["encoder"]:
-            _write_pipeline(file, FrozenEncoders.find(file, location), scratch, sides, sampling)
+        if file.pipeline is not None:
+            encoders = FrozenEncoders.find(file, location)
+            _write_pipeline(file, encoders, scratch, sides, sampling)
         elif sampling:
             raise DiscretaError(
-                f"{location} takes no prompt, so its denoiser is exported without a sampler"
+                f"{location} holds a denoiser alone, so it is exported with no sampler; "
+                "for one, export a run or a model folder"
             )
         else:
             own = file.blueprint.config.get("sample_size") or _USUAL_LATENT_SIDE
             usual = own if isinstance(own, list) else [own, own]
-            write_unet(file, scratch / "unet.onnx", _sides(sides, usual, 1), None, True)
+            _write_unet(file, scratch / "unet.onnx", _sides(sides, usual, 1), None, True)
 
 
 def _adapter(file: ModelFile) -> ConfiguredAdapter:
@@ -68,7 +70,7 @@ def _adapter(file: ModelFile) -> ConfiguredAdapter:
     return adapter
 
 
-def write_unet(
+def _write_unet(
     file: ModelFile, path: Path, sides: list[int], tokens: int | None, has_mask: bool
 ) -> None:
     """Write the denoiser for latents of these `sides`. With `tokens` None, it takes any number."""
@@ -106,14 +108,19 @@ def _write_pipeline(
     sampling: Mapping[str, Any],
 ) -> None:
     settings = encoders.settings
-    own = {"guidance_scale": max(1, settings.sampling.guidance_scale)}  # less acts as 1
+    encoder = load_text(encoders.sources.get("text_encoder"), settings.text, CPU)
+    if not encoder.takes_text and sampling.get("guidance_scale", 1) != 1:
+        raise DiscretaError("this model is unconditional, so it has no prompt to be guided by")
+    scale = settings.sampling.guidance_scale if encoder.takes_text else 1
+    own = {"guidance_scale": max(1, scale)}  # less acts as 1
     steps = _steps(settings, settings.sampling.model_copy(update={**own, **sampling}))
     codec = load_codec(encoders.sources.get("vae"), settings.latents, CPU)
     pixels = _sides(sides, [settings.height, settings.width], codec.factor)
     latents = [codec.channels, *(side // codec.factor for side in pixels)]
-    encoder = TextEncoder(encoders.sources["text_encoder"], settings.text, CPU)
-    _write_text_encoder(encoder, folder)
-    write_unet(file, folder / "unet.onnx", latents[1:], encoder.length, settings.text.mask)
+    if encoder.takes_text:
+        _write_text_encoder(encoder, folder)
+    tokens = encoder.length if encoder.takes_text else None
+    _write_unet(file, folder / "unet.onnx", latents[1:], tokens, settings.text.mask)
     _write_decoder(codec, latents, folder / "decoder.onnx")
     table = {
         "version": VERSION,
