@@ -243,9 +243,10 @@ def _add_aquarius(add: Callable[[str, str], Parser]) -> None:
     pack.add_argument("--embed-encoders", action="store_true", help="so that it works offline")
     pack.add_argument("--mode", choices=["ternary", "binary"], help="quantize a float model")
 
-    export = add("export", "the text encoder, the 4-bit UNet and the decoder, to ONNX")
+    export = add("export", "a model and its sampler, to ONNX or to a web page")
     export.add_argument("run", metavar="RUN", help="a run folder, a model folder or a packed file")
     export.add_argument("--out", required=True, metavar="DIR", help="a new folder")
+    export.add_argument("--web", action="store_true", help="add a page that draws in a browser")
     export.add_argument("--height", type=_count, metavar="N", help="in pixels")
     export.add_argument("--width", type=_count, metavar="N", help="in pixels")
     export.add_argument("--steps", type=_count, metavar="N", help="denoising steps")

@@ -48,16 +48,17 @@ def server(aquarius_run, tmp_path_factory):
 
 
 class Visitor:
-    def __init__(self, downloads):
+    def __init__(self, downloads, gpu=("disable-gpu",), patience=60):
         from selenium import webdriver
 
         paths = [shutil.which(name) for name in ("chromium", "chromedriver")]
         if not all(paths):
             pytest.fail("these tests need: apt-get install chromium chromium-driver")
         options, self.downloads = webdriver.ChromeOptions(), downloads
+        self.patience = patience
         options.binary_location = paths[0]
         for flag in (
-            *("headless", "no-sandbox", "disable-gpu", "disable-dev-shm-usage"),
+            *("headless", "no-sandbox", "disable-dev-shm-usage", *gpu),
             *("window-size=1280,900", "disable-background-networking", "no-proxy-server"),
             "host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",  # they are still logged
         ):
@@ -70,7 +71,7 @@ class Visitor:
         from selenium.common import StaleElementReferenceException
         from selenium.webdriver.support.wait import WebDriverWait
 
-        waiting = WebDriverWait(self.driver, 60, 0.1, [StaleElementReferenceException])
+        waiting = WebDriverWait(self.driver, self.patience, 0.1, [StaleElementReferenceException])
         return waiting.until(lambda _: condition())
 
     def open(self, url):
@@ -128,6 +129,15 @@ def browsers(tmp_path_factory):
         for visitor in visitors:
             stack.callback(visitor.driver.quit)
         yield visitors
+
+
+@pytest.fixture(scope="module")
+def with_webgpu(tmp_path_factory):
+    """A visitor whose GPU is SwiftShader, Chromium's slow emulation of one."""
+    flags = ("enable-unsafe-webgpu", "use-webgpu-adapter=swiftshader")
+    visitor = Visitor(tmp_path_factory.mktemp("downloads"), flags, patience=600)
+    yield visitor
+    visitor.driver.quit()
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from release.releases import COMMITS, git
 
 _FOR_DEVELOPERS = ("docs/architecture.md", "docs/benchmarks.md")
 _BLOCK = re.compile(r"^ *```(\w+)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
-_NOT_OURS = ("pip ", "apt-get ", "make ", "tensorboard ", "first=$(scontrol ")
+_NOT_OURS = ("pip ", "apt-get ", "make ", "tensorboard ", "first=$(scontrol ", "python -m http")
 
 _SHORTER_CODE = {
     r'"(steps|count)": \d+': r'"\1": 2',

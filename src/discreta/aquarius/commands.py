@@ -5,6 +5,7 @@ import re
 import shlex
 from argparse import Namespace
 from collections.abc import Iterator
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from discreta.aquarius.config import Config
 from discreta.aquarius.conversion import workflow as conversion
 from discreta.aquarius.conversion.request import Request
-from discreta.aquarius.evaluation.evaluate import evaluate
+from discreta.aquarius.evaluation.evaluate import evaluate, own_prompts
 from discreta.aquarius.evaluation.report import Subject, write_results
 from discreta.aquarius.evaluation.results import summary
 from discreta.aquarius.lowbit import backends
@@ -29,8 +30,9 @@ from discreta.aquarius.serving.sample_folder import check_captions, draw_caption
 from discreta.aquarius.serving.studio import Studio
 from discreta.aquarius.storage.hub import model_here_or_on_hub
 from discreta.aquarius.storage.importing import import_pipeline
-from discreta.aquarius.storage.model_file import find_model_file
+from discreta.aquarius.storage.model_file import ModelFile, find_model_file
 from discreta.aquarius.storage.original import import_original
+from discreta.aquarius.storage.provenance import with_paths
 from discreta.aquarius.storage.stored import StoredModel
 from discreta.console import is_main_process, progress
 from discreta.devices import resolve_device
@@ -202,18 +204,27 @@ def pack(arguments: Namespace) -> None:
 def export(arguments: Namespace) -> None:
     out, location = unused_folder(arguments.out), find_model_file(arguments.run)
     try:
-        from discreta.aquarius.export import folder
+        from discreta.aquarius.export import folder, web
     except ModuleNotFoundError as error:
         raise DiscretaError(
             f"export needs {error.name}; in a clone, run: pip install '.[onnx]'"
         ) from error
     keys = ("steps", "solver", "guidance_scale")
     sampling = {key: value for key in keys if (value := getattr(arguments, key)) is not None}
-    folder.export(location, out, [arguments.height, arguments.width], sampling)
+    page = None
+    if arguments.web:
+        named = enclosing_run(arguments.run) or existing(arguments.run)
+        training = with_paths(ModelFile.read(location).training, location.absolute())
+        page = web.Page(named.resolve().name, partial(own_prompts, training))
+    folder.export(location, out, [arguments.height, arguments.width], sampling, page)
     for file in sorted(out.glob("*.onnx*")):
         print(f"{file}: {file.stat().st_size / 1e6:.2f} MB")
     if (out / "draw.py").exists():
-        print("draw with:", shlex.join(["python", str(out / "draw.py"), "a prompt", "picture.png"]))
+        prompt = "a prompt" if (out / "tokenizer.json").exists() else ""
+        print("draw with:", shlex.join(["python", str(out / "draw.py"), prompt, "picture.png"]))
+    if page:
+        serving = shlex.join(["python", "-m", "http.server", "-b", "127.0.0.1", "-d", str(out)])
+        print(f"see the page at http://127.0.0.1:8000 with: {serving}")
 
 
 def import_(arguments: Namespace) -> None:

@@ -1,4 +1,4 @@
-"""A model for other runtimes: ONNX graphs, the sampler as a table, and a script that draws.
+"""A model for other runtimes: ONNX graphs, the sampler as a table, and a script or page to draw.
 
 It imports `pipeline` and all below it, and needs the extra `onnx`.
 """

@@ -20,6 +20,7 @@ from discreta.aquarius.encoders.codec import Codec, load_codec
 from discreta.aquarius.encoders.text import TextEncoder, load_text
 from discreta.aquarius.export.graphs import write_graph
 from discreta.aquarius.export.steps import step_table
+from discreta.aquarius.export.web import Page, check_fits_a_browser, write_page, write_runtime
 from discreta.aquarius.lowbit.packed_file import stored_tensors
 from discreta.aquarius.networks.adapter import ConfiguredAdapter
 from discreta.aquarius.networks.conditioning import Conditioning
@@ -38,7 +39,13 @@ _TRACED = ["a picture of a thing", "a"]
 _TRIED = ["", "a photo of a small red bus in the rain", "two"]
 
 
-def export(location: Path, out: Path, sides: list[int | None], sampling: Mapping[str, Any]) -> None:
+def export(
+    location: Path,
+    out: Path,
+    sides: list[int | None],
+    sampling: Mapping[str, Any],
+    page: Page | None = None,
+) -> None:
     """Write a packed file's model to the empty folder `out`, all of it or nothing.
 
     `sides` are the height and the width, and `sampling` has keys of the model's `sampling`.
@@ -48,11 +55,11 @@ def export(location: Path, out: Path, sides: list[int | None], sampling: Mapping
     with filling(out) as scratch:
         if file.pipeline is not None:
             encoders = FrozenEncoders.find(file, location)
-            _write_pipeline(file, encoders, scratch, sides, sampling)
-        elif sampling:
+            _write_pipeline(file, encoders, scratch, sides, sampling, page)
+        elif sampling or page:
             raise DiscretaError(
-                f"{location} holds a denoiser alone, so it is exported with no sampler; "
-                "for one, export a run or a model folder"
+                f"{location} holds a denoiser alone, so it is exported with no sampler and no "
+                "page; for those, export a run or a model folder"
             )
         else:
             own = file.blueprint.config.get("sample_size") or _USUAL_LATENT_SIDE
@@ -106,6 +113,7 @@ def _write_pipeline(
     folder: Path,
     sides: list[int | None],
     sampling: Mapping[str, Any],
+    page: Page | None,
 ) -> None:
     settings = encoders.settings
     encoder = load_text(encoders.sources.get("text_encoder"), settings.text, CPU)
@@ -117,6 +125,9 @@ def _write_pipeline(
     codec = load_codec(encoders.sources.get("vae"), settings.latents, CPU)
     pixels = _sides(sides, [settings.height, settings.width], codec.factor)
     latents = [codec.channels, *(side // codec.factor for side in pixels)]
+    if page:  # before the graphs, which may take minutes
+        check_fits_a_browser(encoder)
+        write_runtime(folder, encoder.takes_text)
     if encoder.takes_text:
         _write_text_encoder(encoder, folder)
     tokens = encoder.length if encoder.takes_text else None
@@ -130,6 +141,8 @@ def _write_pipeline(
     }
     (folder / "sampling.json").write_text(json.dumps(table, indent=2) + "\n")
     shutil.copyfile(Path(__file__).with_name("draw.py"), folder / "draw.py")
+    if page:
+        write_page(folder, page, file.mode, pixels, has_vae=codec.source is not None)
 
 
 def _steps(settings: PipelineConfig, sampling: SamplingSection) -> list[dict[str, Any]]:
