@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNEL := $(wildcard src/discreta/aquarius/lowbit/backends/native/csrc/*)
 
-.PHONY: demo test test-release test-browser lint examples test-cuda test-cuda-simulated test-sanitizers test-other-cpus test-install test-oldest
+.PHONY: demo test test-release test-browser lint lint-web examples test-cuda test-cuda-simulated test-sanitizers test-other-cpus test-install test-oldest
 
 demo: .venv/installed  ## train both models on the embedded digits
 	$(BIN)/discreta didicm train
@@ -14,16 +14,19 @@ test: .venv/installed  ## one process on each core, up to four
 test-release: .venv/installed  ## what each release stored still opens, resumes and gives the same
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/release
 
-test-browser: .venv/installed  ## the page of `serve`; needs chromium and chromium-driver
+test-browser: .venv/installed  ## the pages of `serve` and `export --web`; needs chromium, chromium-driver and npm
 	$(BIN)/pytest -q tests/browser
 
-lint: .venv/installed
+lint: .venv/installed lint-web
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(KERNEL) $(shell git ls-files 'tests/*.h' 'tests/*.cpp' 'benchmarks/*.cpp')
 	$(BIN)/python .ci/kernel.py warnings
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+lint-web: node_modules/installed  ## the exported page's types, lint and format; needs npm
+	npm run --silent lint
 
 examples: .venv/installed  ## the notebooks, examples/ and the README's Python, at reduced size
 	$(BIN)/python .ci/examples.py
@@ -49,6 +52,10 @@ test-install: .venv/installed  ## both demos from a wheel and from a git URL, ou
 
 test-oldest: .venv/installed  ## the tests, on the lower bounds in pyproject.toml
 	$(BIN)/python .ci/installs.py oldest
+
+node_modules/installed: package.json
+	npm install --no-package-lock --ignore-scripts
+	touch $@
 
 .venv/installed: pyproject.toml $(KERNEL)
 	$(PYTHON) -m venv .venv
