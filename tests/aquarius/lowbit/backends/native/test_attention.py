@@ -59,6 +59,14 @@ def test_loud_channels_of_keys_and_values_drown_no_others(kernel):
     assert error < IN_8_BITS
 
 
+def test_many_faint_keys_beside_a_strong_one_still_count(kernel):
+    keys, values = torch.zeros(1, 1, 1024, 1), torch.ones(1, 1, 1024, 1)
+    keys[:, :, ::128] = 6.5  # the others weigh 1/665 of it each, and a sixth of all together
+    values[:, :, ::128] = 0
+    operands = torch.ones(1, 1, 1, 1), keys, values
+    assert relative_error(found(kernel, *operands), expected(*operands)) < 0.05
+
+
 @pytest.mark.parametrize("axes", LAYOUTS)
 def test_turns_are_diffusers_rms_norm_and_rotary_positions(kernel, axes):
     *normed, values = operands = [laid_out(x, axes) for x in 3 * torch.randn(3, 2, 2, 141, 12)]
@@ -79,6 +87,14 @@ def test_extreme_inputs_of_any_size_overflow_no_sum(kernel, size, count):
     x[:, :, 0] = -size
     operands = x[:, :, :2], x, x
     assert relative_error(found(kernel, *operands) / size, expected(*operands) / size) < 1e-3
+
+
+@pytest.mark.parametrize("hidden", [-1e4, -math.inf])
+def test_padding_a_text_for_a_longer_neighbour_changes_no_bit(kernel, hidden):
+    queries, keys, values = torch.randn(3, 1, 2, 150, 8)
+    bias = torch.where(torch.arange(150) < 7, 0, hidden)[None]
+    alone = found(kernel, queries, keys[:, :, :7], values[:, :, :7])
+    assert torch.equal(found(kernel, queries, keys, values, bias=bias), alone)
 
 
 def test_a_query_whose_keys_are_all_hidden_gets_zero_as_in_torch(kernel):

@@ -26,6 +26,18 @@ namespace {
 
 constexpr Index kBlock = Tokens::kMost;
 constexpr float kNoScore = -1e30f;
+constexpr float kHiddenBelow = 5000;  // diffusers hides a key with a bias of -10,000
+
+// Hidden keys at the end pad a text to its batch's longest. They are left out, or they would widen
+// the ranges.
+Index shown_keys(const Attention& job, Index image) {
+  Index count = job.keys.tokens;
+  if (!job.bias) return count;
+  const float* bias = job.bias + image * count;
+  const float least = *std::max_element(bias, bias + count) - kHiddenBelow;
+  while (bias[count - 1] < least) --count;
+  return count;
+}
 
 template <class Format>
 struct Head {
@@ -33,15 +45,16 @@ struct Head {
   static constexpr Index kInWord = 4 / sizeof(Element);
 
   const Attention& job;
-  const Index image, head, width, blocks;  // the width is padded
-  Element* const keys;                     // [blocks, kBlock, width]
-  Element* const values;                   // [blocks, width, kBlock]
+  const Index image, head, shown, width, blocks;  // the width is padded
+  Element* const keys;                            // [blocks, kBlock, width]
+  Element* const values;                          // [blocks, width, kBlock]
   Range *const key_ranges, *const value_ranges;
 
   Head(const Attention& request, Index number)
       : job(request),
         image(number / job.heads),
         head(number % job.heads),
+        shown(shown_keys(job, image)),
         width(round_up(job.width, Format::kStep)),
         blocks(ceil_div(job.keys.tokens, kBlock)),
         keys(reinterpret_cast<Element*>(job.rounded) + 2 * number * blocks * kBlock * width),
@@ -99,8 +112,8 @@ struct Head {
     Scratch scratch;
     Tokens block(job.width, job.epsilon, scratch);
     Floats *low = scratch.take<Floats>(width), *high = scratch.take<Floats>(width), poison{};
-    for (Index first = 0; first < x.tokens; first += kBlock) {
-      block.read(x, image, head, first);
+    for (Index first = 0; first < shown; first += kBlock) {
+      block.read(x, image, head, first, shown);
       for (Index c = 0; c < width; ++c) {
         Floats least = first ? low[c] : block.at(c, 0), most = first ? high[c] : least, zero{};
         for (Index v = 0; v < block.vectors(); ++v) {
@@ -115,10 +128,11 @@ struct Head {
       ranges[c] = {middle, std::max(most - middle, middle - least) + sum_of(poison)};
     }
     // The keys that pad the last block have no weight, but must be numbers.
-    std::fill_n(rounded + (blocks - 1) * kBlock * width, kBlock * width, 0);
+    const Index last = (shown - 1) / kBlock * kBlock;
+    std::fill_n(rounded + last * width, kBlock * width, 0);
     // Backwards, since the last block is at hand.
-    for (Index first = (blocks - 1) * kBlock; first >= 0; first -= kBlock) {
-      if (first + kBlock < x.tokens) block.read(x, image, head, first);
+    for (Index first = last; first >= 0; first -= kBlock) {
+      if (first < last) block.read(x, image, head, first, shown);
       for (Index c = 0; c < job.width; ++c) {
         const float middle = ranges[c].middle, gain = largest / std::max(ranges[c].radius, 1e-30f);
         for (Index v = 0; v < block.vectors(); ++v)
@@ -183,7 +197,7 @@ struct Strip {
       for (Index key = 0; key < count; key += kInWord) {
         const Words word = head.word_of([&](int i) {
           const Floats below = max(scores[(key + i) * kStrip + v] - block_peak, splat(-30));
-          return exp2<false>(below) * Format::kLargestWeight;
+          return Format::dithered(exp2<false>(below) * Format::kLargestWeight, key + i);
         });
         weights[key / kInWord * kStrip + v] = word;
         sum = Format::add_up(sum, word);
@@ -213,7 +227,7 @@ void run_task(const Head<Format> head, Index first_query) {
   [[maybe_unused]] const Format format{};
   Scratch scratch;
   Tokens block(job.width, job.epsilon, scratch);
-  block.read(job.queries, head.image, head.head, first_query);
+  block.read(job.queries, head.image, head.head, first_query, job.queries.tokens);
   Strip<Format> strips[kBlock / kLanes / kStrip];
   const Index used = ceil_div(block.vectors(), kStrip);
   for (Index s = 0; s < used; ++s) {
@@ -222,8 +236,8 @@ void run_task(const Head<Format> head, Index first_query) {
     strips[s].start(head, block, s * kStrip);
   }
   float live = job.bias ? 0 : 1, poison = 0;  // as in torch, a query with every key hidden gets 0
-  for (Index first = 0; first < job.keys.tokens; first += kBlock) {
-    const Index keys = std::min(kBlock, job.keys.tokens - first);
+  for (Index first = 0; first < head.shown; first += kBlock) {
+    const Index keys = std::min(kBlock, head.shown - first);
     float bias[kBlock] = {};
     for (Index k = 0; job.bias && k < keys; ++k) {
       const float given = job.bias[head.image * job.keys.tokens + first + k];

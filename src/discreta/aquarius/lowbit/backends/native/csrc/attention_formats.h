@@ -4,6 +4,7 @@
 //   kStrip       how many vectors of queries are multiplied at once
 //   kStep        what the counts of keys and of channels are padded to
 //   kLargest...  what each operand is scaled to; queries are scaled as keys are
+//   dithered     a softmax's weight, ready to be encoded
 //   encode       a vector of floats as elements, each in the low bits of its lane
 //   add_up       adds the elements of each word to a sum
 //   multiply     calls visit(row, vector, sum) for each product of a row with a vector of columns
@@ -11,6 +12,7 @@
 // A task keeps an object of its format for as long as it multiplies.
 #pragma once
 
+#include <array>
 #include <cmath>
 
 #include "tile.h"
@@ -52,15 +54,25 @@ struct InShorts : Integers<uint16_t, dot_shorts> {
   // The sum over a block, of weights times values, must fit 32 bits: 128 * 32,000 * 511 < 2^31.
   static constexpr float kLargestWeight = 32000, kLargestValue = 511, kKeyOffset = 0;
   static float largest_key(Index width) { return std::min(32000.0f, std::sqrt(2e9f / width)); }
+  static Floats dithered(Floats weight, Index) { return weight; }
 };
 
 // Twice as fast as `InShorts` where the CPU has a dot product of bytes. One operand of that may
 // have to be unsigned. The weights are, and an offset on the keys moves all of a query's scores
 // alike.
 struct InBytes : Integers<uint8_t, dot_bytes> {
-  static constexpr float kLargestWeight = 255 - kLevelShift, kLargestValue = 127;
+  static constexpr float kLargestWeight = 254 - kLevelShift, kLargestValue = 127;
   static constexpr float kKeyOffset = 128 - kLevelShift;
   static float largest_key(Index) { return 127; }
+
+  // Beside a key that draws most of the attention, every other weight would round to 0. So each key
+  // of a block gets its own offset, spread evenly within half a step, and small weights add up.
+  static constexpr auto kDither = [] {
+    std::array<float, 128> offsets{};
+    for (int key = 0; key < 128; ++key) offsets[key] = (key * 79 % 128 - 63.5f) / 128;
+    return offsets;
+  }();
+  static Floats dithered(Floats weight, Index key) { return weight + kDither[key]; }
 };
 
 #if defined(PATH_AMX)
@@ -71,6 +83,7 @@ struct InBfloats {
   static constexpr Index kStrip = 2, kStep = 32;
   static constexpr float kLargestWeight = 1, kLargestValue = 1, kKeyOffset = 0;
   static float largest_key(Index) { return 1; }
+  static Floats dithered(Floats weight, Index) { return weight; }
 
   static Words encode(Floats x) { return (Words(x) + 0x8000) >> 16; }
   static Sum add_up(Sum sum, Words words) {

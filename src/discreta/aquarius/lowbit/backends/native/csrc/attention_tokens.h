@@ -32,9 +32,9 @@ class Tokens {
   Index vectors() const { return ceil_div(count, kLanes); }
   Floats& at(Index channel, Index vector) const { return values_[channel * kStride + vector]; }
 
-  // Lanes past the last token repeat their vector's first, so they widen no range.
-  void read(const Operand x, Index image, Index head, Index first) {
-    count = std::min(kMost, x.tokens - first);
+  // Lanes past `end` repeat their vector's first token, so they widen no range.
+  void read(const Operand x, Index image, Index head, Index first, Index end) {
+    count = std::min(kMost, end - first);
     const float* from = x.data + image * x.image + head * x.head + first * x.token;
     if (x.token == 1) {
       for (Index c = 0; c < width_; ++c) {
