@@ -45,6 +45,13 @@ def drawn_gaussian(process, steps):
     return float(x.mean()), float(x.std())
 
 
+def test_on_native_a_picture_has_the_same_bits_alone_and_in_a_batch(aquarius_run):
+    pipeline = AquariusPipeline.from_pretrained(aquarius_run, "native")
+    options = {"generator": [seeded(1), seeded(0), seeded(2)], "output_type": "latent"}
+    together = pipeline([OTHER, PROMPT, "01"], **options).images
+    assert torch.equal(together[1:2], latents(pipeline))
+
+
 @pytest.fixture(scope="module")
 def shared(aquarius_run):
     return load(aquarius_run)

@@ -138,8 +138,17 @@ class TextEncoder:
         return hidden, mask.bool()
 
     def conditioning(self, texts: Sequence[str]) -> Conditioning:
-        context, mask = self(texts)
-        return Conditioning(context, mask if self.settings.mask else None)
+        """On a CPU each text is encoded alone, or its last bits would depend on the others.
+
+        The native kernel's rounding would enlarge that difference.
+        """
+        is_masked = self.settings.mask
+        length = None if is_masked else self._length_for(texts)
+        batches = [[text] for text in texts] if self.device.type == "cpu" else [texts]
+        encoded = (self(batch, length) for batch in batches)
+        return Conditioning.cat(
+            [Conditioning(x, mask if is_masked else None) for x, mask in encoded]
+        )
 
     def model(self) -> transformers.PreTrainedModel:
         with _ONE_AT_A_TIME:

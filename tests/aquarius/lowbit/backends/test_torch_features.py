@@ -11,6 +11,7 @@ from torch.nn.modules import module as torch_module
 from discreta import DiscretaError, aquarius
 from discreta.aquarius.lowbit.backends import BACKENDS, native
 from discreta.aquarius.lowbit.backends.native.stand_ins import StandIn
+from discreta.aquarius.lowbit.backends.swaps import unswapped
 
 pytestmark = pytest.mark.filterwarnings("ignore:the int4 kernel")
 others = pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "dense"])
@@ -59,7 +60,9 @@ def test_native_s_fused_blocks_compile_in_one_graph_with_a_lora_and_its_scale(fi
     torch.compiler.reset()
     compiled = torch.compile(unet, backend="eager", fullgraph=True)
     options = {"cross_attention_kwargs": {"scale": 0.5}}
-    assert torch.equal(output(compiled, **options), output(unet, **options))
+    with unswapped():  # as the compiled model is
+        expected = output(unet, **options)
+    assert torch.equal(output(compiled, **options), expected)
 
 
 @others

@@ -31,6 +31,7 @@ _PRODUCTS = (
     Tensor.matmul,
 )
 _FEW_ROWS = 16
+_MOST_ROWS_ALONE = 64  # for more, the calls would take far longer than the product
 
 
 class _Swapping(TorchFunctionMode):
@@ -73,6 +74,17 @@ def doubled(stock: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor
         return stock(input, *args, **kwargs)
     wide = torch.stack([input, input], 4).flatten(3)
     return torch.stack([wide, wide], 3).flatten(2, 3)
+
+
+def by_image(stock: Function, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """`linear` or `conv2d`, whose last bits in torch depend on the size of the batch.
+
+    Each rounding of activations enlarges such a difference, until it is as large as its own error.
+    """
+    images = len(input) if input.ndim >= weight.ndim and not input.is_nested else 1
+    if images < 2 or (input.ndim == 2 and images > _MOST_ROWS_ALONE) or "out" in kwargs:
+        return stock(input, weight, *args, **kwargs)
+    return torch.cat([stock(image, weight, *args, **kwargs) for image in input.split(1)])
 
 
 def _in_float32(function: Function, *args: Any, **kwargs: Any) -> Any:

@@ -60,6 +60,13 @@ def test_the_mask_hides_text_and_a_user_s_own_attention_processor_is_called(kern
     assert len(calls) == len(native.attn_processors)
 
 
+def test_an_output_has_the_same_bits_alone_and_in_a_batch(kernel):
+    native, ((x, t, context), mask) = both()[0], inputs()
+    together = native(x, t, context, encoder_attention_mask=mask).sample
+    alone = native(x[1:], t[1:], context[1:], encoder_attention_mask=mask[1:]).sample
+    assert torch.equal(together[1:], alone)
+
+
 def test_threads_and_copies_of_a_model_give_the_same_bits(kernel):
     native, cases = both()[0], [inputs()[0] for _ in range(4)]
     alone = [copy.deepcopy(native)(*case).sample for case in cases]

@@ -13,11 +13,16 @@ from discreta.aquarius.lowbit.backends.base import PackedLayer
 from discreta.aquarius.lowbit.backends.native import half, library, stand_ins  # noqa: F401
 from discreta.aquarius.lowbit.backends.native.attention import swapped_attention
 from discreta.aquarius.lowbit.backends.native.layer import NativeLayer
-from discreta.aquarius.lowbit.backends.swaps import doubled
+from discreta.aquarius.lowbit.backends.swaps import by_image, doubled
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized
 
-SWAPS = {F.scaled_dot_product_attention: swapped_attention, F.interpolate: doubled}
+SWAPS = {
+    F.scaled_dot_product_attention: swapped_attention,
+    F.interpolate: doubled,
+    F.linear: by_image,
+    F.conv2d: by_image,
+}
 _LEAST_MEAN_WEIGHTS = 2**15
 
 
@@ -25,8 +30,6 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     """Return why the backend cannot run so, or None if it can."""
     if device.type != "cpu":
         return "its kernel is for the CPU"
-    if dtype != torch.float32:
-        return "between its integer products it computes in float32 alone"
     return library.obstacle()
 
 

@@ -12,11 +12,9 @@ from discreta.aquarius.lowbit.backends.native.structs import pointer
 from discreta.aquarius.lowbit.backends.operators import operator
 from discreta.aquarius.lowbit.backends.swaps import unswapped
 
-_FEW_ROWS = 32
-
 
 class HalfLinear(StandIn, HalfLayer):
-    """An unquantized Linear, which for a few rows reads its 16-bit weights as they are."""
+    """An unquantized Linear, which for one row an image reads its 16-bit weights as they are."""
 
     stock = HalfLayer
 
@@ -28,8 +26,7 @@ class HalfLinear(StandIn, HalfLayer):
 
     def compute(self, x: Tensor) -> Tensor:
         with unswapped():
-            is_few = x.ndim == 2 and x.shape[0] <= _FEW_ROWS and x.dtype == torch.float32
-            if is_few and not torch.is_autocast_enabled("cpu"):
+            if x.ndim == 2 and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
                 return _native_half_product(x.contiguous(), self.weight, self.bias)
         return super().compute(x)
 
