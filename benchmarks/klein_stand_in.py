@@ -54,6 +54,13 @@ TINY = {
         "norm_num_groups": 4,
     },
 }
+SMALL = {  # as deep as the real one, and a twelfth as wide
+    "transformer": FULL_SIZE["transformer"]
+    | {"in_channels": 16, "num_attention_heads": 2, "joint_attention_dim": 192},
+    "text_encoder": TINY["text_encoder"]
+    | {"hidden_size": 64, "intermediate_size": 64, "head_dim": 64},
+    "vae": TINY["vae"],
+}
 
 
 def klein(sizes: dict[str, dict], large_on: str = "cpu") -> diffusers.DiffusionPipeline:

@@ -84,7 +84,7 @@ class Weights(Mapping[str, Tensor]):
         words, scales, biases = (
             self._stored(f"{layer}.{kind}")[rows] for kind in ("weight", "scales", "biases")
         )
-        bits = 32 * words.shape[-1] / (scales.shape[-1] * self._mlx_group_size)
+        bits = 32 * words.shape[-1] / max(1, scales.shape[-1] * self._mlx_group_size)
         if bits not in _MLX_BITS or words.element_size() != 4 or scales.shape != biases.shape:
             raise DiscretaError(
                 f"{self._places[key][0]}: {layer} is not in MLX's affine format of 1, 2, 4 or 8 "
