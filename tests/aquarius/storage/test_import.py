@@ -18,6 +18,7 @@ from discreta import aquarius
 from discreta.aquarius.lowbit.backends import native
 from discreta.aquarius.pipeline.stock import denoiser_of, draw, open_stock
 from discreta.aquarius.storage import streamed
+from discreta.aquarius.storage.weight_files import Weights
 from discreta.errors import DiscretaError
 
 SMALL = {"height": 16, "width": 16, "num_inference_steps": 2}
@@ -60,7 +61,7 @@ def test_diffusers_opens_an_import_as_the_pipeline_s_own_class_and_draws_its_pic
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder / "packed", transformer=exact)
     assert type(pipeline) is diffusers.Flux2KleinPipeline
     assert np.abs(pixels(pipeline) - expected).max() < 1e-5
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder / "packed")
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder / "packed", device_map="cpu")
     assert np.mean((pixels(pipeline) - expected) ** 2) < 1e-3  # 30 dB
     assert len(exact.file.blueprint.layers) == 14
     assert (folder / "packed" / "LICENSE").read_text() == "terms"
@@ -139,6 +140,16 @@ def as_mlx(weights, bits, group, is_chosen):
     return packed, dense
 
 
+def test_words_are_read_as_mlx_reads_them():
+    """The expected codes are what `mlx.core.dequantize` 0.32.5 makes of these words."""
+    words = torch.tensor([[0x9A241860, 0x01269058]], dtype=torch.uint32)
+    half = torch.tensor([[0.5]])
+    save_file({"a.weight": words, "a.scales": half, "a.biases": -half}, "model.safetensors")
+    Path("quantization_config.json").write_text('{"group_size": 32}')
+    codes = torch.tensor([[int(digit) for digit in "00210210012022120211001221201000"]])
+    assert torch.equal(Weights.find(Path())["a.weight"], (codes - 1) / 2)
+
+
 def test_mlx_s_files_give_the_same_denoiser_and_their_own_text_encoder(bonsai):
     root = Path(shutil.copytree(bonsai[0] / "source", "mlx"))
     (root / "model_index.json").write_text('{"_class_name": "Flux2KleinPipeline"}')
@@ -166,8 +177,8 @@ def test_a_large_text_encoder_is_never_held_and_only_its_used_layers_are_read(bo
     matrices = [weight for weight in pipeline.text_encoder.parameters() if weight.ndim == 2]
     assert max(weight.untyped_storage().nbytes() for weight in matrices) == 4
     read = []
-    stored = streamed.Weights._stored
-    monkeypatch.setattr(streamed.Weights, "_stored", lambda w, k: read.append(k) or stored(w, k))
+    stored = Weights._stored
+    monkeypatch.setattr(Weights, "_stored", lambda w, k: read.append(k) or stored(w, k))
 
     def difference(**options):
         both = (p.encode_prompt("a", max_sequence_length=9, **options) for p in (pipeline, source))
@@ -183,6 +194,19 @@ def test_a_large_text_encoder_is_never_held_and_only_its_used_layers_are_read(bo
     assert (
         json.loads(Path("again/model_index.json").read_text())["text_encoder"][0] != "transformers"
     )
+
+
+def test_a_large_t5_in_fp16_keeps_the_layers_that_overflow_in_float32(monkeypatch):
+    monkeypatch.setattr(streamed, "MOST_HELD", 0)
+    kind = transformers.T5EncoderModel
+    config = transformers.T5Config(vocab_size=8, d_model=8, d_kv=4, d_ff=8, num_layers=1)
+    source = kind(config).eval()
+    source.encoder.block[0].layer[1].DenseReluDense.wo.weight.data *= 1e6
+    source.save_pretrained("t5")
+    weights = Weights.find(Path("t5"))
+    encoder = streamed.load_encoder(kind, weights, torch.float16, diffusers.PixArtAlphaPipeline)
+    ids = torch.arange(8)[None]
+    assert (encoder(ids)[0] - source(ids)[0]).abs().max() < 0.02
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,10 @@ def open_stock(path: PathLike, backend: str = "auto", device: str | torch.device
     dtype = frozen_dtype(target)
     stock = StockPipeline.find(folder)
     denoiser = load_packed(folder, backend, target, None if dtype == torch.float32 else dtype)
-    return stock.load(target, denoiser.dtype, **{stock.denoiser: denoiser})
+    pipeline = stock.load(target, denoiser.dtype, **{stock.denoiser: denoiser})
+    if decoder := getattr(getattr(pipeline, "vae", None), "decoder", None):
+        denoiser.accelerate(decoder)
+    return pipeline
 
 
 def denoiser_of(pipeline: Any) -> Any:
@@ -105,6 +108,8 @@ def keywords(pipeline: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
         )
     if "use_resolution_binning" in own:  # which draws at another size, and then resizes
         chosen["use_resolution_binning"] = False
+    if pipeline.config.get("is_distilled") and "guidance_scale" in own:  # it warns of its default
+        chosen["guidance_scale"] = 1.0
     return chosen
 
 

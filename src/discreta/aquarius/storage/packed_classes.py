@@ -64,10 +64,8 @@ class PackedModel(Publishes, TakesLora, nn.Module):
         **options: Any,
     ) -> Any:
         """Open what `save_pretrained` wrote. A stock pipeline calls this for its own folder."""
-        hints = ("low_cpu_mem_usage", "use_safetensors")  # which always hold
-        if asked := [key for key, value in options.items() if value and key not in hints]:
-            raise DiscretaError(f"a packed model takes no {asked[0]}; open it with load_packed")
-        return load_packed(path, dtype=dtype or torch_dtype)
+        device = packed_model.asked_device(**options)
+        return load_packed(path, device=device, dtype=dtype or torch_dtype)
 
     def _write_files(self, folder: Path) -> list[Path]:
         as_model_file(self).write(folder / FILE_NAME)

@@ -9,6 +9,17 @@ from importlib import import_module
 
 from discreta.errors import DiscretaError
 
+_HINTS = ("low_cpu_mem_usage", "use_safetensors")  # which always hold
+
+
+def asked_device(device_map: object = None, **options: object) -> str:
+    """Return the device among a pipeline's options for loading a part, and refuse any other."""
+    if asked := [key for key, value in options.items() if value and key not in _HINTS]:
+        raise DiscretaError(f"a packed model takes no {asked[0]}; open it with load_packed")
+    if not isinstance(device_map, str | None):
+        raise DiscretaError("a packed model lies on one device; give its name as the device_map")
+    return device_map or "cpu"
+
 
 def __getattr__(name: str) -> type:
     if name == "ModelMixin":  # a stock pipeline looks here for a part's base class

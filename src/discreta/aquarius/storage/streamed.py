@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
@@ -46,7 +47,7 @@ def load_encoder(stock: Any, weights: Weights, dtype: torch.dtype, pipeline_clas
     outlines = {key: weights.outline(key) for key in weights}
     is_large = sum(map(Tensor.numel, outlines.values())) > MOST_HELD
     blanks = {
-        key: torch.full((1, 1), torch.nan, dtype=dtype).expand(outline.shape)
+        key: torch.full((1, 1), torch.nan, dtype=_type_of(key, stock, dtype)).expand(outline.shape)
         for key, outline in outlines.items()
         if is_large and outline.ndim == 2 and outline.is_floating_point()
     }
@@ -63,6 +64,14 @@ def load_encoder(stock: Any, weights: Weights, dtype: torch.dtype, pipeline_clas
     return model
 
 
+def _type_of(key: str, stock: Any, dtype: torch.dtype) -> torch.dtype:
+    """transformers keeps the layers that overflow in 16 bits, such as T5's `wo`, in float32."""
+    wide = [*(stock._keep_in_fp32_modules_strict or ())]
+    if dtype == torch.float16:
+        wide += stock._keep_in_fp32_modules or ()
+    return torch.float32 if any(fnmatchcase(key, f"*{name}*") for name in wide) else dtype
+
+
 @cache
 def loader_named(name: str) -> type:
     """Return what a pipeline's index names in place of this class of transformers."""
@@ -70,14 +79,13 @@ def loader_named(name: str) -> type:
     if not (isinstance(stock, type) and issubclass(stock, transformers.PreTrainedModel)):
         raise DiscretaError(f"{name!r} is no model class of transformers")
 
-    def from_pretrained(
-        path: PathLike, dtype: torch.dtype | None = None, device_map: Any = None, **_: Any
-    ) -> Any:
+    def from_pretrained(path: PathLike, dtype: torch.dtype | None = None, **options: Any) -> Any:
+        device = packed_model.asked_device(**options)
         folder = Path(path)
         if (weights := Weights.find(folder)) is None:
             raise DiscretaError(f"{folder}: there are no weights in it")
         kind = getattr(diffusers, read_json(folder.parent / "model_index.json")["_class_name"])
-        return load_encoder(stock, weights, dtype or torch.float32, kind).to(device_map or "cpu")
+        return load_encoder(stock, weights, dtype or torch.float32, kind).to(device)
 
     return type(name, (stock,), {"from_pretrained": staticmethod(from_pretrained)})
 
