@@ -87,11 +87,12 @@ def main() -> None:
         torch.nn.Module.to(vae, device, dtype, memory_format=torch.channels_last)
         unet = peers.plain_unet(random_model_file(), device, dtype)
         pictures = {
-            "diffusers": partial(plain_picture, ours.text_encoder, unet, vae, options.steps),
-            ours.unet.backend: partial(ours, PROMPT, num_inference_steps=options.steps),
+            "diffusers": partial(plain_picture, ours.text_encoder, unet, vae),
+            ours.unet.backend: lambda steps: ours(PROMPT, num_inference_steps=steps),
         }
-        peaks = [added_peak_mb(picture, device) for picture in pictures.values()]  # and warms up
-        whole = interleaved(pictures, options.rounds, warm_up=0)
+        peaks = [added_peak_mb(partial(draw, 1), device) for draw in pictures.values()]  # warms up
+        timed = {name: partial(draw, options.steps) for name, draw in pictures.items()}
+        whole = interleaved(timed, options.rounds, warm_up=0)
     decoders = interleaved(
         dict(zip(whole, map(decoding, (vae, ours.vae)), strict=True)), options.rounds, warm_up=0
     )

@@ -164,7 +164,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", nargs="?", choices=["speed", "memory"], default="speed")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--only", nargs="+", default=[*BACKENDS, *PEERS, *VARIANTS])
+    parser.add_argument("--only", nargs="+", choices=[*BACKENDS, *PEERS, *VARIANTS])
     parser.add_argument("--cases", nargs="+", default=CASES)
     parser.add_argument("--before", type=Path, help="also time `native` from this built `src`")
     parser.add_argument("--rounds", type=int, help="by default 5, and on a GPU 50")
@@ -172,7 +172,9 @@ def main() -> None:
     device = resolve_device(options.device)
     print(hardware(device))
     dtype = peers.fastest_plain_type(device)
-    names = [BASELINE, *(name for name in options.only if can_run(name, device))]
+    usual = [name for name in BACKENDS if name != "w2a8" or device.type == "cuda"]  # or it crawls
+    asked = options.only or [*usual, *PEERS, *VARIANTS]
+    names = [BASELINE, *(name for name in asked if can_run(name, device))]
     models = dict.fromkeys(case.partition(":")[0] for case in options.cases)
     if options.what == "speed":
         rows = (row for m in models for row in speed_rows(m, names, device, dtype, options))
