@@ -146,9 +146,8 @@ class TextEncoder:
         length = None if is_masked else self._length_for(texts)
         batches = [[text] for text in texts] if self.device.type == "cpu" else [texts]
         encoded = (self(batch, length) for batch in batches)
-        return Conditioning.cat(
-            [Conditioning(x, mask if is_masked else None) for x, mask in encoded]
-        )
+        parts = [Conditioning(context, mask if is_masked else None) for context, mask in encoded]
+        return Conditioning.cat(parts)
 
     def model(self) -> transformers.PreTrainedModel:
         with _ONE_AT_A_TIME:

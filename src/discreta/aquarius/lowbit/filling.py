@@ -34,7 +34,7 @@ class Filler:
         self.stored = [key for key in stored_tensors(model) if key in file.tensors]
         self.layers = {name: _hollow(layer) for name, layer in replaced.items()}
         self._low_bit = list(low_bit)
-        self.low_bit_sizes = [self.layers[name].weight.numel() for name in low_bit]
+        self.low_bit_shapes = [self.layers[name].weight.shape for name in low_bit]
         self._tables = {k: t for k, t in model.named_buffers() if k not in file.tensors}
         if empty := [key for key, table in self._tables.items() if table.is_meta]:
             raise DiscretaError(

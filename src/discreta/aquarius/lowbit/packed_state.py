@@ -48,8 +48,8 @@ class PackedState:
         self, model: nn.Module, backend: str, device: torch.device, dtype: torch.dtype | None
     ) -> None:
         usual = torch.float32 if self._filler.is_foreign else None
-        sizes = self._filler.low_bit_sizes
-        choice = backends.choose(backend, self.file.mode, device, dtype, usual, sizes)
+        shapes = self._filler.low_bit_shapes
+        choice = backends.choose(backend, self.file.mode, device, dtype, usual, shapes)
         if backend == "auto":
             kind = str(choice.dtype).removeprefix("torch.")
             remark = f" ({choice.remark})" if choice.remark else ""

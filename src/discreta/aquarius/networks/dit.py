@@ -56,7 +56,7 @@ class AquariusDiT(ModelMixin, ConfigMixin):
         self.time_embedding = TimestepEmbedding(_TIME_FEATURES, width)
         self.text_embedding = nn.Linear(text_width, width)
         self.modulation = nn.Linear(width, 8 * width)  # six for the blocks, and two for the output
-        self.blocks = nn.ModuleList(_Block(width, heads, text_width) for _ in range(depth))
+        self.blocks = nn.ModuleList(DiTBlock(width, heads, text_width) for _ in range(depth))
         outputs = guess_channels(channels) if head_channels else channels
         self.head = Head(head_channels, width, channels) if head_channels else None
         self.proj_out = nn.Linear(width, outputs * patch**2)
@@ -93,7 +93,7 @@ class AquariusDiT(ModelMixin, ConfigMixin):
         return self.time_embedding(features.to(self.dtype))
 
 
-class _Block(nn.Module):
+class DiTBlock(nn.Module):
     def __init__(self, width: int, heads: int, text_width: int) -> None:
         super().__init__()
         self.offsets = nn.Parameter(torch.zeros(6 * width))

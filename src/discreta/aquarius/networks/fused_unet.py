@@ -12,6 +12,7 @@ from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.transformers.transformer_2d import Transformer2DModel
+from diffusers.models.unets.unet_2d_blocks import UpBlock2D
 from torch import Tensor, nn
 
 from discreta.aquarius.lowbit.backends.base import PackedLayer
@@ -50,17 +51,52 @@ class FusedResnet(StandIn, ResnetBlock2D):
     ) -> Tensor:
         if args or kwargs or not self.can_fuse():
             return super().forward(input_tensor, temb, *args, **kwargs)
+        return self.fused(input_tensor, temb)
+
+    def fused(self, x: Tensor, temb: Tensor | None, joined: Tensor | None = None) -> Tensor:
+        """The channels of `joined` follow those of `x`."""
         shift = None
         if self.time_emb_proj is not None:
             shift = self.time_emb_proj(temb if self.skip_time_act else self.nonlinearity(temb))
         with unswapped():
             first, second, shortcut = self.conv1, self.conv2, self.conv_shortcut
-            x = input_tensor.float().contiguous()
+            own = x.float().contiguous()
+            seen = own if joined is None else (own, joined.float().contiguous())
             shift = None if shift is None else shift.float()
-            hidden = first.multiply(first.round(x, self.norm1, silu=True), shift)
-            skip = x if shortcut is None else shortcut.multiply(shortcut.round(x))
+            hidden = first.multiply(first.round(seen, self.norm1, silu=True), shift)
+            skip = own if shortcut is None else shortcut.multiply(shortcut.round(seen))
             out = second.multiply(second.round(hidden, self.norm2, silu=True), residual=skip)
-            return out.to(input_tensor.dtype)
+            return out.to(x.dtype)
+
+
+class FusedUpBlock(StandIn, UpBlock2D):
+    """Its residual blocks read the skip connections where they are, and not from a joined copy."""
+
+    stock = UpBlock2D
+    replaceable = ("time_emb_proj",)
+
+    @staticmethod
+    def covers(block: Any) -> bool:
+        return all(type(r) is FusedResnet and r.conv_shortcut is not None for r in block.resnets)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        res_hidden_states_tuple: tuple[Tensor, ...],
+        temb: Tensor | None = None,
+        upsample_size: int | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        has_freeu = getattr(self, "s1", None)
+        if args or kwargs or has_freeu or not self.can_fuse():
+            given = hidden_states, res_hidden_states_tuple, temb, upsample_size
+            return super().forward(*given, *args, **kwargs)
+        for number, resnet in enumerate(self.resnets, 1):
+            hidden_states = resnet.fused(hidden_states, temb, res_hidden_states_tuple[-number])
+        for upsampler in self.upsamplers or ():
+            hidden_states = upsampler(hidden_states, upsample_size)
+        return hidden_states
 
 
 class FusedAttention(StandIn, Attention):

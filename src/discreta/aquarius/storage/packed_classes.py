@@ -13,7 +13,7 @@ from discreta.aquarius.lowbit.casting import callers_type, cast
 from discreta.aquarius.lowbit.packed_state import PackedState
 from discreta.aquarius.networks import (  # noqa: F401  for `native`
     fused_decoder,
-    fused_flux2,
+    fused_transformers,
     fused_unet,
 )
 from discreta.aquarius.networks.families import OWN

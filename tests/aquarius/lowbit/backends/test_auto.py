@@ -9,7 +9,8 @@ from discreta.aquarius.lowbit import backends
 from discreta.aquarius.lowbit.backends import BACKENDS, choose, native
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
-LARGE, TINY = [10**6] * 100, [1000] * 100
+LARGE = [torch.Size([1000, 1000])] * 100
+TINY = [torch.Size([10, 100])] * 100
 needs_kernel = pytest.mark.skipif(
     backends.for_low_memory(CPU) != "native", reason="the kernel has no vector path here"
 )
@@ -29,6 +30,8 @@ def break_kernels(monkeypatch, *names):
     [
         (LARGE, 2e9, [], "native", None),
         (TINY, 2e9, [], "dense", "layers this small"),
+        ([torch.Size([64, 128, 3, 3])], 2e9, [], "native", None),
+        ([torch.Size([64, 1152])], 2e9, [], "dense", "layers this small"),
         (TINY, 1e6, [], "native", "over a third of the memory"),
         (LARGE, 2e9, ["native"], "dense", "not native: its kernel fails here (Python.h"),
         (LARGE, 1e9, ["native"], "unpack", "0.4 GB are over a third"),

@@ -31,12 +31,12 @@ def choose(
     device: torch.device,
     dtype: torch.dtype | None,
     usual: torch.dtype | None = None,
-    layers: Sequence[int] = (),
+    layers: Sequence[torch.Size] = (),
 ) -> Choice:
     """Return the backend to use and the type to compute in, or raise if it cannot run.
 
     Without `dtype`, that is the backend's own type, or else `usual`, or else the device's fastest.
-    `layers` has the number of weights in each low-bit layer. "auto" times nothing and never looks
+    `layers` has the shape of each low-bit layer's weight. "auto" times nothing and never looks
     at the memory that is free, so on one machine it always makes the same choice for a model.
     """
     if name not in CHOICES:
@@ -63,7 +63,7 @@ def choose(
             if reason is None:
                 return "native", None
             remark = f"not native: {reason}"
-        needed = sum(layers) * type_of("dense").itemsize
+        needed = sum(shape.numel() for shape in layers) * type_of("dense").itemsize
         if not needed or needed <= _DENSE_SHARE * _total_memory(device):
             return "dense", remark
         small = for_low_memory(device)

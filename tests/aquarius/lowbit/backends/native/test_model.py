@@ -47,6 +47,16 @@ def test_a_unet_is_within_4_percent_of_dense_whichever_blocks_fuse(kernel, keywo
     assert relative_error(found, expected) < 0.04
 
 
+def test_freeu_acts_as_it_does_on_dense(kernel):
+    models, (arguments, _) = both(), inputs()
+    assert type(models[0].up_blocks[0]) is blocks.FusedUpBlock
+    before = models[1](*arguments).sample
+    for unet in models:
+        unet.up_blocks[0].__dict__.update(s1=0.2, s2=0.2, b1=3.0, b2=3.0)
+    found, expected = (unet(*arguments).sample for unet in models)
+    assert relative_error(found, expected) < 0.04 < relative_error(before, expected)
+
+
 def test_the_mask_hides_text_and_a_user_s_own_attention_processor_is_called(kernel):
     (native, _), ((x, t, context), mask) = both(), inputs()
     other = torch.where(mask[..., None], context, context.roll(1, 0))

@@ -1,4 +1,4 @@
-"""diffusers' transformers on `native`: torch's functions swapped, and FLUX.2's blocks fused."""
+"""Transformers on `native`: torch's functions swapped, and the known blocks fused."""
 
 import diffusers
 import pytest
@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from discreta import aquarius
 from discreta.aquarius.lowbit.backends.native import library
 from discreta.aquarius.lowbit.backends.swaps import swapping, unswapped
+from discreta.aquarius.lowbit.blueprint import Blueprint
+from discreta.aquarius.networks.dit import DIT
 from discreta.devices import fastest_dtype
 
 CPU = torch.device("cpu")
@@ -101,6 +103,19 @@ def test_a_hook_and_a_user_s_processor_act_on_flux2_as_they_do_on_dense(file):
         before = output(models[1])
         found, expected = (output(model) for model in models if change(model) or True)
         assert relative_error(found, expected) < 0.03 < relative_error(before, expected)
+
+
+def test_the_dit_runs_fused_and_is_near_dense(calls):
+    sizes = {"channels": 4, "text_width": 16, "width": 64, "depth": 2, "heads": 2}
+    network = Blueprint(DIT, sizes, "ternary", 128).build().requires_grad_(False)
+    for weight in (network.modulation.weight, *(block.offsets for block in network.blocks)):
+        weight.normal_(0, 0.5)  # they start at 0
+    aquarius.save_packed(network, "dit")
+    mask = torch.tensor([[1, 0, 1, 0, 0], [1] * 5]).bool()
+    inputs = torch.randn(2, 4, 5, 7), torch.tensor([900, 20]), torch.randn(2, 5, 16), mask
+    found, expected = (model(*inputs) for model in both("dit"))
+    assert calls.count("attention") == 4
+    assert relative_error(found, expected) < 0.03
 
 
 def test_any_module_s_attention_runs_on_the_kernel(calls):

@@ -23,7 +23,9 @@ SWAPS = {
     F.linear: by_image,
     F.conv2d: by_image,
 }
-_LEAST_MEAN_WEIGHTS = 2**15
+# The mean size of layer from which the kernel pays. A convolution's weights meet more columns.
+_LEAST_WITH_CONVOLUTIONS = 2**15
+_LEAST_WITHOUT = 2**17
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -37,8 +39,8 @@ def is_vectorised() -> bool:
     return library.load().path != "portable"
 
 
-def drawback(layers: Sequence[int], dtype: torch.dtype) -> str | None:
-    """Return why `dense` would be faster in `dtype`, for layers with these numbers of weights."""
+def drawback(layers: Sequence[torch.Size], dtype: torch.dtype) -> str | None:
+    """Return why `dense` would be faster in `dtype`, for weights of these shapes."""
     if not is_vectorised():
         return "only its portable path runs here, which is slow"
     has_tiles = (
@@ -46,7 +48,8 @@ def drawback(layers: Sequence[int], dtype: torch.dtype) -> str | None:
     )
     if has_tiles and "amx" not in library.available_paths():
         return "torch can use this CPU's AMX, and the kernel cannot; it needs g++ 11 or clang++ 12"
-    if layers and sum(layers) < _LEAST_MEAN_WEIGHTS * len(layers):
+    least = _LEAST_WITH_CONVOLUTIONS if any(len(shape) > 2 for shape in layers) else _LEAST_WITHOUT
+    if sum(shape.numel() for shape in layers) < least * len(layers):
         return "for layers this small, calling its kernel costs more than it saves"
     return None
 

@@ -1,21 +1,72 @@
-"""The blocks of diffusers' FLUX.2 transformer, with the work between their layers fused away.
+"""The blocks of our DiT and of diffusers' FLUX.2, with the work between their layers fused away.
 
 Inside a block the tokens are the pixels of [B, C, 1, T]. It returns a transposed view of that, so
 the next block transposes nothing.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from diffusers.models.transformers import transformer_flux2 as flux2
 from torch import Tensor, nn
 
+from discreta.aquarius.lowbit.backends.native.activations import Rounded
 from discreta.aquarius.lowbit.backends.native.attention import attend_pixels, rotary_turns
 from discreta.aquarius.lowbit.backends.native.layer import NativeLayer
 from discreta.aquarius.lowbit.backends.native.stand_ins import StandIn
 from discreta.aquarius.lowbit.backends.swaps import unswapped
+from discreta.aquarius.networks.dit import DiTBlock
 
 Rotary = tuple[Tensor, Tensor]  # the cosines and the sines, each [tokens, a head's width]
+_BARE_NORM = nn.LayerNorm(1, elementwise_affine=False)  # the kernel takes the width from its input
+
+
+class FusedDiTBlock(StandIn, DiTBlock):
+    stock = DiTBlock
+    replaceable = ("text_attention.to_kv",)
+
+    @staticmethod
+    def covers(block: Any) -> bool:
+        up, activation, down = block.mlp
+        layers = [up, down, *block.attention.children(), *block.text_attention.children()]
+        return type(activation) is nn.GELU and _is_plain(layers, [])
+
+    def forward(self, x: Tensor, modulation: Tensor, context: Tensor, mask: Tensor) -> Tensor:
+        if not self.can_fuse():
+            return super().forward(x, modulation, context, mask)
+        with unswapped():
+            terms = (modulation[:, :, 0] + self.offsets.view(6, 1, -1)).float().contiguous()
+            shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = terms
+            pixels = _as_pixels(x)
+            width = pixels.shape[1]
+
+            layer: Any = self.attention
+            rounded = layer.to_q.round(pixels, _BARE_NORM, modulation=(1 + scale, shift))
+            halves = (slice(0, width), slice(width, 2 * width))
+            pair = [layer.to_kv.multiply(rounded, rows=rows) for rows in halves]
+            pixels = layer.to_out.multiply(_mixed(layer, rounded, pair), residual=pixels, gate=gate)
+
+            layer = self.text_attention
+            rounded = layer.to_q.round(pixels, _BARE_NORM)
+            pair = layer.to_kv(context).float().chunk(2, -1)
+            bias = mask[:, 0, 0].float().log()
+            pixels = layer.to_out.multiply(_mixed(layer, rounded, pair, bias), residual=pixels)
+
+            up: Any = self.mlp[0]
+            down: Any = self.mlp[2]
+            rounded = up.round(pixels, _BARE_NORM, modulation=(1 + mlp_scale, mlp_shift))
+            rounded = down.round(F.gelu(up.multiply(rounded)))
+            return _as_tokens(down.multiply(rounded, residual=pixels, gate=mlp_gate), x.dtype)
+
+
+def _mixed(layer: Any, x: Rounded, pair: Sequence[Tensor], bias: Tensor | None = None) -> Rounded:
+    """Return the attention of `x` to a `pair` of keys and values, ready for the last layer."""
+    operands = [layer.to_q.multiply(x), *pair]
+    scale = (x.shape[1] // layer.heads) ** -0.5
+    path = layer.to_q.library.path
+    return layer.to_out.round(attend_pixels(path, operands, layer.heads, scale, bias=bias))
 
 
 class FusedSingleBlock(StandIn, flux2.Flux2SingleTransformerBlock):
