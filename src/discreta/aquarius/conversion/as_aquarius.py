@@ -6,8 +6,8 @@ pictures with fresh noise. So `eval`, `export`, `distill` and fine-tuning take t
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
-from unittest.mock import Mock
 
 import numpy as np
 from PIL import Image
@@ -193,6 +193,11 @@ class _NoisedImages(Sequence[Call]):
 
 def _call_of(adapter: Adapter, *inputs: Any) -> Call:
     """Return the call that the adapter makes of a network."""
-    network = Mock()
+    calls = []
+
+    def network(*args: Any, **kwargs: Any) -> SimpleNamespace:
+        calls.append(Call(args, kwargs))
+        return SimpleNamespace(sample=None)  # as a UNet of diffusers answers
+
     adapter.predict(network, *inputs)
-    return Call(*network.call_args)
+    return calls[0]

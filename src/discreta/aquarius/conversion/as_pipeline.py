@@ -70,6 +70,8 @@ class AsPipeline(Target):
         if "batch" in results and asked.get("height") not in (None, before.get("height")):
             self.stages.refuse(f"data.image_size was {before.get('height')}")
         results["sampling"] = before | asked
+        if "batch" in results and results["sampling"] != before:
+            self.stages.world.on_first(self.stages.save)
 
     def teacher_weights(self) -> tuple[Blueprint, Mapping[str, Tensor]]:
         """The layers of the repeated blocks are low-bit. The few at the ends are fragile."""
@@ -128,9 +130,16 @@ class AsPipeline(Target):
             config = config.with_defaults(USUAL_TRAINING)
         config = resumed(config.updated({"output_dir": run}))
         rounded = ModelFile.read(run / ROUNDED)
+        pictures = self.stages.results["batch"]
+        calls = math.ceil(config.train.batch_size / pictures)
+        passes = math.ceil(calls / world.size)
+        if config.train.accumulation > passes:
+            raise DiscretaError(
+                f"the calls were recorded with {pictures} pictures each and cannot be cut, so "
+                f"train.accumulation is {passes} at most; choose another --out for smaller ones"
+            )
+        parts = {"train.accumulation": passes}
         with open_run(config, world, {"model": rounded.blueprint.header()}):
-            calls = math.ceil(config.train.batch_size / self.stages.results["batch"])
-            parts = {"train.accumulation": math.ceil(calls / world.size)}
             learned, held_out = map(Recorded, self._call_files())
             task = ReplayTask(
                 rounded, learned, held_out, calls, self.weigh(), self._write, config, world

@@ -36,6 +36,7 @@ def write_comparison(target: Target, has_trained: bool) -> None:
     metrics: dict[str, Any] = {"count": len(prompts)}
     rows: list[list[str]] = [["", "backend", "file, MB", "seconds a picture", "PSNR, dB"]]
     for name in ["teacher", "rounded", "student"][: 2 + has_trained]:
+        gc.collect()  # the trainer's parts refer to each other, and so do a pipeline's
         model = target.open(name)
         model.draw(prompts[:1], 0, steps, guidance)  # to warm up
         start = time.perf_counter()
@@ -54,7 +55,6 @@ def write_comparison(target: Target, has_trained: bool) -> None:
         metrics |= {f"{name}_bytes": model.file_bytes, f"{name}_seconds": seconds}
         metrics |= {f"{name}_psnr": near} if near else {}
         del model
-        gc.collect()
     teacher = pictures["teacher"]
     metrics["unrelated_psnr"] = psnr(teacher, teacher[1:] + teacher[:1])
     history = read_rows(run)

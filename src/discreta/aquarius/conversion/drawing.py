@@ -1,5 +1,7 @@
 """The teacher draws: its pictures are kept as PNG files, and its denoiser's calls are recorded."""
 
+import math
+import statistics
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -10,6 +12,7 @@ import numpy as np
 
 from discreta.aquarius.config import Config
 from discreta.aquarius.conversion.recording import recording
+from discreta.aquarius.conversion.room import check_disk
 from discreta.aquarius.conversion.target import CALLS, PICTURES, Drawer
 from discreta.aquarius.lowbit.calls import first_tensor
 from discreta.console import progress
@@ -58,24 +61,27 @@ class TeacherSampler:
         return max(1, min(limits))
 
     def count(self, batch_size: int) -> int:
-        """Return how many pictures to draw. Under a time budget, the first batch tells."""
+        """Return how many pictures to draw. The first batch tells their time and their size."""
         asked, minutes = self.config.conversion.samples, self.config.train.minutes
-        if asked or not minutes:
-            return asked or USUAL_COUNT
         start = time.perf_counter()
         self._draw(range(batch_size), 0)
-        steps = self._steps()
-        seconds = (time.perf_counter() - start) * np.mean(steps) / steps[0]
-        batches = int(_SHARE_OF_BUDGET * 60 * minutes / seconds) * self.world.size
-        return min(USUAL_COUNT, max(_FEWEST, batches * batch_size))
+        longer = statistics.fmean(self._steps()) / self._steps()[0]
+        count = asked or USUAL_COUNT
+        if minutes and not asked:
+            seconds = (time.perf_counter() - start) * longer
+            batches = int(_SHARE_OF_BUDGET * 60 * minutes / seconds) * self.world.size
+            count = min(count, max(_FEWEST, batches * batch_size))
+        size = self._calls(0).stat().st_size * longer / batch_size
+        check_disk(self.run, size * min(count, self._most_recorded()), count)
+        return count
 
     def fill(self, count: int, batch_size: int) -> None:
         """Draw those of `count` pictures that are missing. The ranks share the work."""
         starts = range(0, count, batch_size)
         for start in progress(starts[self.world.rank :: self.world.size], "the teacher draws"):
             numbers = range(count)[start : start + batch_size]
-            files = [*map(self._picture, numbers), self._calls(start)]
-            if not all(file.exists() for file in files if file):
+            calls = [self._calls(start)] if start < self._most_recorded() else []
+            if not all(file.exists() for file in [*map(self._picture, numbers), *calls]):
                 self._draw(numbers, start // batch_size)
         self.world.gather(None)
 
@@ -88,7 +94,8 @@ class TeacherSampler:
         prompts = [self.prompts[number % len(self.prompts)] for number in numbers]
         steps = self._steps()[turn % len(self._steps())]
         seed, calls = self.first_seed + numbers.start, self._calls(numbers.start)
-        with recording(self.teacher.denoiser, calls) if calls else nullcontext():
+        records = numbers.start < self._most_recorded()
+        with recording(self.teacher.denoiser, calls) if records else nullcontext():
             images = self.teacher.draw(prompts, seed, steps, self.config.teacher.guidance_scale)
         for number, prompt, image in zip(numbers, prompts, images, strict=True):
             if (path := self._picture(number)).exists():
@@ -101,6 +108,9 @@ class TeacherSampler:
     def _picture(self, number: int) -> Path:
         return self.run / PICTURES / f"{number:07d}.png"
 
-    def _calls(self, start: int) -> Path | None:
-        is_needed = self.trains_on_calls or start < max(_FEWEST, self.config.conversion.calibration)
-        return self.run / CALLS / f"{start:07d}.safetensors" if is_needed else None
+    def _calls(self, start: int) -> Path:
+        return self.run / CALLS / f"{start:07d}.safetensors"
+
+    def _most_recorded(self) -> float:
+        calibrating = max(_FEWEST, self.config.conversion.calibration)
+        return math.inf if self.trains_on_calls else calibrating

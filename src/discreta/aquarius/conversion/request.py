@@ -129,7 +129,9 @@ def _classes(source: Any) -> list[str]:
 def _open(name: str) -> StockPipeline | StoredModel:
     found = here_or_on_hub(name, ["*.json"])
     if (found / INDEX).is_file() and not (found / FILE_NAME).is_file():
-        return StockPipeline.find(name)
+        if (pipeline := StockPipeline.find(name)).is_packed:
+            raise DiscretaError(f"{name}: this pipeline's denoiser is packed already")
+        return pipeline
     if is_hub_id(name) or b"_class_name" in head(found / "config.json") or found.suffix == ".ckpt":
         raise DiscretaError(
             f"{name}: convert takes a whole pipeline of diffusers, with its {INDEX}"

@@ -40,7 +40,7 @@ def _budget(metrics: Mapping[str, Any], missing: float, batch_size: int) -> str:
             needed = float(f"{steps * 2**doublings:.1e}")
             return (
                 f"{text}. If each doubling gains as much as those so far, it needs about "
-                f"train.steps={needed:.0f}, with conversion.samples raised alike."
+                f"train.steps={needed:.0f}, in a new --out with conversion.samples raised alike."
             )
     return (
         f"{text}, too little to tell what would be enough. Train far longer on more "

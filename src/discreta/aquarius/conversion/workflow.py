@@ -14,6 +14,7 @@ from discreta.aquarius.conversion.as_pipeline import AsPipeline
 from discreta.aquarius.conversion.comparison import REPORT_FILES, write_comparison
 from discreta.aquarius.conversion.drawing import TeacherSampler
 from discreta.aquarius.conversion.request import Request
+from discreta.aquarius.conversion.room import warn_of_memory
 from discreta.aquarius.conversion.rounding import round_teacher, spare_bytes
 from discreta.aquarius.conversion.stages import Stages
 from discreta.aquarius.conversion.target import (
@@ -36,6 +37,7 @@ from discreta.training.world import join_world
 
 _SHARE_FOR_THE_REST = 0.15
 _LEAST_SHARE = 0.1
+_LARGE = 200_000_000  # weights
 
 
 @borrowed_generators()
@@ -107,7 +109,12 @@ def _settle_groups(target: Target) -> bool:
     if max_mb := stages.config.conversion.max_mb:
         spare_bytes(blueprint, max_mb)
     stages.kind["group_size"] = blueprint.group_size
-    return len(blueprint.exact(weights)) == len(blueprint.low_bit(blueprint.skeleton()))
+    skeleton = blueprint.skeleton()
+    is_exact = len(blueprint.exact(weights)) == len(blueprint.low_bit(skeleton))
+    trains = request.trains and (request.asks_for_steps or not is_exact)
+    config = stages.config.with_defaults(USUAL_TRAINING)
+    warn_of_memory(_weight_count(skeleton), target.dtype, config, stages.world, trains)
+    return is_exact
 
 
 def _draw(target: Target) -> None:
@@ -130,7 +137,7 @@ def _draw(target: Target) -> None:
 def _round(target: Target) -> str | None:
     """Write the rounded model, and return the fingerprint of any images that it was fitted to."""
     gc.collect()  # a pipeline's parts refer to each other
-    stages, config = target.stages, target.stages.config
+    stages, config, device = target.stages, target.stages.config, target.stages.world.device
     blueprint, weights = target.teacher_weights()
     denoiser = blueprint.shell()
     types = {
@@ -138,14 +145,21 @@ def _round(target: Target) -> str | None:
         for key, tensor in denoiser.state_dict(keep_vars=True).items()
     }
     # The source's own tensors are mapped from its files, and the rounding changes these in place.
-    copies = {key: weights[key].to(dtype, copy=True) for key, dtype in types.items()}
+    copies = {key: weights[key].to(device, dtype, copy=True) for key, dtype in types.items()}
     denoiser.load_state_dict(copies, assign=True)
     del weights, copies
     calls = target.calibration(denoiser)
     seed_globals(config.seed, Stream.WEIGHTS)
-    denoiser.to(stages.world.device).eval()
+    denoiser.to(device).eval()
+    saves_memory = config.model.gradient_checkpointing or _weight_count(denoiser) > _LARGE
+    if saves_memory and getattr(denoiser, "_supports_gradient_checkpointing", False):
+        denoiser.enable_gradient_checkpointing()  # for the scan's backward passes
     file = round_teacher(denoiser, blueprint, calls, config, stages.run / BLOCKS, target.weigh())
     return target.write_rounded(file)
+
+
+def _weight_count(denoiser: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in denoiser.parameters())
 
 
 def _within_budget(config: Config, spent: float) -> Config:

@@ -41,7 +41,7 @@ def break_kernels(monkeypatch, *names):
 def test_on_a_cpu_it_goes_by_the_layers_the_memory_and_the_kernels_that_work(
     monkeypatch, layers, memory, broken, name, remark
 ):
-    monkeypatch.setattr(backends, "_total_memory", lambda _: memory)
+    monkeypatch.setattr(backends, "total_memory", lambda _: memory)
     break_kernels(monkeypatch, *broken)
     choice = choose("auto", "ternary", CPU, torch.float32, layers=layers)
     assert choice.name == name
@@ -60,7 +60,7 @@ def test_amx_that_torch_alone_can_use_makes_bfloat16_dense(monkeypatch):
 
 def test_a_gpu_takes_dense_if_that_fits_and_else_tries_unpack(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr(backends, "_total_memory", lambda _: 1e9)
+    monkeypatch.setattr(backends, "total_memory", lambda _: 1e9)
     choice = choose("auto", "ternary", CUDA, torch.float16, layers=LARGE)
     assert (choice.name, choice.remark) == ("dense", None)
     choice = choose("auto", "ternary", CUDA, torch.float16, layers=2 * LARGE)

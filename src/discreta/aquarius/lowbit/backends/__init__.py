@@ -64,7 +64,7 @@ def choose(
                 return "native", None
             remark = f"not native: {reason}"
         needed = sum(shape.numel() for shape in layers) * type_of("dense").itemsize
-        if not needed or needed <= _DENSE_SHARE * _total_memory(device):
+        if not needed or needed <= _DENSE_SHARE * total_memory(device):
             return "dense", remark
         small = for_low_memory(device)
         if reason := obstacle(small):
@@ -89,7 +89,7 @@ def for_low_memory(device: torch.device) -> str:
     return "native" if is_fast else "unpack"
 
 
-def _total_memory(device: torch.device) -> int:
+def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     if device.type == "mps":
