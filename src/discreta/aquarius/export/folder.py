@@ -28,7 +28,7 @@ from discreta.aquarius.networks.families import adapter_of
 from discreta.aquarius.pipeline.stepping import SolverSteps
 from discreta.aquarius.storage.frozen_encoders import FrozenEncoders
 from discreta.aquarius.storage.model_file import ModelFile
-from discreta.console import note
+from discreta.console import note, warn
 from discreta.errors import DiscretaError
 from discreta.files import filling
 
@@ -52,6 +52,8 @@ def export(
     """
     file = ModelFile.read(location)
     _adapter(file)  # or refuse
+    if (file.pipeline or {}).get("safety", {}).get("checker"):
+        warn("an export does not hold the model's safety checker, so its pictures are unfiltered")
     with filling(out) as scratch:
         if file.pipeline is not None:
             encoders = FrozenEncoders.find(file, location)
