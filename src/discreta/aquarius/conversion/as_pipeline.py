@@ -23,6 +23,7 @@ from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile
 from discreta.aquarius.storage.pretrained import diffusion_of, public_source
 from discreta.aquarius.storage.stock import StockPipeline
 from discreta.config import chosen_keys
+from discreta.console import warn
 from discreta.devices import frozen_dtype
 from discreta.errors import DiscretaError
 from discreta.randomness import Stream, seed_globals
@@ -99,12 +100,15 @@ class AsPipeline(Target):
             parts[source.denoiser] = load_packed(files[0], backend, device, narrow)
         pipeline = source.load(device, dtype, **parts)
         stock.keywords(pipeline, sampling)  # or refuse
+        if stage == "teacher" and "drawn" not in self.stages.results:
+            _check_prompts(pipeline, self.stages.request.prompts)
 
         def draw(
             prompts: Sequence[str], seed: int, steps: int, guidance: float | None
         ) -> list[Image.Image]:
             seed_globals(seed, Stream.TRAINING_NOISE)  # some give their scheduler no generator
-            settings = sampling | {"num_inference_steps": steps, "guidance_scale": guidance}
+            settings = sampling | {"num_inference_steps": steps}
+            settings |= {} if guidance is None else {"guidance_scale": guidance}
             return stock.draw(pipeline, prompts, range(seed, seed + len(prompts)), **settings)
 
         file_bytes = sum(file.stat().st_size for file in files)
@@ -165,3 +169,14 @@ class AsPipeline(Target):
 
     def _write(self, file: ModelFile, folder: Path) -> None:
         self.source.write(file, folder, self.stages.results["sampling"])
+
+
+def _check_prompts(pipeline: Any, prompts: Sequence[str]) -> None:
+    stock.subject(pipeline, prompts)  # or refuse an unknown class
+    tokenizer, limit = stock.main_tokenizer(pipeline)
+    if tokenizer is None:
+        return
+    if cut := [prompt for prompt in prompts if stock.token_count(tokenizer, prompt) > limit]:
+        warn(
+            f"{len(cut):,} of {len(prompts):,} prompts are cut to {limit} tokens: {cut[0][:60]!r}…"
+        )
