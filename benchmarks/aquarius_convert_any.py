@@ -1,8 +1,8 @@
 """`convert` on tiny pipelines of each family, with random weights, against plain rounding.
 
-Plain rounding is `conversion.calibration=0 train.steps=0`: the same layers, each weight at its
-nearest code. The figures are the PSNR against the teacher, on new prompts and 32 new noises. Each
-conversion gets a SIGKILL while it draws, one while it rounds and one while it trains, and is resumed.
+Plain rounding takes the same layers, and gives each group the codes and the scale that are nearest
+to its weights. The figures are the PSNR against the teacher, on new prompts and 32 new noises. Each
+conversion gets a SIGKILL while it draws, while it rounds and while it trains, and is resumed.
 """
 
 import argparse
@@ -10,13 +10,19 @@ import multiprocessing
 import sys
 import tempfile
 import time
-from itertools import product
+from itertools import cycle, islice, product
 from pathlib import Path
+from typing import Any
 
 from harness import print_table
+from PIL import Image
 
 from discreta import cli
-from discreta.files import read_json
+from discreta.aquarius.conversion.comparison import psnr
+from discreta.aquarius.lowbit.fitting import rounded
+from discreta.aquarius.pipeline.stock import denoiser_of, draw, open_stock
+from discreta.aquarius.storage.model_file import ModelFile
+from discreta.aquarius.storage.stock import takes
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from aquarius import stand_ins
@@ -24,7 +30,8 @@ from aquarius import stand_ins
 FAMILIES = ["sdxl", "flux", "sd3", "pixart", "dit", "latent_unconditional"]
 TAUGHT = product(["a", "two", "old", "my"], ["cat", "sea", "red bus", "boats", "flower"])
 PROMPTS = "\n".join(map(" ".join, TAUGHT))
-NEW = "evaluation.prompts=[a dog,the sky,a green car,rain]"
+NEW = {"text": ["a dog", "the sky", "a green car", "rain"], "classes": ["0", "1", "2"], None: [""]}
+STEPS = 4
 KILLED_AFTER = ["teacher/calls/0000008.*", "teacher/blocks/00009.*", "checkpoints/step-*"]
 
 
@@ -40,25 +47,37 @@ def kill_after(words: list[str], run: Path, pattern: str) -> None:
         sys.exit(f"the conversion ended with status {process.exitcode} before it could be killed")
 
 
-def figures(family: str, folder: Path, steps: int, keys: list[str]) -> list[str]:
-    source, prompts, run = folder / "source", folder / "prompts.txt", folder / "run"
-    getattr(stand_ins, family)().save_pretrained(source)
-    prompts.write_text(PROMPTS)
-    takes_text = (source / "tokenizer").exists()
-    text = ["--prompts", str(prompts), NEW, "data.image_size=16"] if takes_text else []
-    common = ["aquarius", "convert", str(source), *text, "teacher.steps=4", "evaluation.count=32"]
-    plainly = ["conversion.samples=8", "conversion.calibration=0", "train.steps=0"]
-    cli.main([*common, *plainly, "--out", str(folder / "plain")])
-    training = [f"train.steps={steps}", f"train.checkpoint_every={steps // 2}"]
-    words = [*common, "conversion.samples=64", *training, *keys, "--out", str(run)]
+def convert(folder: Path, takes_text: bool, steps: int, keys: list[str]) -> None:
+    (folder / "prompts.txt").write_text(PROMPTS)
+    words = ["aquarius", "convert", f"{folder}/source", "--out", f"{folder}/run"]
+    words += ["--prompts", f"{folder}/prompts.txt", "data.image_size=16"] if takes_text else []
+    words += [f"teacher.steps={STEPS}", "conversion.samples=64", f"train.steps={steps}"]
+    words += [f"train.checkpoint_every={steps // 2}", *keys]
     for pattern in KILLED_AFTER:
-        kill_after(words, run, pattern)
+        kill_after(words, folder / "run", pattern)
     cli.main(words)
-    subject = ["a dog"] if takes_text else ["0"] * (family == "dit")
-    cli.main(["aquarius", "sample", str(run), *subject, "--steps=4", f"--out={folder / 'samples'}"])
-    plain, full = (read_json(path / "report" / "metrics.json") for path in (folder / "plain", run))
-    found = full["unrelated_psnr"], plain["rounded_psnr"], full["rounded_psnr"]
-    return [f"{value:.1f}" for value in (*found, full["student_psnr"])]
+
+
+def figures(family: str, folder: Path, steps: int, keys: list[str]) -> list[str]:
+    pipeline, run = getattr(stand_ins, family)(), folder / "run"
+    pipeline.save_pretrained(folder / "source")
+    kind = takes(type(pipeline))
+    convert(folder, kind == "text", steps, keys)
+    prompts = list(islice(cycle(NEW[kind]), 32))
+    subject = prompts[:1] if kind else []
+    cli.main(["aquarius", "sample", str(run), *subject, f"--steps={STEPS}", f"--out={folder}/new"])
+
+    def pictures(pipeline: Any) -> list[Image.Image]:
+        return draw(pipeline, prompts, range(32), num_inference_steps=STEPS, height=16, width=16)
+
+    wanted, denoiser = pictures(pipeline), denoiser_of(pipeline)
+    fitted = ModelFile.read(run / "teacher" / "rounded.safetensors")
+    for layer in fitted.blueprint.low_bit(denoiser).values():
+        layer.weight.data = rounded(layer.weight, "ternary", 128).dequantize()
+    stages = [wanted[1:] + wanted[:1], pictures(pipeline)]
+    denoiser.load_state_dict(fitted.dense_weights())
+    stages += [pictures(pipeline), pictures(open_stock(run))]
+    return [f"{psnr(found, wanted):.1f}" for found in stages]
 
 
 def main() -> None:
