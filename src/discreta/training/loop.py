@@ -30,7 +30,7 @@ from discreta.training.optimizers import (
     optimizer_state,
 )
 from discreta.training.placement import place
-from discreta.training.shards import local, sharded_like
+from discreta.training.shards import fill, is_sharded, local
 from discreta.training.task import Batch, Row, Task
 from discreta.training.world import World
 
@@ -301,8 +301,9 @@ class Trainer:
 
 
 def _load(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    own = model.state_dict()
-    model.load_state_dict({key: sharded_like(t, own.get(key)) for key, t in weights.items()})
+    shards = {key: tensor for key, tensor in model.state_dict().items() if is_sharded(tensor)}
+    fill(shards, weights)
+    model.load_state_dict({**weights, **shards})
 
 
 @contextmanager

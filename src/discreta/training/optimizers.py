@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from discreta.training.config import OptimizerSection
 from discreta.training.muon import Muon, is_hidden_matrix
-from discreta.training.shards import sharded_like
+from discreta.training.shards import fill
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,7 @@ def load_optimizer_state(
     optimizer: Optimizer, model: nn.Module, state: Mapping[str, Tensor]
 ) -> None:
     parameters = dict(model.named_parameters())
+    moments = {}
     for stored, value in state.items():
         name, _, key = stored.rpartition("/")
         if key == "group_step":
@@ -82,5 +83,6 @@ def load_optimizer_state(
             device = parameters[name].device if optimizer.defaults.get("fused") else "cpu"
             optimizer.state[parameters[name]][key] = value.to(device, copy=True)
         else:  # fused kernels need the moments in the parameter's own memory format
-            like = parameters[name]
-            optimizer.state[like][key] = torch.empty_like(like).copy_(sharded_like(value, like))
+            moments[stored] = torch.empty_like(parameters[name])
+            optimizer.state[parameters[name]][key] = moments[stored]
+    fill(moments, state)

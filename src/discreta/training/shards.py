@@ -1,11 +1,11 @@
 """Tensors of which each rank holds a run of rows, its shard: torch's `DTensor`s.
 
-These functions take a plain tensor too, as the only shard of itself. They import `DTensor` only
-when they meet one, because that takes a second.
+These functions take a plain tensor too, as the only shard of itself. They import torch's code for
+shards only when they meet one, because that takes a second.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,34 +13,36 @@ import torch.distributed as dist
 from torch import Tensor
 
 
-def _mesh(tensor: Tensor) -> Any:
-    return getattr(tensor, "device_mesh", None)
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
 
 
 def local(tensor: Any) -> Tensor:
     """Return this rank's rows. They share the tensor's memory."""
-    return tensor if _mesh(tensor) is None else tensor.to_local()
+    return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def whole(tensor: Any) -> Tensor:
     """Return all the rows. Every rank must ask for them at the same time."""
-    return tensor if _mesh(tensor) is None else tensor.full_tensor()
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def sharded_like(tensor: Tensor, like: Any) -> Tensor:
-    """Return a whole tensor, which every rank has, divided among them as `like` is."""
-    if _mesh(like) is None:
-        return tensor
-    from torch.distributed.tensor import distribute_tensor
+def fill(targets: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> None:
+    """Copy into each target its rows of the whole, stored tensor. Every rank takes part."""
+    if any(map(is_sharded, targets.values())):
+        from discreta.training.resharding import load_shards
 
-    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
-
-
-def shard_count(tensor: Tensor) -> int:
-    return 1 if _mesh(tensor) is None else _mesh(tensor).size()
+        load_shards(targets, stored)
+    else:
+        for key, target in targets.items():
+            target.copy_(stored[key])
 
 
-def on_whole_matrices(function: Callable[[Tensor], Tensor], rows: Tensor, like: Tensor) -> Tensor:
+def shard_count(tensor: Any) -> int:
+    return tensor.device_mesh.size() if is_sharded(tensor) else 1
+
+
+def on_whole_matrices(function: Callable[[Tensor], Tensor], rows: Tensor, like: Any) -> Tensor:
     """Return this rank's rows of `function(matrices)`, given its `rows` [B, r, n] of the matrices.
 
     The ranks trade their rows for whole matrices, so each does only its share of the work.
@@ -51,7 +53,7 @@ def on_whole_matrices(function: Callable[[Tensor], Tensor], rows: Tensor, like: 
 
     def traded(parts: Tensor) -> Tensor:
         received = torch.empty_like(parts)
-        dist.all_to_all_single(received, parts, group=_mesh(like).get_group())
+        dist.all_to_all_single(received, parts, group=like.device_mesh.get_group())
         return received
 
     count, height, width = rows.shape
