@@ -1,6 +1,7 @@
 """A budget of time, `train.minutes`, turned into a number of steps before the first is taken."""
 
 import copy
+import gc
 import time
 from contextlib import closing
 from pathlib import Path
@@ -37,6 +38,8 @@ def fitted_to_budget(task: Task, config: C, world: World, run: Path) -> C:
     stand_in.model = independent_copy("the model", task.model)
     trial = Trainer(stand_in, config.updated({"train.steps": _ENDLESS}), world, run)
     pace = _seconds_a_step(trial, min(_TRIAL_SHARE * 60 * minutes, _LONGEST_TRIAL_SECONDS))
+    del stand_in, trial
+    gc.collect()  # a sharded model's parts refer to each other, and the run needs their memory
     steps = max(1, round(60 * minutes / pace))
     note(f"a step takes {pace:.3g} s, so train.steps={steps} takes {duration(steps * pace)}")
     config = config.updated({"train.steps": steps})

@@ -34,6 +34,11 @@ def place(model: nn.Module, world: World, shard: bool) -> Placement:
     return Sharded(model, world)
 
 
+def needs_weights(world: World, shard: bool) -> bool:
+    """Whether this rank's model needs values. If not, its weights may be on the meta device."""
+    return not (shard and world.rank)
+
+
 class Replicated:
     """Each rank holds the whole model."""
 

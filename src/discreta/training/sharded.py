@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.utils import swap_tensors
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
@@ -37,6 +38,7 @@ class Sharded:
     def __init__(self, model: nn.Module, world: World) -> None:
         self.parallel = model
         self.world = world
+        world.wait()  # for the first rank, which may be the only one to have made weights
         for buffer in model.buffers():
             self._take_from_first(buffer)
         self._skeleton = _copy(model, lambda _, weight: torch.empty_like(weight, device="meta"))
@@ -84,6 +86,10 @@ class Sharded:
         return model
 
     def _take_from_first(self, tensor: Tensor) -> None:
+        if tensor.is_meta:
+            room = torch.empty_like(tensor, device=self.world.device)
+            is_weight = isinstance(tensor, nn.Parameter)
+            swap_tensors(tensor, nn.Parameter(room, tensor.requires_grad) if is_weight else room)
         tensor.data = tensor.data.to(self.world.device).contiguous()
         dist.broadcast(tensor.data, 0)
 

@@ -37,6 +37,8 @@ class Task(ABC):
     model: nn.Module
     """The trainer moves it to the device, or shards it, in place. That may replace its parameters.
 
+    Only the first rank's weights count, and `needs_weights` says where they may be left out.
+
     `loss` and `inspect` must call it as a whole, and equally often on every rank. `evaluate` and
     `export` are given a model of their own, which each rank may use in any way but to change it.
     """

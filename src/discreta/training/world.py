@@ -49,6 +49,11 @@ class World:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self.control)
         return int(tensor)
 
+    def wait(self) -> None:
+        """Wait for the other ranks, however slow. A GPU's exchange gives up after ten minutes."""
+        if self.size > 1:
+            dist.barrier(self.control)
+
     def on_first(self, function: Callable[[], T]) -> T:
         """Run `function` on the first rank; give every rank its result or its `DiscretaError`."""
         if self.size == 1:
@@ -71,14 +76,20 @@ class World:
     def feed_first(self, consume: Callable[[Iterator[T]], object], items: Iterator[T]) -> None:
         """Call `consume(items)` on the first rank, where making an item takes all the ranks."""
 
+        def in_step() -> Iterator[T]:
+            for item in items:
+                yield item
+                self.wait()
+
         def to_the_end() -> None:
             try:
-                consume(items)
+                consume(paced)
             finally:  # even if it fails, for the others are waiting
-                deque(items, maxlen=0)
+                deque(paced, maxlen=0)
 
+        paced = in_step()
         if self.rank:
-            deque(items, maxlen=0)
+            deque(paced, maxlen=0)
         self.on_first(to_the_end)
 
     def share(self, count: int) -> np.ndarray:

@@ -103,9 +103,9 @@ class Blueprint:
         """Whether these latent `weights` mean the same in the model that `build` returns."""
         return not any(key.endswith(LOG_SCALES) for key in weights)
 
-    def build(self) -> Any:
-        """Return the model to train, with fresh latent weights."""
-        model = self._model_class()(**self.config)
+    def build(self, with_weights: bool = True) -> Any:
+        """Return the model to train, with fresh latent weights or else as a `shell`."""
+        model = self._model_class()(**self.config) if with_weights else self.shell()
         swap_layers(self.low_bit(model).values(), self.layer_quantizer)
         return model
 

@@ -39,6 +39,7 @@ from discreta.training.budget import fitted_to_budget
 from discreta.training.disk import check_room
 from discreta.training.finished_run import Run, checked, finished
 from discreta.training.loop import Trainer
+from discreta.training.placement import needs_weights
 from discreta.training.run_folder import amend_record, folder_of, open_run
 from discreta.training.supplied import ModuleSource
 from discreta.training.world import World, join_world
@@ -104,7 +105,7 @@ def fit(
         ) as run:
             world.on_first(lambda: plan.encoders.copy_encoders(run / "model"))
             world.on_first(lambda: record_training_images(run, plan.splits.train))
-            network = _initial_network(plan)
+            network = _initial_network(plan, needs_weights(world, config.train.shard))
             previews = world.keep_on_first(lambda: _previews(plan, network, run))
             batches, validation = cached_batches(plan, network, world, run)
             plan.text.release()
@@ -178,11 +179,11 @@ def cached_batches(
     )
 
 
-def _initial_network(plan: Plan) -> nn.Module:
+def _initial_network(plan: Plan, with_weights: bool) -> nn.Module:
     """Return the network on the CPU. The trainer moves it, whole or in shards."""
     seed_globals(plan.config.seed, Stream.WEIGHTS)
-    network = plan.network.module if plan.network else plan.blueprint.build()
-    if plan.earlier:
+    network = plan.network.module if plan.network else plan.blueprint.build(with_weights)
+    if plan.earlier and with_weights:
         weights = plan.earlier.weights_for(plan.blueprint, network)
         network.load_state_dict(weights, strict=not plan.network)  # a tied weight is stored once
     if plan.config.model.gradient_checkpointing:
