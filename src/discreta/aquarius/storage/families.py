@@ -2,12 +2,13 @@
 
 import inspect
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import diffusers
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from discreta.aquarius.lowbit.blueprint import Blueprint, Family
 from discreta.aquarius.lowbit.layers import Layer
@@ -79,13 +80,6 @@ def _outline(model: nn.Module) -> dict[str, object]:
 
 
 def _check_numbers(config: Mapping[str, Any]) -> None:
-    if any(abs(number) > _MAX_NUMBER for number in _whole_numbers(dict(config))):
+    numbers = [value for value in tree_leaves(dict(config)) if isinstance(value, int)]
+    if any(abs(number) > _MAX_NUMBER for number in numbers):
         raise DiscretaError(f"the model is beyond the limit of {_MAX_NUMBER:,} for any size")
-
-
-def _whole_numbers(value: Any) -> Iterator[int]:
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _whole_numbers(item)
-    elif isinstance(value, int):
-        yield value

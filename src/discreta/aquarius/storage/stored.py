@@ -69,17 +69,14 @@ class StoredModel:
 
     def weights_for(self, blueprint: Blueprint, network: nn.Module) -> dict[str, Tensor]:
         """Return the weights from which `network`, which has this blueprint, starts."""
-        if self.has_user_network:
-            if blueprint.mode == "float":
-                return self.latent or self.file.dense_weights(network)
-            return self.latent or self.file.latent_weights(network, blueprint.quantizer)
-        if self.file.mode == "float":
+        if self.file.mode == "float" and not self.has_user_network:
             return blueprint.latent(self.latent_weights())
-        if blueprint.mode == "float" and self.latent is None:
-            return self.file.dense_weights()
-        if self.latent is None:
-            return self.file.latent_weights(quantizer=blueprint.quantizer)
-        return self.latent_weights()
+        if self.latent:
+            return self.latent if self.has_user_network else self.latent_weights()
+        module = network if self.has_user_network else None
+        if blueprint.mode == "float":
+            return self.file.dense_weights(module)
+        return self.file.latent_weights(module, blueprint.quantizer)
 
     def packed(self, mode: str | None = None) -> ModelFile:
         """Return the packed model. `mode` quantizes one that was trained in full precision."""
