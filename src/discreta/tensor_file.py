@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import mmap
+import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,11 +12,14 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, TensorSpec, safe_open
+from safetensors.torch import _getdtype
 from torch import Tensor
 
 from discreta.errors import DamagedFileError, DiscretaError
 from discreta.files import existing, replacing
 from discreta.versions import Format
+
+_MAP_NORESERVE = 0x4000  # which Python names only from 3.13 on
 
 
 class TensorFormat(Format):
@@ -53,7 +59,10 @@ class TensorFormat(Format):
         """Return the tensors, which are memory-mapped, and the config. To verify reads them all."""
         with open_tensors(path) as file:
             metadata = self._metadata(path, file)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if _exceeds_memory(path):
+                tensors = _mapped_unreserved(path, file)
+            else:
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if verify and checksum(tensors, metadata.get("config", "")) != metadata.get("checksum"):
             raise DamagedFileError(f"{path}: the file is damaged: its checksum does not match")
         return tensors, self._config(path, metadata)
@@ -79,12 +88,35 @@ def open_tensors(path: Path) -> Iterator[Any]:
     if not existing(path).is_file():
         raise DiscretaError(f"{path}: expected a file, and this is a folder")
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "pt", backend="pread" if _exceeds_memory(path) else "mmap") as file:
             yield file
     except (SafetensorError, RuntimeError) as error:
         raise DamagedFileError(f"{path}: truncated, damaged or not safetensors: {error}") from error
     except OSError as error:
         raise DiscretaError(f"{path}: cannot read: {error}") from error
+
+
+def _exceeds_memory(path: Path) -> bool:
+    """Linux refuses to map such a file as torch does, with memory reserved for changes to it."""
+    if sys.platform != "linux":
+        return False
+    return path.stat().st_size >= os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+
+
+def _mapped_unreserved(path: Path, file: Any) -> dict[str, Tensor]:
+    """Return the tensors of `file`, which has checked that they follow the header without a gap."""
+    with path.open("rb") as opened:
+        content = mmap.mmap(opened.fileno(), 0, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    tensors, start = {}, 8 + int.from_bytes(content[:8], "little")
+    for name in file.offset_keys():
+        entry = file.get_slice(name)
+        dtype, shape = _getdtype(entry.get_dtype()), torch.Size(entry.get_shape())
+        flat = torch.empty(0, dtype=dtype)
+        if count := shape.numel():
+            flat = torch.frombuffer(content, dtype=dtype, count=count, offset=start)
+        tensors[name] = flat.view(shape)
+        start += flat.nbytes
+    return tensors
 
 
 def checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
