@@ -16,9 +16,10 @@ from discreta.aquarius.lowbit.layers import learn_scales
 from discreta.aquarius.lowbit.selection import make_lowbit
 from discreta.aquarius.run import workflow as aquarius
 from discreta.aquarius.run.user_code import UserCode
+from discreta.cli import main
 from discreta.didicm.run import workflow as didicm
 from discreta.training import checkpoints
-from discreta.training.placement import place
+from discreta.training.placement import needs_weights, place
 from discreta.training.shards import local, whole
 from discreta.training.world import allow_unused_parameters, join_world
 
@@ -45,7 +46,7 @@ class Denoiser(nn.Module):
 
 def fit_denoiser(run, data, steps, shard):
     keys = {"train.steps": steps, "train.shard": shard, "train.batch_size": 5}
-    keys |= {"train.accumulation": 2, "train.log_every": 1, "train.checkpoint_every": 2}
+    keys |= {"train.accumulation": 2, "train.log_every": 1}
     keys |= {"optimizer.decay_steps": 8, "optimizer.clip_norm": 0.1}
     keys |= {"optimizer.name": "muon", "latents.patch": 1}
     values = aquarius_config(run, data, keys).model_dump(exclude_unset=True, exclude={"model"})
@@ -55,6 +56,14 @@ def fit_denoiser(run, data, steps, shard):
 def fit_classifier(run, data, shard):
     keys = {"train.shard": shard, "train.steps": 2, "optimizer.name": "lamb"}
     didicm.fit(didicm_config(run, data, keys))
+
+
+def convert(source, run, shard):
+    keys = ["device=cpu", "teacher.steps=2", "evaluation.backend=dense", "evaluation.count=2"]
+    keys += ["conversion.samples=12", "conversion.calibration=0", "optimizer.name=muon"]
+    keys += ["train.steps=4", "train.log_every=1", "train.checkpoint_every=2"]
+    keys += ["train.batch_size=12", "train.precision=fp32", f"train.shard={shard}"]
+    main(["aquarius", "convert", source, "--out", str(run), *keys])
 
 
 class Straying(nn.Module):
@@ -89,6 +98,8 @@ def note_a_pass(world):
     learn_scales(model)
     plain, inputs, kept = copy.deepcopy(model), torch.randn(2, 1, 64), []
     plain(inputs).square().mean().backward()
+    if not needs_weights(world, shard=True):
+        model.to("meta")
     twin = place(model, world, shard=True).twin()
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
         output = model(inputs[world.rank])
@@ -103,11 +114,11 @@ def note_a_pass(world):
 
 
 def die_while_saving(run):
-    """The second rank is killed when the first has written a part of the checkpoint of step 6."""
+    """The second rank is killed when the first has written a part of the checkpoint of step 4."""
     gather = checkpoints.whole
 
     def dying(tensor):
-        partial = next(Path(run).glob("checkpoints/.step-00000006*/*"), None)
+        partial = next(Path(run).glob("checkpoints/.step-00000004*/*"), None)
         if dist.get_rank() and partial and partial.stat().st_size:
             os.kill(os.getpid(), signal.SIGKILL)
         return gather(tensor)
@@ -122,5 +133,6 @@ def work(classes):
         fit_classifier("classifier", classes, shard=False)
         fit_classifier("sharded classifier", classes, shard=True)
         fit_denoiser("sharded", classes, 8, shard=True)
-        die_while_saving("mixed")
-        fit_denoiser("mixed", classes, 8, shard=True)
+        convert("ddpm", "sharded ddpm", shard=True)
+        die_while_saving("killed")
+        convert("dit", "killed", shard=True)

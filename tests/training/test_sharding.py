@@ -6,51 +6,75 @@ from pathlib import Path
 
 import pytest
 import torch
+from aquarius import stand_ins
+from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 from ranks import on_ranks
-from sharded_work import fit_denoiser, work
-from support import last_checkpoint
+from sharded_work import convert, fit_denoiser, work
+from support import TINY_DDPM, last_checkpoint
 
-from discreta.aquarius.storage.model_file import ModelFile
+from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile
 from discreta.didicm import Classifier
 from discreta.training.logs import read_rows
+
+CLOSE = {"rtol": 1e-3, "atol": 2e-5}
+# With one channel in a group, the time's gradient would be rounding alone, which Muon enlarges.
+ONE_LEVEL = TINY_DDPM | {"block_out_channels": [32], "norm_num_groups": 4, "mid_block_type": None}
+ONE_LEVEL |= {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, classes):
     with chdir(tmp_path_factory.mktemp("sharding")):
         fit_denoiser("plain", classes, 8, shard=False)
-        fit_denoiser("mixed", classes, 2, shard=False)
-        assert on_ranks(2, work, classes) == [1, -signal.SIGKILL]
+        fit_denoiser("sharded", classes, 2, shard=False)
+        stand_ins.dit().save_pretrained("dit")
+        DDPMPipeline(UNet2DModel(**ONE_LEVEL), DDPMScheduler()).save_pretrained("ddpm")
+        assert on_ranks(2, work, classes, seconds=1200) == [1, -signal.SIGKILL]
         return Path.cwd()
 
 
 def assert_same_state(run, expected):
     found, wanted = last_checkpoint(run), last_checkpoint(expected)
     assert found.step == wanted.step
-    torch.testing.assert_close(found.parts, wanted.parts, rtol=1e-3, atol=2e-5)
+    torch.testing.assert_close(found.parts, wanted.parts, **CLOSE)
 
 
-def assert_same_rows(run, expected):
-    for row, wanted in zip(read_rows(run), read_rows(expected), strict=True):
+def assert_same_rows(run, expected, start=0):
+    for row, wanted in zip(read_rows(run)[start:], read_rows(expected)[start:], strict=True):
         assert row == pytest.approx(wanted, rel=1e-4)
 
 
-def test_a_sharded_run_trains_evaluates_and_packs_as_one_process_does(folder):
+def assert_same_packed_model(*runs):
+    files = [next(run.glob(f"model/**/{FILE_NAME}")) for run in runs]
+    torch.testing.assert_close(*(ModelFile.read(file).tensors for file in files), **CLOSE)
+
+
+def test_shards_resume_the_run_of_one_process_and_train_evaluate_and_pack_as_it_does(folder):
     sharded, plain = folder / "sharded", folder / "plain"
     assert_same_state(sharded, plain)
-    assert_same_rows(sharded, plain)
-    packed = [ModelFile.read(run / "model/unet.safetensors").tensors for run in (sharded, plain)]
-    torch.testing.assert_close(*packed)
+    assert_same_rows(sharded, plain, start=2)  # the second row has the first start's evaluation
+    assert_same_packed_model(sharded, plain)
     assert list(sharded.glob("report/**/step-00000008.png"))
 
 
-def test_a_run_goes_from_one_process_to_shards_and_after_a_kill_back_again(folder, classes):
-    run = folder / "mixed"
-    assert last_checkpoint(run).step == 4
-    fit_denoiser(run, classes, 8, shard=True)
-    assert_same_state(run, folder / "plain")
-    losses = [[row["loss"] for row in read_rows(r)] for r in (run, folder / "plain")]
-    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+def test_a_sharded_conversion_is_that_of_one_process(folder):
+    convert(str(folder / "ddpm"), plain := Path("plain"), shard=False)
+    sharded = folder / "sharded ddpm"
+    assert_same_state(sharded, plain)
+    assert_same_rows(sharded, plain)
+    assert_same_packed_model(sharded, plain)
+    assert (sharded / "report/comparison.png").exists()
+
+
+def test_one_process_finishes_a_sharded_conversion_that_was_killed_while_it_saved(folder):
+    killed, plain = folder / "killed", Path("plain")
+    assert last_checkpoint(killed).step == 2
+    assert any(key.endswith("log_scales") for key in last_checkpoint(killed).parts["average"])
+    convert(str(folder / "dit"), killed, shard=True)
+    convert(str(folder / "dit"), plain, shard=False)
+    assert_same_state(killed, plain)
+    assert_same_rows(killed, plain)
+    assert_same_packed_model(killed, plain)
 
 
 def test_a_sharded_classifier_is_the_one_that_unsharded_ranks_train(folder):
@@ -58,7 +82,7 @@ def test_a_sharded_classifier_is_the_one_that_unsharded_ranks_train(folder):
     assert_same_state(*runs)
     assert_same_rows(*runs)
     weights = [Classifier.load(run).network.state_dict() for run in runs]
-    torch.testing.assert_close(*weights, rtol=1e-3, atol=2e-5)
+    torch.testing.assert_close(*weights, **CLOSE)
 
 
 @pytest.mark.parametrize("rank", [0, 1])

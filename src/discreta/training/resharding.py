@@ -1,7 +1,7 @@
 """Restoring shards with `torch.distributed.checkpoint`, from a checkpoint of whole tensors.
 
 torch works out which rows each rank needs, on any number of ranks. Its own readers would unpickle
-an index, or merge all the files of a folder, so this one takes tensors that are mapped and verified.
+an index, or merge all the files of a folder, so this one takes mapped, verified tensors.
 """
 
 from collections.abc import Mapping

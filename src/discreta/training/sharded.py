@@ -112,6 +112,7 @@ def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
             is_block = (
                 isinstance(parent, nn.ModuleList | nn.Sequential)
                 and type(child).forward is not nn.Module.forward
+                and not (name == "0" and _has_embedding(child))
                 and _size(child) >= _SMALLEST_BLOCK * total
                 and all(everywhere[weight] == count for weight, count in _uses(child).items())
             )
@@ -121,6 +122,11 @@ def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
                 yield prefix + name, child
 
     return dict(below(model, ""))
+
+
+def _has_embedding(module: nn.Module) -> bool:
+    """A network may use its first block's table itself, as diffusers' DiT does for its labels."""
+    return any(isinstance(layer, nn.Embedding) for layer in module.modules())
 
 
 def _size(module: nn.Module) -> int:

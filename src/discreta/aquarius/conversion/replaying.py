@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from discreta.aquarius.config import Config
 from discreta.aquarius.conversion.recording import Recorded
 from discreta.aquarius.lowbit.calls import first_tensor
-from discreta.aquarius.lowbit.layers import learn_scales, swap_layers
+from discreta.aquarius.lowbit.layers import learn_scales
 from discreta.aquarius.lowbit.sensitivity import Weigh
 from discreta.aquarius.storage.model_file import ModelFile
 from discreta.data.order import ShuffledOrder
 from discreta.devices import autocast, autocast_dtype
 from discreta.randomness import Stream, seed_globals
+from discreta.training.placement import needs_weights
 from discreta.training.task import Batch, Row, Task
 from discreta.training.world import World, allow_unused_parameters
 
@@ -50,10 +51,9 @@ class ReplayTask(Task):
     world: World
 
     def __post_init__(self) -> None:
-        blueprint = self.rounded.blueprint
-        self.model = blueprint.shell()
-        self.model.load_state_dict(self.rounded.latent_weights(), assign=True)
-        swap_layers(blueprint.low_bit(self.model).values(), blueprint.layer_quantizer)
+        self.model = self.rounded.blueprint.build(with_weights=False)
+        if needs_weights(self.world, self.config.train.shard):
+            self.model.load_state_dict(self.rounded.latent_weights(), assign=True)
         seed_globals(self.config.seed, Stream.WEIGHTS)
         learn_scales(self.model)
         allow_unused_parameters(self.model)
