@@ -29,7 +29,7 @@ def folder(tmp_path_factory, classes):
         fit_denoiser("sharded", classes, 2, shard=False)
         stand_ins.dit().save_pretrained("dit")
         DDPMPipeline(UNet2DModel(**ONE_LEVEL), DDPMScheduler()).save_pretrained("ddpm")
-        assert on_ranks(2, work, classes, seconds=1200) == [1, -signal.SIGKILL]
+        assert on_ranks(2, work, classes, seconds=400) == [1, -signal.SIGKILL]
         return Path.cwd()
 
 
