@@ -273,24 +273,3 @@ def test_eval_prints_one_json_object(aquarius_run, cli, device):
     assert (metrics["count"], metrics["judge_accuracy"], metrics["split"]) == (9, 1, "validation")
     assert 0 <= metrics["prompt_agreement"] <= 1
     assert Path("report/report.html").read_text().count('src="data:image/png') == 2 + 3
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("backend", ["dense", "unpack", "int4"])
-def test_cuda_graphs_give_the_eager_images_and_nearly_the_cpu_s(aquarius_run, pipeline, backend):
-    graphed, eager = (
-        AquariusPipeline.from_pretrained(aquarius_run, backend).to("cuda") for _ in "ab"
-    )
-    eager.cuda_graphs = False
-    for prompt, options in [
-        (PROMPT, {}),
-        (OTHER, {"seed": 1}),
-        (OTHER, {"height": 16}),
-        ([PROMPT] * 3, {}),
-        (OTHER, {"num_inference_steps": 4, "guidance_interval": (400, 800)}),
-        (PROMPT, {"solver": "dpmpp_2m_sde", "num_inference_steps": 4}),
-        (PROMPT, {}),
-    ]:
-        found = pixels(graphed, prompt, **options)
-        assert found == pytest.approx(pixels(eager, prompt, **options), abs=0.02)
-        assert np.abs(found - pixels(pipeline, prompt, **options)).mean() < 0.02

@@ -29,6 +29,7 @@ class NetworkState:
         self._callables: dict[int, Any] = {}
         self._tensors: list[Tensor] = []
         self._visit([network])
+        self._classes = set(map(type, self._callables.values()))
         self._contents = self._read()
         self._memory = self._addresses()
 
@@ -39,7 +40,8 @@ class NetworkState:
         return not is_same or any(self._empty) or self._addresses() != self._memory
 
     def _read(self) -> list[Any]:
-        return [*chain.from_iterable(self._containers), *map(type, self._callables.values())]
+        code = (*map(type, self._callables.values()), *map(_method_of, self._classes))
+        return [*chain.from_iterable(self._containers), *code]
 
     def _addresses(self) -> list[object]:
         return [(tensor.data_ptr(), tensor.dtype) for tensor in self._tensors]
@@ -78,7 +80,11 @@ def _libraries_of(value: Any) -> set[str]:
     """Name the packages whose code runs when `value` is called. A class may have been patched."""
     if isinstance(value, partial):
         return _libraries_of(value.func)
-    method = type(value).forward if isinstance(value, nn.Module) else type(value).__call__
+    method = _method_of(type(value))
     return {
         str(getattr(own, "__module__", "builtins")).partition(".")[0] for own in (value, method)
     }
+
+
+def _method_of(kind: Any) -> object:
+    return kind.forward if issubclass(kind, nn.Module) else kind.__call__

@@ -42,7 +42,6 @@ class PackedState:
         self.adaptable = {name: layer.weight.shape for name, layer in swappable(model).items()}
         self.adapters: dict[str, Adapter] = {}
         self.active: dict[str, float] = {}
-        self.adaptations = 0
 
     def fill(
         self, model: nn.Module, backend: str, device: torch.device, dtype: torch.dtype | None
@@ -82,7 +81,6 @@ class PackedState:
         low_rank.detach_all(model)
         self.adapters = adapters
         self.active = active
-        self.adaptations += 1
         for name in {name for key in active for name in adapters[key]}:
             terms = [(*adapters[key][name], active[key]) for key in active if name in adapters[key]]
             down = torch.cat([down for down, _, _ in terms])

@@ -19,6 +19,7 @@ from diffusers import SchedulerMixin
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
+from discreta.aquarius.diffusion.cuda_graphs import CAPTURE_LOCK
 from discreta.aquarius.diffusion.ddpm import PREDICTIONS, Ddpm
 from discreta.aquarius.diffusion.process import CLEAN, Level, Process
 from discreta.aquarius.diffusion.samplers import AfterStep, Denoise, Sampler
@@ -54,7 +55,8 @@ class SolverSteps:
             return self.process.to_clean(x, network(x, step), self.levels[step])
 
         def draw() -> Tensor:
-            return randn_tensor(x.shape, generator, x.device, torch.float32)
+            with CAPTURE_LOCK:
+                return randn_tensor(x.shape, generator, x.device, torch.float32)
 
         return self.sampler.run(denoise, x, self.levels, after_step, draw)
 
@@ -112,7 +114,9 @@ class SchedulerSteps:
         for step, timestep in enumerate(self._own):
             seen = x if _is_flow(scheduler) else scheduler.scale_model_input(x, timestep)
             output = self._translated(network, seen, step)
-            x = after_step(scheduler.step(output, timestep, x, **options)[0], step)
+            with CAPTURE_LOCK:
+                x = scheduler.step(output, timestep, x, **options)[0]
+            x = after_step(x, step)
         return x
 
     def _translated(self, network: Denoise, x: Tensor, step: int) -> Tensor:

@@ -12,7 +12,7 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor, nn
 
 from discreta.aquarius.config import MAX_SIDE, PipelineConfig
-from discreta.aquarius.diffusion.cuda_graphs import GraphKeeper
+from discreta.aquarius.diffusion.cuda_graphs import CAPTURE_LOCK, GraphKeeper
 from discreta.aquarius.diffusion.guidance import (
     EVERY_TIMESTEP,
     Guidance,
@@ -73,7 +73,6 @@ class AquariusPipeline(Publishes, DiffusionPipeline):
         self.cuda_graphs = isinstance(unet, PackedModel) and adapter.can_be_captured
         self._accelerate_decoder()
         self._graphs = {1: GraphKeeper(), 2: GraphKeeper()}
-        self._graphs_key: object = None
         self._own_scheduler = describing_scheduler(encoders.settings.diffusion.process)
         self._assigned_scheduler: SchedulerMixin | None = None
         self._progress_bar_config: dict[str, Any] = {}
@@ -272,7 +271,7 @@ class AquariusPipeline(Publishes, DiffusionPipeline):
             )
             noise = self._first_latents(len(prompts), height, width, generator, latents)
             x = stepping.start(noise, clean)
-            graphs = self._current_graphs(timesteps) if self.cuda_graphs and x.is_cuda else None
+            graphs = self._graphs if self.cuda_graphs and x.is_cuda else None
             bar = progress(None, "sampling", total=len(timesteps), **self._progress_bar_config)
 
             def after_step(x: Tensor, step: int) -> Tensor:
@@ -310,14 +309,6 @@ class AquariusPipeline(Publishes, DiffusionPipeline):
         with alone_with(scheduler):
             rehearse(process, scheduler, steps, skipped)
             yield SchedulerSteps(process, scheduler, steps, skipped, self.device)
-
-    def _current_graphs(self, timesteps: list[int]) -> dict[int, GraphKeeper]:
-        """A capture holds the LoRAs that were active, and timesteps of one type."""
-        key = (getattr(self.unet, "adaptations", 0), type(timesteps[0]))
-        if key != self._graphs_key:
-            self._graphs = {n: GraphKeeper() for n in self._graphs}
-            self._graphs_key = key
-        return self._graphs
 
     def _image_latents(
         self, image: Any, prompts: int, height: int | None, width: int | None
@@ -378,7 +369,8 @@ class AquariusPipeline(Publishes, DiffusionPipeline):
             raise DiscretaError(f"the latents must have the shape {shape}")
         if isinstance(generator, list) and len(generator) != count:
             raise DiscretaError(f"{count} images, but {len(generator)} generators")
-        noise = randn_tensor(shape, generator, self.device) if given is None else given
+        with CAPTURE_LOCK:
+            noise = randn_tensor(shape, generator, self.device) if given is None else given
         return noise.to(self.device, torch.float32, memory_format=torch.channels_last)
 
     def _decode(self, latents: Tensor, output_type: str) -> Any:

@@ -89,11 +89,6 @@ class PackedModel(Publishes, TakesLora, nn.Module):
     def device(self) -> torch.device:
         return self._packed_state.device
 
-    @property
-    def adaptations(self) -> int:
-        """A count that rises whenever the LoRAs in effect change."""
-        return self._packed_state.adaptations
-
     def accelerate(self, model: nn.Module) -> None:
         """Give a VAE's decoder the backend's own blocks, if it has any."""
         self._packed_state.accelerate(model)
