@@ -16,7 +16,6 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # A shell's background job ignores Ctrl-C, and so would the processes that it starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    config.addinivalue_line("markers", "real_gpu(what): needs what the simulated device lacks")
     if config.getoption("simulate_cuda") and not simulated_cuda.obstacle():
         simulated_cuda.install()
 

@@ -33,6 +33,11 @@ class Kernel:
     def __init__(self, operator):
         self.operator = operator
         self.name = operator._schema.name.removeprefix("aten::")
+        self.tags = set(operator.tags)
+        self.writes = operator._schema.is_mutable
+        self.takes_tensor = [
+            isinstance(a.type, torch.TensorType) for a in operator._schema.arguments
+        ]
 
     def __call__(self, *arguments, **options):
         _check_process()
@@ -46,13 +51,15 @@ class Kernel:
         if "device" in options:
             options["device"] = torch.device("cpu")
         function = self._on_cpu(arguments)
-        if torch.Tag.nondeterministic_seeded in self.operator.tags:
+        if torch.Tag.nondeterministic_seeded in self.tags:
             function = generators.drawing(function, device, (*arguments, *options.values()))
         work = partial(function, *arguments, **options)
-        writes = self.operator._schema.is_mutable
-        with graphs.launch(work, device, tensors, writes) as launch, torch._C._DisableAutocast():
+        with (
+            graphs.launch(work, device, tensors, self.writes) as launch,
+            torch._C._DisableAutocast(),
+        ):
             launch.results = work()
-            for tensor in tensors if writes else ():
+            for tensor in tensors if self.writes else ():
                 if tensor.is_cuda and placement(tensor) != placement(hosts[id(tensor)]):
                     _resize_as(tensor, hosts[id(tensor)], launch)
 
@@ -64,8 +71,8 @@ class Kernel:
             return mapped(returned, launch.results)
 
     def _on_cpu(self, arguments):
-        slots = zip(self.operator._schema.arguments, arguments, strict=False)
-        if any(isinstance(v, Number) and isinstance(s.type, torch.TensorType) for s, v in slots):
+        slots = zip(self.takes_tensor, arguments, strict=False)
+        if any(takes_tensor and isinstance(value, Number) for takes_tensor, value in slots):
             return self.operator.overloadpacket  # a number that torch had wrapped in a tensor
         return STAND_INS.get(self.operator, self.operator)
 
@@ -91,7 +98,7 @@ class Kernel:
         return devices.pop()
 
     def _takes_cpu_scalars(self):
-        is_pointwise = torch.Tag.pointwise in self.operator.tags
+        is_pointwise = torch.Tag.pointwise in self.tags
         return is_pointwise or any(word in self.name for word in _TAKE_CPU_SCALARS)
 
     def _waits(self, arguments, options, tensors, device):
@@ -101,7 +108,7 @@ class Kernel:
         if self.name in _INDEXING:
             indices = tensors_in(arguments[1])
             return any(index.is_cpu or index.dtype == torch.bool for index in indices)
-        return "output_size" not in options and not _RETURN_DATA.isdisjoint(self.operator.tags)
+        return "output_size" not in options and not _RETURN_DATA.isdisjoint(self.tags)
 
 
 def _check_process():

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import threading
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -59,11 +59,23 @@ def _rounding_cast(builder, source, target):
 
 
 def _call_inside_kernel(function, *arguments, **options):
-    return interpreter.InterpretedFunction(function.fn)(*arguments, **options)
+    return _interpreted(function.fn)(*arguments, **options)
+
+
+@cache
+def _interpreted(function):
+    """The interpreter would patch the whole language again at each call, which takes long."""
+    interpreter._patch_lang(function)
+    return interpreter.InterpretedFunction(function).rewrite()
 
 
 def install():
     os.environ["TRITON_INTERPRET"] = "1"
     jit.JITFunction.__call__ = _call_inside_kernel  # Triton's own, which were made before that
+    interpreter.InterpretedFunction.__call__ = _call_inside_kernel
     interpreter.GridExecutor.__call__ = _launch
+    # It would work out whether each sum overflows, and then ignore the answer.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
+        sanitize_overflow=False
+    )
     interpreter.InterpreterBuilder.cast_impl = _rounding_cast

@@ -2,9 +2,9 @@
 
 import ctypes
 import importlib.util
+import pkgutil
 import re
 import sys
-from functools import reduce
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,13 +14,24 @@ from simulated_cuda.memory import Allocation
 
 _COUNT = 2
 _GPU = SimpleNamespace(
-    name="Simulated GPU", major=8, minor=0, total_memory=80 * 2**30, multi_processor_count=108
+    name="Simulated GPU",
+    major=8,
+    minor=0,
+    total_memory=80 * 2**30,
+    multi_processor_count=108,
+    L2_cache_size=40 * 2**20,
 )
 _INTERNALS = (
-    "_C._construct_CUDA_Tensor_From_Storage_And_Metadata",
-    "_C._construct_storage_from_data_pointer",
-    "_C._ensureCUDADeviceGuardSet",
-    "library.get_kernel",
+    "torch._C:_construct_CUDA_Tensor_From_Storage_And_Metadata",
+    "torch._C:_construct_storage_from_data_pointer",
+    "torch._C:_ensureCUDADeviceGuardSet",
+    "torch.cuda:_cached_device_count",
+    "torch.library:get_kernel",
+    "triton.runtime.interpreter:GridExecutor",
+    "triton.runtime.interpreter:InterpretedFunction.rewrite",
+    "triton.runtime.interpreter:InterpreterBuilder.cast_impl",
+    "triton.runtime.interpreter:InterpreterOptions.sanitize_overflow",
+    "triton.runtime.interpreter:_patch_lang",
 )
 _GET_HOOKS = "_ZN2at6detail12getCUDAHooksEv"
 _HOOKS_HEADER = Path(torch.__file__).parent / "include/ATen/detail/AcceleratorHooksInterface.h"
@@ -33,8 +44,10 @@ def obstacle():
     if torch._C._cuda_getDeviceCount():
         return "torch sees a real GPU; hide it with CUDA_VISIBLE_DEVICES="
     for name in _INTERNALS:
-        if reduce(lambda owner, part: getattr(owner, part, None), name.split("."), torch) is None:
-            return f"torch {torch.__version__} has no torch.{name}"
+        try:
+            pkgutil.resolve_name(name)
+        except (AttributeError, ImportError):
+            return f"with torch {torch.__version__}, there is no {name.replace(':', '.')}"
     header = _HOOKS_HEADER.read_text() if _HOOKS_HEADER.exists() else ""
     methods = re.findall(r"^\s*virtual\s[^(]*?(\w+)\(", header, re.MULTILINE)
     if methods[:4] != _FIRST_HOOKS or not hasattr(ctypes.CDLL(torch._C.__file__), _GET_HOOKS):
@@ -83,9 +96,10 @@ def install():
         _is_in_bad_fork=lambda: False,  # the kernels know whether the parent used the device
         _exchange_device=_exchange_device,
         _maybe_exchange_device=_exchange_device,
-        device_count=lambda: _COUNT,
+        _cached_device_count=_COUNT,
         is_available=lambda: True,
         get_device_properties=lambda device=None: _GPU,
+        mem_get_info=lambda device=None: (_GPU.total_memory - Allocation.total, _GPU.total_memory),
         empty_cache=lambda: None,
         memory_allocated=lambda device=None: Allocation.total,
         max_memory_allocated=lambda device=None: Allocation.peak,
