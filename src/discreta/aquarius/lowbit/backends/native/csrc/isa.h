@@ -3,13 +3,13 @@
 //
 // A product runs on a tile (see tile.h) of rows by vectors of 32-bit lanes. Its sums stay in
 // registers, beside one operand for each vector and one broadcast word. The usual tile is kRows by
-// kVectors. Folded weights have their own, which covers a panel of kPanelRows rows:
+// kVectors. Weights have their own, of kTileRows by kStripVectors, for a panel of kPanelRows rows:
 //
-//   path            registers   usual    folded   panel
-//   AVX2            16          6 x 2    none     12
+//   path            registers   usual    weights  panel
+//   AVX2            16          6 x 2    4 x 2    12      g++ would spill a taller one
 //   AVX-VNNI        16          6 x 2    6 x 2    12
 //   AVX-512 VNNI    32          6 x 4    12 x 2   12      which loads half as many levels
-//   AMX             32          6 x 4    32 x 2   32      in four tile registers
+//   AMX             32          6 x 4    8 x 2    32      or folded, 32 x 2 in four tile registers
 //   ARM sdot        32          6 x 4    4 x 4    12
 //
 // A path gives two products of the words in each lane, which add to a running sum:
@@ -38,13 +38,15 @@ constexpr int kLanes = 4, kRows = 6, kVectors = 4;
 #endif
 
 #if defined(PATH_AMX)
-constexpr int kPanelRows = 32, kStripVectors = 2;
+constexpr int kPanelRows = 32, kTileRows = 8, kStripVectors = 2;
 #elif defined(PATH_AVX512_VNNI)
-constexpr int kPanelRows = 12, kStripVectors = 2, kFoldedRows = 12;
+constexpr int kPanelRows = 12, kTileRows = 12, kStripVectors = 2;
 #elif defined(PATH_SDOT)
-constexpr int kPanelRows = 12, kStripVectors = 4, kFoldedRows = 4;
+constexpr int kPanelRows = 12, kTileRows = 4, kStripVectors = 4;
+#elif defined(PATH_AVX2)
+constexpr int kPanelRows = 12, kTileRows = 4, kStripVectors = 2;
 #else
-constexpr int kPanelRows = 12, kStripVectors = kVectors, kFoldedRows = kRows;
+constexpr int kPanelRows = 12, kTileRows = kRows, kStripVectors = kVectors;
 #endif
 
 #if defined(PATH_AVX2)
@@ -64,14 +66,13 @@ using Chars = int8_t __attribute__((vector_size(4 * kLanes)));
 //
 // The additions are assembly because compilers reorder plain ones, and then spill the sums.
 inline Ints dot_bytes(Ints sums, Ints levels, Ints codes) {
-  asm("vpaddw %1, %0, %0"
-      : "+x"(sums)
-      : "x"(_mm256_maddubs_epi16(__m256i(levels), __m256i(codes))));
+  asm("vpaddw %2, %1, %0"
+      : "=x"(sums)
+      : "x"(sums), "x"(_mm256_maddubs_epi16(__m256i(levels), __m256i(codes))));
   return sums;
 }
 inline Ints widen(Ints sums) {
-  asm("vpmaddwd %1, %0, %0" : "+x"(sums) : "xm"(_mm256_set1_epi16(1)));
-  return sums;
+  return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
 }
 inline Ints dot_shorts(Ints sums, Ints a, Ints b) {
   asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(__m256i(a), __m256i(b))));

@@ -78,7 +78,7 @@ class LoudProduct {
 
   template <int Vectors>
   void multiply(Index slots, Index depths, Index first, Index end) const {
-    for_tiles<Floats, Vectors>(slots, [&](Index slot, auto tile) {
+    for_tiles<Floats, Vectors>(slots, [&](Index slot, auto tile) __attribute__((always_inline)) {
       tile.template multiply<add_product>(values_ + first, weights_ + slot * depths,
                                           sizeof(float) * depths, depths,
                                           sizeof(float) * kSumsStride);

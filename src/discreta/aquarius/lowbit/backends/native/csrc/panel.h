@@ -8,7 +8,7 @@
 // each output. Slots past the last output repeat it, and are not stored.
 struct Rows {
   Index first_output, outputs;
-  Index slots;  // those that matter, as an even number
+  Index slots;  // those that matter, in whole tiles
   Index of_slot[kPanelRows];
 
   static Index outputs_in_panel(const Product& job) { return kPanelRows >> job.is_gated(); }
@@ -17,7 +17,7 @@ struct Rows {
     const Index most = outputs_in_panel(job);
     first_output = panel * most;
     outputs = std::min(most, job.outputs - first_output);
-    slots = job.is_gated() ? kPanelRows : round_up(outputs, 2);
+    slots = job.is_gated() ? kPanelRows : round_up(outputs, kTileRows);
     for (Index slot = 0; slot < kPanelRows; ++slot) {
       const bool is_second = slot >= most;
       const Index output = first_output + std::min(slot - is_second * most, outputs - 1);
@@ -55,8 +55,8 @@ class Panel {
   static constexpr Index kRowBytes = kLongestBlock + 64;  // off a power of two
   static constexpr Index kMostSpans = kLongestBlock / 16;
 
-  const int8_t* codes() const { return codes_[0]; }
-  const float* scales() const { return scales_[0]; }
+  const int8_t* codes(Index slot) const { return codes_[slot]; }
+  const float* scales(Index slot) const { return scales_[slot]; }
 
   // The bytes are the codes, and their scales stand beside them.
   void expand(const Block& block, Index row, Index slot) {

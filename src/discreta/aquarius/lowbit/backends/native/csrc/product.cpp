@@ -73,8 +73,10 @@ void write_transposed(const float* values, Index rows, Index columns, float* out
   }
 }
 
-// Asks for the memory of one strip of a panel's outputs, which lies in many distant lines.
-void prefetch_outputs(const Product& job, const Rows& rows, Index column) {
+// Asks for the memory of one strip of a panel's outputs, which lies in many distant lines. Unless
+// it is inlined, g++ takes a function that only prefetches for one without effect, and drops it.
+__attribute__((always_inline)) inline void prefetch_outputs(const Product& job, const Rows& rows,
+                                                            Index column) {
   const Index pixels = job.pixels(), pixel = column % pixels;
   Index at = (column - pixel) * job.outputs + rows.first_output * pixels + pixel;
   Index lines = rows.outputs, length = std::min(kStripColumns, pixels - pixel), stride = pixels;
@@ -146,9 +148,9 @@ class Task {
     }
     for (Index strip = 0, column = 0; strip < strips; ++strip, column += kStripColumns) {
       if (is_last(depth)) prefetch_outputs(job_, rows, patches_.first + column);
-      const auto choose = folds ? microkernel<Folded> : microkernel<Exact>;
-      choose(depth + pass == 0, patches_.count - column)(
-          {panel_, strips_ + strip * strip_bytes_, rows.slots, block.length, span, sums + column},
+      const uint8_t* levels = strips_ + strip * strip_bytes_;
+      microkernel(folds, patches_.count - column)(
+          {panel_, levels, rows.slots, block.length, span, sums + column, depth + pass == 0},
           ahead);
     }
   }
