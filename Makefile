@@ -43,7 +43,7 @@ test-cuda: .venv/installed  ## on a machine with a GPU: its tests, then its benc
 test-sanitizers: .venv/installed  ## the native kernel's tests, under AddressSanitizer and UBSan
 	$(BIN)/python .ci/kernel.py sanitizers
 
-test-other-cpus: .venv/installed  ## its VNNI and ARM paths on x86; needs g++-aarch64-linux-gnu and qemu-user
+test-other-cpus: .venv/installed  ## its AMX, VNNI and ARM paths on x86; needs g++-aarch64-linux-gnu and qemu-user
 	$(BIN)/python .ci/kernel.py emulated
 	$(BIN)/python .ci/kernel.py arm
 

@@ -12,6 +12,13 @@ from discreta.aquarius.lowbit.backends.native.library import FOLDER_VARIABLE, av
 
 ROOT = Path(__file__).resolve().parents[1]
 TESTS = ROOT / "tests/aquarius/lowbit/backends/native"
+EMULATION = TESTS / "emulation"
+SANITIZED = [
+    "-g1",
+    "-O1",
+    "-fsanitize=address,undefined,float-cast-overflow",
+    "-fno-sanitize-recover",
+]
 STRICT = ["-Wall", "-Wextra", "-Werror"]
 
 
@@ -20,11 +27,19 @@ def succeed(*complaints: str | None) -> None:
         sys.exit("\n".join(filter(None, complaints)))
 
 
-def run_tests(folder: Path, *options: str, **variables: str) -> None:
-    environment = {**os.environ, FOLDER_VARIABLE: str(folder), **variables}
-    subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", TESTS, *options], env=environment, check=True
-    )
+def run_sanitized(folder: Path, *arguments: str | Path) -> None:
+    """Run pytest on the libraries in `folder`."""
+    names = ["libasan.so", "libstdc++.so"]  # the first must find the second's exceptions at start
+    found = (subprocess.check_output(["c++", f"-print-file-name={n}"], text=True) for n in names)
+    environment = {
+        **os.environ,
+        FOLDER_VARIABLE: str(folder),
+        "LD_PRELOAD": " ".join(path.strip() for path in found),
+        "ASAN_OPTIONS": "detect_leaks=0",  # Python never frees all that it holds
+    }
+    # pytest's usual capture would swallow a sanitizer's last words.
+    command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", *arguments]
+    subprocess.run(command, env=environment, check=True)
 
 
 def warnings(folder: Path) -> None:
@@ -34,41 +49,37 @@ def warnings(folder: Path) -> None:
 
 def sanitizers(folder: Path) -> None:
     """The tests, under AddressSanitizer and UBSan."""
-    flags = [
-        "-g",
-        "-O1",
-        "-fsanitize=address,undefined,float-cast-overflow",
-        "-fno-sanitize-recover",
-    ]
-    succeed(*compiler.build(folder, flags, available_paths()).values())
-    names = ["libasan.so", "libstdc++.so"]  # the first must find the second's exceptions at start
-    found = (subprocess.check_output(["c++", f"-print-file-name={n}"], text=True) for n in names)
-    preload = " ".join(path.strip() for path in found)
-    # Python never frees all that it holds, and pytest would swallow a sanitizer's last words.
-    run_tests(folder, "--capture=sys", LD_PRELOAD=preload, ASAN_OPTIONS="detect_leaks=0")
+    succeed(*compiler.build(folder, SANITIZED, available_paths()).values())
+    run_sanitized(folder, TESTS)
 
 
 def emulated(folder: Path) -> None:
-    """The tests on the other paths, with their instructions emulated. It needs AVX2."""
-    succeed(*compiler.build(folder, only=["portable"]).values())
-    flags = ["-shared", *compiler.paths()["avx2"], f"-I{TESTS / 'emulation'}", "-include", "x86.h"]
+    """The other paths' kernels under the sanitizers, with emulated instructions. It needs AVX2."""
+    succeed(*compiler.build(folder, ["-O0"], only=["portable"]).values())  # to ask about the CPU
+    flags = [
+        "-shared",
+        *compiler.paths()["avx2"],
+        *SANITIZED,
+        f"-I{EMULATION}",
+        "-include",
+        "x86.h",
+    ]
+    files = [TESTS / f"test_{name}.py" for name in ("product", "attention", "fused_decoder")]
     for path in ("amx", "avx512_vnni", "avx_vnni", "sdot"):
         print(f"{path}, in the place of avx2:", flush=True)
         succeed(compiler.compile_path(path, folder / compiler.library_name("avx2"), flags))
-        run_tests(folder, "-k", "avx2")
+        run_sanitized(folder, *files, "-k", "avx2")
 
 
 def arm(folder: Path) -> None:
-    """ARM's paths compile, and their instructions do under qemu what the emulation assumes."""
+    """ARM's paths compile, and their real instructions give exact products under QEMU."""
     cross = os.environ["CXX"] = "aarch64-linux-gnu-g++"
     for path, flags in compiler.paths("aarch64").items():
         succeed(compiler.compile_path(path, folder / "kernel.so", ["-shared", *flags, *STRICT]))
         options = ["-O2", "-static", f"-DPATH_{path.upper()}", f"-I{compiler.SOURCES}", *flags]
-        subprocess.run(
-            [cross, *options, TESTS / "emulation/primitives.cpp", "-o", folder / "check"],
-            check=True,
-        )
-        subprocess.run(["qemu-aarch64", folder / "check"], check=True)
+        program = folder / "standalone"
+        subprocess.run([cross, *options, EMULATION / "standalone.cpp", "-o", program], check=True)
+        subprocess.run(["qemu-aarch64", program], check=True)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Layers and inputs for the backends that multiply integers, and their exact results."""
 
 import copy
+import math
 import random
 
 import torch
@@ -30,7 +31,14 @@ def random_layer(chance, is_linear):
     return layer, (images, *sides, inputs)
 
 
-def random_case(seed):
+def quick_layer(chance, is_linear):
+    while True:
+        layer, shape = random_layer(chance, is_linear)
+        if math.prod(shape[:-1]) * layer.weight.numel() < 4e7:
+            return layer, shape
+
+
+def random_case(seed, make_layer=quick_layer):
     """Return a layer, its low-bit weight, and an input in whole numbers that round to themselves.
 
     Odd seeds have loud channels. Two of four have scales that fold, and the others' are exact.
@@ -38,7 +46,7 @@ def random_case(seed):
     chance = random.Random(seed)
     torch.manual_seed(seed)
     torch.set_num_threads(chance.randint(1, 3))
-    layer, shape = random_layer(chance, seed % 3 == 0)
+    layer, shape = make_layer(chance, seed % 3 == 0)
     # Every range spans 255, and most channels have a peak of 128 or more, so no other is loud.
     x = torch.randint(256, shape)
     tokens, channels = x.flatten(1, -2), shape[-1]
@@ -50,16 +58,13 @@ def random_case(seed):
     if channels < 4:
         tokens[:] = 255 * (tokens > 0)
         tokens[..., :2] = 255
-    for run in tokens.split(64, 1) if seed % 2 else ():
+    has_runs = isinstance(layer, nn.Linear) or (
+        (*layer.kernel_size, *layer.stride, *layer.padding) == (1, 1, 1, 1, 0, 0)
+    )
+    for run in tokens.split(64 if has_runs else tokens.shape[1], 1) if seed % 2 else ():
         few = torch.rand(len(x), 1, channels).argsort() < chance.choice([0, 1, 5, 40])
         is_loud = few & (torch.arange(channels) >= channels // 2 + 2)
         run[:] = torch.where(is_loud, run + 1300 * chance.choice([-1, 1]), run)
-        if (
-            layer.weight.shape[2:].numel() > 1
-            or max(getattr(layer, "padding", [0]))
-            or (max(getattr(layer, "stride", [1])) > 1)
-        ):
-            break  # one run has the whole image's loud channels
 
     group, size = chance.choice([128, 128, 64, 32, 256, 20, 3, 1, 1000]), layer.weight.shape
     codes = torch.randint(-1, 2, size, dtype=torch.int8) | (seed % 5 == 0)  # binary, if so

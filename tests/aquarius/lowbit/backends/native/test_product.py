@@ -33,6 +33,12 @@ def test_whole_numbers_give_exactly_the_integer_product(kernel):
             assert torch.equal(found.double(), expected), (seed, layer, x.shape)
 
 
+@pytest.mark.parametrize("seed", [1, 3], ids=["folded", "exact"])
+def test_a_layer_of_several_blocks_along_every_axis_is_exact(kernel, seed):
+    layer, weight, x = random_case(seed, lambda *_: (nn.Linear(1408, 661), (2, 135, 1408)))
+    assert torch.equal(built(layer, weight, kernel, seed)(x).double(), exact(layer, weight, x))
+
+
 @pytest.mark.parametrize("shape", [(2, 150, 384), (70, 384), (2, 1, 40), (2, 9, 11, 192)], ids=str)
 def test_the_kernel_rounds_and_folds_as_the_tensor_operations_do(kernel, shape):
     x, channels = uneven(*shape), shape[-1]

@@ -1,4 +1,4 @@
-// The ARM instructions that the kernel uses, for an x86 CPU. primitives.cpp checks the real ones.
+// The ARM instructions that the kernel uses, for an x86 CPU. standalone.cpp checks the real ones.
 #pragma once
 
 #include "x86.h"

@@ -6,8 +6,12 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <type_traits>
 
 #define EMULATED_TILES
+
+// Arithmetic on registers touches none of the kernel's memory, and is slow under the sanitizers.
+#define ON_REGISTERS __attribute__((noinline, no_sanitize("address", "undefined")))
 
 struct EmulatedTile {
   int rows, row_bytes;  // both 0 until it is configured
@@ -68,9 +72,12 @@ void tile_store(void* to, int64_t stride) {
     std::memcpy(static_cast<char*>(to) + row * stride, tile.data[row], tile.row_bytes);
 }
 
-// `dot` gives the product of two words, as a Sum.
-template <class Sum, int Sums, int Left, int Right, class Dot>
-void emulated_tile_dot(Dot dot) {
+using TileWords = uint32_t __attribute__((vector_size(64)));
+using TileFloats = float __attribute__((vector_size(64)));
+
+// Integer sums take words of four bytes, and float sums words of two bfloat16 numbers.
+template <class Sum, int Sums, int Left, int Right>
+ON_REGISTERS void emulated_tile_dot() {
   static_assert(Sums != Left && Sums != Right && Left != Right);
   EmulatedTile& sums = configured_tile<Sums>();
   const EmulatedTile &left = configured_tile<Left>(), &right = configured_tile<Right>();
@@ -78,31 +85,31 @@ void emulated_tile_dot(Dot dot) {
                    left.row_bytes == 4 * right.rows,
                "the tiles' shapes do not match");
   for (int m = 0; m < sums.rows; ++m) {
-    Sum row[16];
-    std::memcpy(row, sums.data[m], sizeof row);
+    Sum row;
+    std::memcpy(&row, sums.data[m], sizeof row);
     for (int k = 0; k < right.rows; ++k) {
-      for (int n = 0; n < 16; ++n) row[n] += dot(left.data[m] + 4 * k, right.data[k] + 4 * n);
+      uint32_t word;
+      TileWords b;
+      std::memcpy(&word, left.data[m] + 4 * k, sizeof word);
+      std::memcpy(&b, right.data[k], sizeof b);
+      if constexpr (std::is_same_v<Sum, TileWords>) {
+        for (int bit = 0; bit < 32; bit += 8)
+          row += uint32_t(int8_t(word >> bit)) * (b >> bit & 255);
+      } else {
+        const TileWords a = TileWords{} + word;
+        row += Sum(a << 16) * Sum(b << 16) + Sum(a & 0xFFFF0000) * Sum(b & 0xFFFF0000);
+      }
     }
-    std::memcpy(sums.data[m], row, sizeof row);
+    std::memcpy(sums.data[m], &row, sizeof row);
   }
 }
 
 template <int Sums, int Left, int Right>
 void tile_dot_bytes() {
-  emulated_tile_dot<uint32_t, Sums, Left, Right>([](const uint8_t* a, const uint8_t* b) {
-    return int8_t(a[0]) * b[0] + int8_t(a[1]) * b[1] + int8_t(a[2]) * b[2] + int8_t(a[3]) * b[3];
-  });
+  emulated_tile_dot<TileWords, Sums, Left, Right>();
 }
 
 template <int Sums, int Left, int Right>
 void tile_dot_bfloats() {
-  emulated_tile_dot<float, Sums, Left, Right>([](const uint8_t* a, const uint8_t* b) {
-    auto widened = [](const uint8_t* half) {
-      const uint32_t bits = uint32_t(half[0]) << 16 | uint32_t(half[1]) << 24;
-      float value;
-      std::memcpy(&value, &bits, sizeof value);
-      return value;
-    };
-    return widened(a) * widened(b) + widened(a + 2) * widened(b + 2);
-  });
+  emulated_tile_dot<TileFloats, Sums, Left, Right>();
 }

@@ -10,16 +10,17 @@
 
 // Adds to each 32-bit lane the products of its elements of type A in `a` and of type B in `b`.
 template <class A, class B, class Vector>
-Vector emulated_dot(Vector sums, Vector a, Vector b) {
-  constexpr size_t kCount = sizeof(Vector) / sizeof(A);
-  A x[kCount];
-  B y[kCount];
-  uint32_t lanes[sizeof(Vector) / 4];
-  std::memcpy(x, &a, sizeof a), std::memcpy(y, &b, sizeof b),
-      std::memcpy(lanes, &sums, sizeof sums);
-  for (size_t i = 0; i < kCount; ++i) lanes[i * sizeof(A) / 4] += x[i] * y[i];
-  std::memcpy(&sums, lanes, sizeof sums);
-  return sums;
+ON_REGISTERS Vector emulated_dot(Vector sums, Vector a, Vector b) {
+  typedef uint32_t Lanes __attribute__((vector_size(sizeof(Vector))));
+  typedef int32_t Signed __attribute__((vector_size(sizeof(Vector))));
+  constexpr int kBits = 8 * sizeof(A), kRest = 32 - kBits;
+  Lanes total = Lanes(sums);
+  for (int above = 0; above < 32; above += kBits) {
+    const Lanes x = Lanes(a) << above, y = Lanes(b) << above;
+    total += (std::is_signed_v<A> ? Lanes(Signed(x) >> kRest) : x >> kRest) *
+             (std::is_signed_v<B> ? Lanes(Signed(y) >> kRest) : y >> kRest);
+  }
+  return Vector(total);
 }
 
 template <class Floats, class Halves>
