@@ -79,7 +79,7 @@ def doubled(stock: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor
 def by_image(stock: Function, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """`linear` or `conv2d`, whose last bits in torch depend on the size of the batch.
 
-    Each rounding of activations enlarges such a difference, until it is as large as its own error.
+    Each rounding of activations would enlarge that difference.
     """
     images = len(input) if input.ndim >= weight.ndim and not input.is_nested else 1
     if images < 2 or (input.ndim == 2 and images > _MOST_ROWS_ALONE) or "out" in kwargs:
