@@ -5,6 +5,7 @@ It needs Chromium and its driver. Each visit is a first one: the browser may cac
 
 import argparse
 import shutil
+import statistics
 import tempfile
 import threading
 import time
@@ -15,21 +16,31 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 import onnxruntime
+import torch
 from harness import hardware, interleaved, print_table
 from selenium import webdriver
 
+from discreta import aquarius
 from discreta.aquarius.export.folder import CPU
-from discreta.cli import main as discreta
+from discreta.aquarius.storage.model_file import find_model_file
 
 FIRST_PICTURE = """
-const [status, error] = ["status", "error"].map((id) => document.getElementById(id));
-document.getElementById("count").value = 1;
-document.getElementById("draw").click();
-while (!status.textContent.includes("drawn")) {
-  if (error.textContent) throw new Error(error.textContent);
+const find = (selector) => document.querySelector(selector);
+find("#seed").value = 0;
+find("#count").value = 1;
+find("#draw").click();
+while (!find("#status").textContent.includes("drawn")) {
+  if (find("#error").textContent) throw new Error(find("#error").textContent);
   await new Promise((done) => setTimeout(done, 10));
-}"""
+}
+const canvas = find("canvas");
+return {
+  prompt: find("#prompt").value,
+  drawing: parseFloat(find("#detail").textContent),
+  pixels: [...canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data],
+};"""
 
 
 class Link:
@@ -80,51 +91,56 @@ def write_in_float32(exported: Path, twin: Path) -> None:
     onnxruntime.InferenceSession(exported / "unet.onnx", options)
 
 
-def measure(site: Path, megabits: float, rounds: int) -> None:
+def psnr_against_dense(run: str, prompt: str, pixels: list[int]) -> float:
+    dense = aquarius.AquariusPipeline.from_pretrained(run, "dense", dtype=torch.float32)
+    generator = torch.Generator().manual_seed(0)
+    (expected,) = dense(prompt or None, generator=generator, output_type="np").images
+    found = np.reshape(pixels, (*expected.shape[:2], 4))[..., :3] / 255
+    return -10 * np.log10(np.square(found - expected).mean())
+
+
+def measure(run: str, sites: Path, megabits: float, rounds: int) -> None:
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
     for flag in ("headless", "no-sandbox", "disable-gpu", "no-proxy-server"):
         options.add_argument(f"--{flag}")
     service = webdriver.ChromeService(shutil.which("chromedriver"))
     link = Link(megabits)
-    downloads = {}
-    with hosting(site, link) as url, webdriver.Chrome(options, service) as browser:
-        browser.set_script_timeout(120)
+    seen: dict[str, list[dict]] = {"exported": [], "float32": []}
+    with hosting(sites, link) as url, webdriver.Chrome(options, service) as browser:
+        browser.set_script_timeout(600)
 
         def visit(name: str) -> None:
             link.sent = 0
             browser.get(f"{url}/{name}/")
-            browser.execute_script(FIRST_PICTURE)
-            downloads[name] = link.sent
+            seen[name].append(browser.execute_script(FIRST_PICTURE) | {"sent": link.sent})
 
         browser.get(url)
-        visits = {name: partial(visit, name) for name in ("exported", "float32")}
-        times = interleaved(visits, rounds, 0)
+        times = interleaved({name: partial(visit, name) for name in seen}, rounds, 0)
     rows = []
-    for name, took in times.items():
-        sizes = (site / name / "unet.onnx").stat().st_size, downloads[name]
-        rows.append([name, *(f"{size / 1e6:.1f}" for size in sizes), f"{took:.1f}"])
-    print_table(
-        ["", "unet.onnx, MB", "download, MB", f"first picture at {megabits:g} Mbit/s, s"], rows
-    )
+    for name, visits in seen.items():
+        last = visits[-1]
+        sizes = (sites / name / "unet.onnx").stat().st_size / 1e6, last["sent"] / 1e6
+        seconds = times[name], statistics.median(one["drawing"] for one in visits)
+        psnr = psnr_against_dense(run, last["prompt"], last["pixels"])
+        rows.append([name, *(f"{x:.2f}" for x in sizes), *(f"{x:.1f}" for x in (*seconds, psnr))])
+    first = f"first picture at {megabits:g} Mbit/s, s"
+    print_table(["", "unet.onnx, MB", "download, MB", first, "of it drawing", "PSNR, dB"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", help="a run, or a folder that `export --web` has written")
-    parser.add_argument("--megabits", type=float, nargs="+", default=[50], help="a second")
+    parser.add_argument("run")
+    parser.add_argument("site", type=Path, help="what `export RUN --web` wrote, with no option")
+    parser.add_argument("--megabits", type=float, default=50, help="a second")
     parser.add_argument("--rounds", type=int, default=3, help="of timing")
     options = parser.parse_args()
     print(hardware(CPU))
+    print(f"the packed file: {find_model_file(options.run).stat().st_size / 1e6:.2f} MB")
     with tempfile.TemporaryDirectory() as folder:
-        exported = Path(folder, "exported")
-        if Path(options.run, "index.html").exists():
-            shutil.copytree(options.run, exported)
-        else:
-            discreta(["aquarius", "export", options.run, "--out", str(exported), "--web"])
-        write_in_float32(exported, Path(folder, "float32"))
-        for megabits in options.megabits:
-            measure(Path(folder), megabits, options.rounds)
+        shutil.copytree(options.site, Path(folder, "exported"))
+        write_in_float32(options.site, Path(folder, "float32"))
+        measure(options.run, Path(folder), options.megabits, options.rounds)
 
 
 if __name__ == "__main__":
