@@ -57,6 +57,7 @@ async function begin(work) {
   alert.textContent = "";
   warning.textContent = "";
   stopButton.setAttribute("aria-disabled", "false");
+  report("Starting");
   try {
     await client.load();
     signal.throwIfAborted();
