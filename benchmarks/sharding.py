@@ -1,6 +1,6 @@
 """Each rank's peak memory in a whole Aquarius run, with and without `train.shard`.
 
-A run builds a ternary DiT, takes a few steps on tiny images, saves, evaluates, previews and packs.
+A run builds a ternary DiT, takes two steps on tiny images, saves, evaluates, previews and packs.
 On the CPU a rank's peak is that of its own pages, read every 5 ms: the mapped checkpoint is the
 system's cache, which ranks share. The second figure counts those pages too.
 """
@@ -8,7 +8,6 @@ system's cache, which ranks share. The second figure counts those pages too.
 import argparse
 import json
 import os
-import shutil
 import tempfile
 import threading
 import time
@@ -26,11 +25,13 @@ from discreta.data.captioned import Captioned
 from discreta.devices import resolve_device
 from discreta.training.logs import read_rows
 
+KINDS = ["sharded", "DDP"]
+HEADER = ["", "rank", "host MB at the start", "peak MB", "host peak with files", "val_loss"]
 SETTINGS = {
     "model": {"family": "dit", "channels": [1024], "heads": 16},
     "text": {"encoder": "seeded", "max_tokens": 8},
     "data": {"image_size": 8},
-    "train": {"steps": 3, "workers": 0},
+    "train": {"steps": 2, "workers": 0},
     "sampling": {"steps": 1, "guidance_scale": 1},
     "evaluation": {"prompts": ["noise"], "backend": "dense"},
 }
@@ -62,24 +63,24 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--blocks", type=int, default=14, help="each has 14.7M parameters")
     parser.add_argument("--optimizer", default="adamw")
+    parser.add_argument("--only", nargs="+", choices=KINDS, default=KINDS)
     options = parser.parse_args()
     print(hardware(resolve_device(options.device)))
     keys = {"device": options.device, "optimizer.name": options.optimizer}
     keys |= {"model.layers_per_block": options.blocks, "train.batch_size": options.ranks}
-    rows = []
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, shard in {"sharded": True, "DDP": False}.items():
-            run = Path(scratch, name)
-            config = Config(**SETTINGS).updated({**keys, "train.shard": shard, "output_dir": run})
+    for name in options.only:
+        with tempfile.TemporaryDirectory() as scratch:
+            run = Path(scratch, "run")
+            own = {"train.shard": name == "sharded", "output_dir": run}
+            config = Config(**SETTINGS).updated(keys | own)
             if any(on_ranks(options.ranks, measure, config, Path(scratch), seconds=1800)):
-                raise SystemExit("a rank failed")
+                raise SystemExit("a rank failed, perhaps for lack of memory")
             loss = read_rows(run)[-1]["val_loss"]
+            rows = []
             for rank in range(options.ranks):
                 figures = json.loads(Path(scratch, f"{rank}.json").read_text())
                 rows.append([name, rank, *(f"{mb:,.0f}" for mb in figures), f"{loss:.4f}"])
-            shutil.rmtree(run)
-    header = ["", "rank", "host MB at the start", "peak MB", "host peak with files", "val_loss"]
-    print_table(header, rows)
+        print_table(HEADER, rows)
 
 
 if __name__ == "__main__":
