@@ -1,5 +1,7 @@
+import shutil
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import diffusers
 import numpy as np
@@ -8,12 +10,15 @@ import torch
 from aquarius import stand_ins
 from support import TINY_DDPM, last_checkpoint
 
+from discreta.aquarius.conversion import room
 from discreta.aquarius.conversion.comparison import psnr
 from discreta.aquarius.conversion.recording import Recorded, recording
 from discreta.aquarius.conversion.replaying import ReplayTask
 from discreta.aquarius.conversion.verdict import verdict
 from discreta.aquarius.lowbit.fitting import rounded
 from discreta.aquarius.pipeline.stock import denoiser_of, draw
+from discreta.aquarius.serving.painters import open_painter
+from discreta.aquarius.serving.studio import Studio
 from discreta.tensor_file import TensorFormat
 from discreta.training.logs import read_rows
 
@@ -42,19 +47,15 @@ def stamps(folder):
 
 
 @pytest.mark.parametrize("family", ["sdxl", "flux", "sd3", "pixart"])
-def test_a_pipeline_converts_through_a_kill_and_beats_plain_rounding(family, cli, monkeypatch):
+def test_a_pipeline_beats_plain_rounding_and_opens_everywhere(family, cli):
     teacher = getattr(stand_ins, family)()
     teacher.save_pretrained("source")
-    Path("prompts.txt").write_text("a cat\nthe sea\na red bus")
-    words = ["aquarius", "convert", "source", "--out", "run", *TEXT, *QUICK, "train.steps=2"]
-    killed_at(monkeypatch, TensorFormat, "write", 1, lambda _, path, *__: "blocks" in path.parts)
-    with pytest.raises(Killed):
-        cli(*words)
-    calls = stamps("run/teacher/calls")
-    assert stamps("run/teacher/blocks")
+    Path("prompts.txt").write_text("a cat\nthe sea\na red bus\ntwo boats\nsnow\nmy hut\nold elk")
+    words = ["aquarius", "convert", "source", "--out", "run", *TEXT, *QUICK, "train.steps=1"]
+    # A UNet's convolutions have nine times the inputs to calibrate.
+    words += ["conversion.samples=32", "conversion.calibration=160"] * (family == "sdxl")
     status, printed, error = cli(*words)
     assert (status, "dB from the teacher's" in printed) == (0, True), error
-    assert stamps("run/teacher/calls") == calls
     assert len(cli("aquarius", "sample", "run", "a dog", "--steps", 2)[1].split()) == 1
 
     def pictures(pipeline):
@@ -70,21 +71,46 @@ def test_a_pipeline_converts_through_a_kill_and_beats_plain_rounding(family, cli
     assert psnr(pictures(student), wanted) > psnr(pictures(teacher), wanted) + 2
 
 
-def test_training_on_classes_resumes_to_the_same_bits_and_lowers_the_error(cli, monkeypatch):
+def test_a_conversion_that_is_killed_twice_ends_with_the_same_bits(cli, monkeypatch):
     stand_ins.dit().save_pretrained("source")
-    words = ["aquarius", "convert", "source", *QUICK, "conversion.calibration=0", "train.steps=6"]
-    words += ["train.eval_every=3"]
-    assert "has no use" in cli(*words, "--out", "run", "sampling.solver=ddim")[2]
-    assert "takes no height" in cli(*words, "--out", "run", "data.image_size=32")[2]
+    words = ["aquarius", "convert", "source", *QUICK, "train.steps=4", "train.eval_every=2"]
     assert cli(*words, "--out", "whole")[0] == 0
-    killed_at(monkeypatch, ReplayTask, "before_step", 4)
+    words += ["--out", "run"]
+    killed_at(monkeypatch, TensorFormat, "write", 9, lambda _, path, *__: "blocks" in path.parts)
     with pytest.raises(Killed):
-        cli(*words, "--out", "run")
-    assert "at step 3" in cli(*words, "--out", "run")[2]
+        cli(*words)
+    kept = stamps("run/teacher/calls")
+    assert len(stamps("run/teacher/blocks")) == 9
+    killed_at(monkeypatch, ReplayTask, "before_step", 3)
+    with pytest.raises(Killed):
+        cli(*words)
+    assert "cannot be cut" in cli(*words, "train.accumulation=4")[2]
+    assert "at step 2" in cli(*words)[2]
+    assert stamps("run/teacher/calls") == kept
     whole, halves = (last_checkpoint(Path(run)).parts["model"] for run in ("whole", "run"))
     assert all(torch.equal(whole[key], halves[key]) for key in whole)
     losses = [row["val_loss"] for row in read_rows(Path("run"))]
     assert losses[1] < losses[0]
+
+    studio = Studio(open_painter("run", "dense", "cpu"))
+    request = studio.accept(studio.first_form | {"prompt": "1", "steps": 2, "count": 2})
+    assert len(set(studio.draw(request, lambda *_: None))) == 2
+    assert "packed already" in cli("aquarius", "convert", "run/model", "--out", "again")[2]
+
+
+def test_what_cannot_work_is_said_before_the_work_and_leaves_the_folder_free(cli, monkeypatch):
+    stand_ins.dit().save_pretrained("source")
+    Path("classes.txt").write_text("1\n" * 20 + "zebra")
+    words = ["aquarius", "convert", "source", "--out", "run", *QUICK]
+    assert "has no use" in cli(*words, "sampling.solver=ddim")[2]
+    assert "takes no height" in cli(*words, "data.image_size=32")[2]
+    assert "none named 'zebra'" in cli(*words, "--prompts", "classes.txt")[2]
+    monkeypatch.setattr(room, "total_memory", lambda _: 4_000_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    error = cli(*words)[2]
+    assert ("the training will need" in error, "denoiser takes" in error) == (True, False)
+    assert "lower conversion.samples" in error
+    assert not Path("run/conversion.json").exists()
 
 
 @pytest.mark.parametrize("name", ["FlowMatchEulerDiscreteScheduler", "EDMEulerScheduler"])

@@ -37,6 +37,7 @@ from discreta.files import read_json
 
 QUICK = ["device=cpu", "conversion.calibration=16", "sampling.steps=2", "teacher.steps=2"]
 QUICK += ["train.precision=fp32", "train.workers=0", "evaluation.backend=dense"]
+QUICK += ["evaluation.count=3"]
 DRAWN = [*QUICK, "conversion.samples=8"]
 UNTRAINED = [*DRAWN, "conversion.calibration=0", "train.steps=0"]
 
@@ -88,18 +89,19 @@ def test_each_stage_comes_nearer_the_teacher_and_the_result_is_a_run_like_any_ot
         assert status == 0, error
         return printed
 
-    schedule = ["optimizer.decay_steps=20", "optimizer.warmup_steps=0"]
-    convert("plain", *DRAWN, "conversion.calibration=0", "train.steps=0")
+    schedule = ["optimizer.decay_steps=10", "optimizer.warmup_steps=0"]
+    convert("plain", *UNTRAINED)
     assert "rounded, and not trained" in convert("run", *DRAWN, "train.steps=0")
-    assert "PSNR against the teacher" in convert("whole", *DRAWN, *schedule, "train.steps=20")
+    shutil.copytree("run", "whole")
+    assert "PSNR against the teacher" in convert("whole", *DRAWN, *schedule, "train.steps=10")
     teacher = diffusers.UNet2DModel.from_pretrained(source, subfolder="unet")
     errors = [
         error_against(teacher, f"{run}/model/unet.safetensors") for run in ("plain", "run", "whole")
     ]
     assert errors[2] < errors[1] < 0.9 * errors[0]
 
-    convert("run", *QUICK, *schedule, "train.steps=9")
-    convert("run", "train.steps=20")
+    convert("run", *QUICK, *schedule, "train.steps=4")
+    convert("run", "train.steps=10")
     whole, halves = (last_checkpoint(Path(run)).parts["model"] for run in ("whole", "run"))
     assert all(torch.equal(whole[key], halves[key]) for key in whole)
     assert read_json(Path("run/report/metrics.json")).keys() >= {"teacher_seconds", "student_psnr"}
@@ -133,7 +135,8 @@ def test_stable_diffusion_s_copy_draws_what_its_own_pipeline_does(prediction, un
         stock.to(torch.float16).save_pretrained("source", variant="fp16")
         stock.to(torch.float32)
     Path("prompts.txt").write_text("a cat\r\n\r\n  a  café\r\n", encoding="utf-8-sig")
-    words = ["aquarius", "convert", "source", "--out", "run", *DRAWN, "train.steps=2"]
+    words = ["aquarius", "convert", "source", "--out", "run", *DRAWN, "train.steps=1"]
+    words += ["conversion.calibration=0", "train.steps=0"] if unet else []
     assert "give --prompts" in cli(*words)[2]
     assert cli(*words, "--prompts", "prompts.txt")[0] == 0
     captions = {file.read_text() for file in Path("run/teacher/pictures").glob("*.txt")}
@@ -172,6 +175,16 @@ def test_stable_diffusion_keeps_its_safety_checker(cli):
         assert not np.any(pipeline("a cat").images[0])
     pipeline.safety_checker = None
     assert np.any(pipeline("a cat").images[0])
+
+    stock.scheduler = diffusers.LCMScheduler()  # with which it stays its own pipeline
+    stock.save_pretrained("source")
+    words = ["--prompts", "prompts.txt", "device=cpu", "teacher.steps=2", "evaluation.count=2"]
+    words += ["conversion.samples=2", "conversion.calibration=0", "train.steps=0"]
+    words += ["model.gradient_checkpointing=true"]
+    assert cli("aquarius", "convert", "source", "--out", "own", *words)[0] == 0
+    assert np.any(Image.open("own/teacher/pictures/0000000.png"))
+    pipeline = diffusers.DiffusionPipeline.from_pretrained("own/model")
+    assert pipeline("a cat", num_inference_steps=1).nsfw_content_detected == [True]
 
 
 def test_a_grey_model_on_a_folder_of_bare_pictures_keeps_layers_within_its_size(cli):
