@@ -10,11 +10,13 @@ import multiprocessing
 import sys
 import tempfile
 import time
+from functools import partial
 from itertools import cycle, islice, product
 from pathlib import Path
 from typing import Any
 
 from harness import print_table
+from klein_stand_in import TINY, klein
 from PIL import Image
 
 from discreta import cli
@@ -27,7 +29,8 @@ from discreta.aquarius.storage.stock import takes
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from aquarius import stand_ins
 
-FAMILIES = ["sdxl", "flux", "sd3", "pixart", "dit", "latent_unconditional"]
+STAND_INS = ["sdxl", "flux", "sd3", "pixart", "dit", "latent_unconditional"]
+FAMILIES = {name: getattr(stand_ins, name) for name in STAND_INS} | {"klein": partial(klein, TINY)}
 TAUGHT = product(["a", "two", "old", "my"], ["cat", "sea", "red bus", "boats", "flower"])
 PROMPTS = "\n".join(map(" ".join, TAUGHT))
 NEW = {"text": ["a dog", "the sky", "a green car", "rain"], "classes": ["0", "1", "2"], None: [""]}
@@ -59,7 +62,7 @@ def convert(folder: Path, takes_text: bool, steps: int, keys: list[str]) -> None
 
 
 def figures(family: str, folder: Path, steps: int, keys: list[str]) -> list[str]:
-    pipeline, run = getattr(stand_ins, family)(), folder / "run"
+    pipeline, run = FAMILIES[family](), folder / "run"
     pipeline.save_pretrained(folder / "source")
     kind = takes(type(pipeline))
     convert(folder, kind == "text", steps, keys)
@@ -82,7 +85,7 @@ def figures(family: str, folder: Path, steps: int, keys: list[str]) -> list[str]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=FAMILIES[:4])
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=STAND_INS[:4])
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("keys", nargs="*", metavar="key=value")
     options = parser.parse_args()
