@@ -43,7 +43,7 @@ def require_lockstep(model: nn.Module, blocks: Mapping[str, nn.Module], world: W
 
 def _leaves(output: Any) -> Iterator[Tensor]:
     """Yield the tensors that a backward pass from `output` would give gradients."""
-    waiting = [getattr(tensor, "grad_fn", None) for tensor in tree_leaves(output)]
+    waiting: list[Any] = [getattr(tensor, "grad_fn", None) for tensor in tree_leaves(output)]
     seen: set[Any] = {None}
     while waiting:
         if (node := waiting.pop()) not in seen:
