@@ -83,7 +83,7 @@ class TeacherSampler:
             calls = [self._calls(start)] if start < self._most_recorded() else []
             if not all(file.exists() for file in [*map(self._picture, numbers), *calls]):
                 self._draw(numbers, start // batch_size)
-        self.world.gather(None)
+        self.world.wait()
 
     def _steps(self) -> range:
         """The batches take turns with these, or the student would know a few timesteps alone."""
