@@ -59,19 +59,19 @@ def main() -> None:
     parser.add_argument("run", type=Path, help="a folder that `convert` wrote")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--count", type=int, default=64)
+    parser.add_argument("--backends", nargs="+", default=["native"])
     parser.add_argument("--rounded", action="store_true", help="also the model before training")
     options = parser.parse_args()
     name = read_json(options.run / "conversion.json")["inputs"]["source"]
     source = DDIMPipeline.from_pretrained(name, low_cpu_mem_usage=False)
-    models = {
-        backend: aquarius.load_packed(options.run, backend) for backend in ("dense", "native")
-    }
+    models = {backend: aquarius.load_packed(options.run, backend) for backend in options.backends}
     if options.rounded:
         models["rounded"] = aquarius.load_packed(options.run / "teacher" / "rounded.safetensors")
+    source.unet.to(memory_format=torch.channels_last)
     print(hardware(torch.device("cpu")))
     if options.what == "speed":
         header = ["batch", "fp32, ms", "bf16, ms", "native, ms", "speed-up"]
-        print_table(header, speeds(source, models["native"]))
+        print_table(header, speeds(source, aquarius.load_packed(options.run, "native")))
     else:
         header = ["", "steps", "pictures", "PSNR of all, dB", "mean of each", "lowest"]
         print_table(header, fidelity(source, models, options.count, options.steps))

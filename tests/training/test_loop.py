@@ -195,6 +195,12 @@ def test_uneven_and_empty_accumulations_give_the_whole_batch_s_loss(captioned, p
     assert split["val_loss"] == pytest.approx(whole["val_loss"], rel=1e-4)
 
 
+def test_a_short_schedule_has_a_lower_rate_only_if_that_is_asked_for():
+    config = OptimizerSection(lr=2, full_lr_steps=100)
+    assert [WarmupCosine.of(config, steps, 1).peak for steps in (25, 100, 400)] == [0.5, 2, 2]
+    assert WarmupCosine.of(OptimizerSection(lr=2), 1, 1).peak == 2
+
+
 def test_the_learning_rate_warms_up_and_then_follows_torch_s_cosine():
     schedule = WarmupCosine.of(OptimizerSection(lr=2, warmup_epochs=2, final_lr_ratio=0.1), 24, 2)
     optimizer = torch.optim.SGD([torch.zeros(1)], 2)

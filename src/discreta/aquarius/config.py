@@ -211,10 +211,17 @@ class TeacherSection(Section):
 class ConversionSection(Section):
     samples: int | None = Field(None, ge=2, le=10**7)
     """Pictures that the teacher draws to learn from: 1,024, or fewer within `train.minutes`."""
-    calibration: int = Field(128, ge=0, le=4096)
-    """Noised pictures that guide the rounding. With 0, each weight goes to its nearest code."""
+    calibration: int | None = Field(None, ge=0, le=4096)
+    """Inputs that guide the rounding: 128, or more within `train.minutes`. 0 rounds plainly."""
+    magnification: float = Field(12.0, ge=0, le=1000)
+    """The extra weight of errors [in the first steps](aquarius-method.md#converting)."""
     max_mb: float | None = Field(None, gt=0)
     """Fill a file of this size with fragile layers in 16 bits. By default, the few worst alone."""
+
+    @property
+    def examples(self) -> int:
+        """The `calibration`, where no budget of time has set it."""
+        return 128 if self.calibration is None else self.calibration
 
 
 class EvaluationSection(Section):

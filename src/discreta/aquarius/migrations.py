@@ -6,6 +6,7 @@ from discreta.versions import Format, added
 _CONFIG_1 = {
     **BEFORE_VERSION_2,
     "conversion.calibration": 128,
+    "conversion.magnification": 0,
     "conversion.max_mb": None,
     "conversion.samples": None,
     "data.crop": True,
@@ -60,4 +61,4 @@ REVISED_RECIPES = {
 """The keys that each recipe has changed since its release. A resume keeps its own values."""
 
 CONFIG = Format("config", [[added(_CONFIG_1)]])
-CONVERSION = Format("discreta.conversion")
+CONVERSION = Format("discreta.conversion", [[added({"settings.conversion.magnification": 0})]])

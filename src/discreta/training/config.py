@@ -71,6 +71,8 @@ class OptimizerSection(Section):
     """The warm-up in epochs, in place of `warmup_steps`."""
     decay_steps: int | None = Field(None, ge=1)
     """The step at which the cosine decay ends. By default, the last."""
+    full_lr_steps: int = Field(1, ge=1)
+    """A schedule with fewer steps than this has its learning rate lowered in proportion."""
     final_lr_ratio: float = Field(0.0, ge=0, le=1)
     """The learning rate at the end of the decay, as a share of the peak."""
     fused: bool = True

@@ -25,7 +25,9 @@ class WarmupCosine:
         warmup = steps // 20 if config.warmup_steps is None else config.warmup_steps
         if config.warmup_epochs is not None:
             warmup = round(config.warmup_epochs * steps_per_epoch)
-        return cls(config.lr, warmup, config.decay_steps or steps, config.final_lr_ratio)
+        length = config.decay_steps or steps
+        peak = config.lr * min(1, length / config.full_lr_steps)
+        return cls(peak, warmup, length, config.final_lr_ratio)
 
     def __call__(self, step: int) -> float:
         """Return the learning rate of a step, counted from 0."""

@@ -26,6 +26,9 @@ from support import (
 
 from discreta import DiscretaError, aquarius
 from discreta.aquarius import AquariusPipeline
+from discreta.aquarius.config import Config
+from discreta.aquarius.conversion.drawing import TeacherSampler
+from discreta.aquarius.conversion.fragile import fragile_layers
 from discreta.aquarius.diffusion.ddpm import Ddpm
 from discreta.aquarius.lowbit.layers import weight_layers
 from discreta.aquarius.run.workflow import fit
@@ -34,6 +37,7 @@ from discreta.aquarius.serving.studio import Studio
 from discreta.aquarius.storage.pretrained import diffusion_of, fits_aquarius
 from discreta.aquarius.storage.stock import StockPipeline
 from discreta.files import read_json
+from discreta.training.world import World
 
 QUICK = ["device=cpu", "conversion.calibration=16", "sampling.steps=2", "teacher.steps=2"]
 QUICK += ["train.precision=fp32", "train.workers=0", "evaluation.backend=dense"]
@@ -232,11 +236,44 @@ def test_a_layer_that_magnifies_its_rounding_stays_in_16_bits(source, cli):
     unet.conv_in.weight[:2], unet.conv_in.bias[:2] = 0, torch.tensor([10.0, 30.0])
     unet.get_submodule(name).weight[:, 32:34, 0, 0] = torch.tensor([3.0, -1.0])
     stock.save_pretrained("fragile")
+    weight = unet.get_submodule(name).weight.clone()
     keys = [*DRAWN, "conversion.calibration=0", "train.steps=0"]
-    assert "16 bits" not in cli("aquarius", "convert", source, "--out", "usual", *keys)[2]
+    unet.get_submodule(name).weight[:] *= 1e-3
+    stock.save_pretrained("usual")
+    assert name not in cli("aquarius", "convert", "usual", "--out", "whole", *keys)[2]
     assert f"16 bits: {name}" in cli("aquarius", "convert", "fragile", "--out", "run", *keys)[2]
     found = aquarius.load_packed("run", "dense").get_submodule(name).weight
-    assert torch.equal(found.half(), unet.get_submodule(name).weight.half())
+    assert torch.equal(found.half(), weight.half())
+
+
+def test_a_trial_decides_among_the_layers_that_plain_rounding_harms_most():
+    harms = {"easy": 90, "hard": 9, "large": 900} | dict.fromkeys("abcde", 20)
+    costs = {"easy": 1, "hard": 1, "large": 50} | dict.fromkeys("abcde", 20)
+
+    def trial(names):
+        assert names == ["easy", "hard"]
+        return {"easy": 0.1, "hard": 8}
+
+    assert fragile_layers(harms, costs, 1, False, None) == ["easy"]
+    assert fragile_layers(harms, costs, 30, False, trial) == ["hard"]
+    assert fragile_layers(harms, costs, 30, True, trial) == ["hard", "a"]
+
+
+def test_a_time_budget_sets_the_calibration_and_an_older_conversion_keeps_its_settings(source, cli):
+    words = ["aquarius", "convert", source, "--out", "run"]
+    assert cli(*words, *UNTRAINED)[0] == 0
+    stored = read_json(path := Path("run/conversion.json"))
+    assert stored["settings"]["conversion"].pop("magnification") > 0
+    path.write_text(json.dumps(stored | {"version": 1}))
+    assert "magnification was 0" in cli(*words, "conversion.magnification=12")[2]
+
+    def calibration(pictures, *keys):
+        sampler = TeacherSampler(None, [""], Config.load(None, keys), path, World("cpu"), False)
+        return sampler.calibration(pictures)
+
+    timed = [calibration(pictures, "train.minutes=9") for pictures in (8, 40, 80, 1024)]
+    assert timed[0] == calibration(1024) == 128 < timed[1] == timed[2] / 2 < timed[3] <= 1024
+    assert calibration(80, "train.minutes=9", "conversion.calibration=7") == 7
 
 
 def test_a_float_model_of_ours_converts_on_two_ranks(classes):

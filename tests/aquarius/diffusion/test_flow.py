@@ -86,7 +86,7 @@ def test_every_drawn_timestep_is_on_the_path_and_has_a_finite_weight():
     assert 0 <= timesteps.min() < 100 < 900 < timesteps.max() <= 999
     ends = torch.tensor([0, 999])
     x = torch.randn(2, 1, 4, 4)
-    assert picture_errors(process, x, ends, 8).isfinite().all()
+    assert picture_errors(process, x, ends, 8, 12).isfinite().all()
     assert process.loss(lambda x, _: x, x, -x, ends, min_snr=5).isfinite().all()
 
 

@@ -41,6 +41,7 @@ from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile, find_mode
 from discreta.aquarius.storage.pretrained import write_as_aquarius
 from discreta.aquarius.storage.provenance import shareable
 from discreta.aquarius.storage.stored import StoredModel
+from discreta.config import chosen_keys
 from discreta.console import note
 from discreta.devices import fastest_dtype
 from discreta.files import remove
@@ -54,6 +55,7 @@ _POSITIONS_A_CALL = 2**13
 
 class AsAquarius(Target):
     trains_on_calls = False
+    further_roles = ("time_emb_proj",)  # their inputs lie on one curve, which few codes can follow
 
     def check(self) -> None:
         stages = self.stages
@@ -100,12 +102,12 @@ class AsAquarius(Target):
         return self._teacher_settings().diffusion.process
 
     def calibration(self, denoiser: nn.Module) -> Sequence[Call]:
-        if not self.stages.config.data.path:
-            return Recorded(sorted((self.run / CALLS).glob("*.safetensors")))
+        """The teacher's own calls have few timesteps, and noised pictures fill in the others."""
         plan = self._plan()
         batches, _ = cached_batches(plan, denoiser, World(self.stages.world.device), self.run)
         plan.text.release()
-        return _NoisedImages(batches, adapter_of(denoiser), plan.config)
+        recorded = Recorded(sorted((self.run / CALLS).glob("*.safetensors")))
+        return _Joined(recorded, _NoisedImages(batches, adapter_of(denoiser), plan.config))
 
     def write_rounded(self, file: ModelFile) -> str:
         plan = self._plan()
@@ -158,6 +160,9 @@ class AsAquarius(Target):
                 "sampling": own.sampling.model_dump(),
                 "diffusion.caption_dropout": own.diffusion.caption_dropout,
             }
+            if "optimizer.lr" not in chosen_keys(config):
+                # A rounded UNet is so near its teacher that a few large steps only harm it.
+                config = config.with_defaults({"optimizer.full_lr_steps": 1000})
             config = config.with_defaults(inherited).with_defaults(USUAL_TRAINING)
         return config.with_defaults({"data.path": run / PICTURES}).updated(
             {
@@ -169,15 +174,28 @@ class AsAquarius(Target):
 
 
 @dataclass(frozen=True)
+class _Joined(Sequence[Call]):
+    first: Sequence[Call]
+    second: Sequence[Call]
+
+    def __len__(self) -> int:
+        return len(self.first) + len(self.second)
+
+    def __getitem__(self, index: Any) -> Any:
+        count = len(self.first)
+        return self.first[index] if index < count else self.second[index - count]
+
+
+@dataclass(frozen=True)
 class _NoisedImages(Sequence[Call]):
-    """Calls on the user's own images of the commonest size, each time with other noise."""
+    """Calls on the student's images of the commonest size, each time with other noise."""
 
     batches: CachedBatches
     adapter: Adapter
     config: Config
 
     def __len__(self) -> int:
-        return max(self.config.conversion.calibration, 16)
+        return max(self.config.conversion.examples, 16)
 
     def __getitem__(self, index: Any) -> Any:
         data = self.batches.data

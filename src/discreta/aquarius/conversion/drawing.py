@@ -22,6 +22,8 @@ from discreta.training.world import World
 USUAL_COUNT = 1024
 _FEWEST = 32
 _SHARE_OF_BUDGET = 0.08
+_SHARE_CALIBRATED = 0.5  # of the examples that the teacher's calls hold
+_MOST_CALIBRATED = 1024
 _MOST_IN_A_BATCH = 4  # which share their timesteps
 # Far from the seeds that users try, so that their pictures are new to the student, and below 2**32,
 # because the CPU's generator drops the higher bits.
@@ -75,6 +77,14 @@ class TeacherSampler:
         check_disk(self.run, size * min(count, self._most_recorded()), count)
         return count
 
+    def calibration(self, count: int) -> int:
+        """Return how many examples the rounding gets. Under a budget, `count` tells what fits."""
+        settings = self.config.conversion
+        if settings.calibration is not None or settings.samples or not self.config.train.minutes:
+            return settings.examples
+        drawn = count / self.world.size * statistics.fmean(self._steps())
+        return int(np.clip(_SHARE_CALIBRATED * drawn, settings.examples, _MOST_CALIBRATED))
+
     def fill(self, count: int, batch_size: int) -> None:
         """Draw those of `count` pictures that are missing. The ranks share the work."""
         starts = range(0, count, batch_size)
@@ -112,5 +122,5 @@ class TeacherSampler:
         return self.run / CALLS / f"{start:07d}.safetensors"
 
     def _most_recorded(self) -> float:
-        calibrating = max(_FEWEST, self.config.conversion.calibration)
+        calibrating = max(_FEWEST, self.config.conversion.examples)
         return math.inf if self.trains_on_calls else calibrating

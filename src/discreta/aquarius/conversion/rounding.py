@@ -1,51 +1,37 @@
-"""The teacher, rounded: which layers stay in 16 bits, and the codes of the others."""
+"""The teacher, rounded a layer at a time, with each finished layer kept on disk."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import nn
 
 from discreta.aquarius.config import Config
+from discreta.aquarius.conversion.fragile import fragile_layers, saving, spare_bytes
+from discreta.aquarius.lowbit.backends import total_memory
 from discreta.aquarius.lowbit.blueprint import Blueprint
-from discreta.aquarius.lowbit.calibration import Fitted, round_in_order
+from discreta.aquarius.lowbit.calibration import Fitted, round_in_order, trial_harms
 from discreta.aquarius.lowbit.calls import Call
 from discreta.aquarius.lowbit.fitting import rounded
 from discreta.aquarius.lowbit.layers import Layer
-from discreta.aquarius.lowbit.packed_file import CODES_PER_BYTE
 from discreta.aquarius.lowbit.quantizer import Quantized
 from discreta.aquarius.lowbit.selection import swappable
 from discreta.aquarius.lowbit.sensitivity import Sensitivity, Weigh, scan
 from discreta.aquarius.storage.model_file import ModelFile
 from discreta.console import note, progress
-from discreta.errors import DiscretaError, first_few
+from discreta.errors import first_few
 from discreta.randomness import Stream, borrowed_generators, seed_globals
 from discreta.tensor_file import TensorFormat
 
 LAYER = TensorFormat("discreta.aquarius.fitted_layer")
 _FEWEST_SCANNED = 16
-_FRAGILE = 50  # times the mean harm of a weight, so that such layers hold 2% of the weights at most
+_MOST_TRIED = 192
+_MOST_FRAGILE = 0.05  # of the weights
+_SHARE_OF_MEMORY = 0.35
 _MEMORY_ON_A_CPU = 2**33
-_ALIVE_AT_ONCE = 6  # times the largest layer's inputs and outputs, in both models together
-_HEADER_BYTES = 8000
-_HEADER_BYTES_A_TENSOR = 170
-
-
-def spare_bytes(blueprint: Blueprint, max_mb: float) -> float:
-    """Return what a file of `max_mb` has left with every layer low-bit, or refuse the size."""
-    skeleton = blueprint.skeleton()
-    layers, tensors = blueprint.low_bit(skeleton), skeleton.state_dict()
-    header = _HEADER_BYTES + _HEADER_BYTES_A_TENSOR * (len(tensors) + 2 * len(layers))
-    saved = sum(_saving(layer, blueprint) for layer in layers.values())
-    least = header + 2 * sum(tensor.numel() for tensor in tensors.values()) - saved
-    if max_mb * 1e6 < least:
-        raise DiscretaError(
-            f"conversion.max_mb is {max_mb:g}, and this model needs {np.ceil(least / 1e4) / 100:g}"
-        )
-    return max_mb * 1e6 - least
+_ALIVE_AT_ONCE = 10  # times the largest layer's inputs and outputs, in both models together
 
 
 def round_teacher(
@@ -55,6 +41,7 @@ def round_teacher(
     config: Config,
     folder: Path,
     weigh: Weigh | None = None,
+    further_roles: Collection[str] = (),
 ) -> ModelFile:
     """Return the low-bit file of `model`, which has plain layers and is changed.
 
@@ -63,20 +50,23 @@ def round_teacher(
     """
     kind = blueprint.mode, blueprint.group_size
     exact = blueprint.exact(model.state_dict())
+    further = {}
+    if further_roles and config.conversion.examples and not exact:
+        usual = blueprint.low_bit(model)
+        others = {name: layer for name, layer in swappable(model).items() if name not in usual}
+        further = {n: m for n, m in others.items() if n.rpartition(".")[2] in further_roles}
+        blueprint = _with_layers(blueprint, usual | further)
     layers = {name: m for name, m in blueprint.low_bit(model).items() if name not in exact}
     fitted = {}
     if layers:
         refitted = {name: m for name, m in swappable(model).items() if name not in exact} | layers
         chosen, found = _scan(model, refitted, calls, config, weigh)
-        harm = {name: found[name].harm(layer.weight, *kind) for name, layer in layers.items()}
-        if kept := _fragile(layers, harm, blueprint, config.conversion.max_mb):
-            low_bit = {name: m for name, m in blueprint.low_bit(model).items() if name not in kept}
-            count = len(low_bit) + len(kept)
-            note(f"{len(kept)} of {count} layers stay in 16 bits: {first_few(kept)}")
+        kept = _kept(model, layers, further, chosen, found, blueprint, config)
+        if kept:
+            note(f"{len(kept)} of {len(layers)} layers stay in 16 bits: {first_few(kept)}")
             layers = {name: layer for name, layer in layers.items() if name not in kept}
-            shapes = {name: list(layer.weight.shape) for name, layer in low_bit.items()}
-            blueprint = replace(blueprint, layers=shapes)
-    if layers and config.conversion.calibration:
+            blueprint = _with_layers(blueprint, blueprint.low_bit(model), but=kept)
+    if layers and config.conversion.examples:
         folder.mkdir(parents=True, exist_ok=True)
         fitted = {name: folder / f"{i:05d}.safetensors" for i, name in enumerate(refitted)}
         earlier = partial(_restored, fitted, layers)
@@ -92,6 +82,40 @@ def round_teacher(
     return file
 
 
+def _with_layers(
+    blueprint: Blueprint, layers: Mapping[str, Layer], but: Collection[str] = ()
+) -> Blueprint:
+    shapes = {name: list(layer.weight.shape) for name, layer in layers.items() if name not in but}
+    return replace(blueprint, layers=shapes)
+
+
+def _kept(
+    model: nn.Module,
+    layers: Mapping[str, Layer],
+    further: Collection[str],
+    calls: Sequence[Call],
+    found: Mapping[str, Sensitivity],
+    blueprint: Blueprint,
+    config: Config,
+) -> list[str]:
+    """Return the layers that stay in 16 bits. They also get the room that `further` ones free."""
+    kind, settings = (blueprint.mode, blueprint.group_size), config.conversion
+    harms = {name: found[name].harm(layer.weight, *kind) for name, layer in layers.items()}
+    costs = {name: saving(layer, blueprint) for name, layer in layers.items()}
+    if settings.max_mb:
+        spare = spare_bytes(blueprint, settings.max_mb)
+    else:
+        spare = sum(cost * (1 if n in further else _MOST_FRAGILE) for n, cost in costs.items())
+
+    def trial(names: list[str]) -> dict[str, float]:
+        some = calls[: max(2, _MOST_TRIED // calls[0].rows)]
+        tried = trial_harms(model, some, {name: found[name] for name in names}, *kind)
+        return dict(progress(tried, "trying the fragile layers", total=len(names)))
+
+    fills = settings.max_mb is not None
+    return fragile_layers(harms, costs, spare, fills, trial if settings.examples else None)
+
+
 @borrowed_generators()
 def _scan(
     model: nn.Module,
@@ -102,9 +126,11 @@ def _scan(
 ) -> tuple[list[Call], dict[str, Sensitivity]]:
     """Return calls with `conversion.calibration` examples, if memory allows, and their scan."""
     seed_globals(config.seed, Stream.WEIGHTS)
-    wanted = max(_FEWEST_SCANNED, config.conversion.calibration)
+    wanted = max(_FEWEST_SCANNED, config.conversion.examples)
     device = next(model.parameters()).device
-    memory = torch.cuda.mem_get_info(device)[1] / 3 if device.type == "cuda" else _MEMORY_ON_A_CPU
+    memory = _SHARE_OF_MEMORY * total_memory(device)
+    if device.type != "cuda":
+        memory = min(memory, _MEMORY_ON_A_CPU)
     chosen: list[Call] = []
     scanning = scan(model, layers, chosen, weigh)  # it reads the list as that grows
     with progress(None, "scanning the layers", total=wanted) as bar:
@@ -139,29 +165,3 @@ def _restored(paths: Mapping[str, Path], low_bit: Mapping[str, Layer], name: str
     if name not in low_bit:
         return Fitted(tensors["weight"], tensors.get("bias"))
     return Fitted(Quantized(tensors["codes"], tensors["scales"], **header), tensors.get("bias"))
-
-
-def _fragile(
-    layers: Mapping[str, Layer],
-    harm: Mapping[str, float],
-    blueprint: Blueprint,
-    max_mb: float | None,
-) -> list[str]:
-    """Return the layers with the most harm for their size: those that stand out, or that fit."""
-    costs = {name: _saving(layer, blueprint) for name, layer in layers.items()}
-    worst_first = sorted(layers, key=lambda name: -harm[name] / costs[name])[:-1]
-    if max_mb is None:
-        limit = _FRAGILE * sum(harm.values()) / sum(costs.values())
-        return [name for name in worst_first if harm[name] / costs[name] > limit]
-    spare, kept = spare_bytes(blueprint, max_mb), []
-    for name in worst_first:
-        if costs[name] <= spare:
-            spare -= costs[name]
-            kept.append(name)
-    return kept
-
-
-def _saving(layer: Layer, blueprint: Blueprint) -> float:
-    """Return the bytes by which a layer is smaller low-bit than in 16 bits."""
-    each = 1 / CODES_PER_BYTE[blueprint.mode] + 2 / blueprint.group_size
-    return max(1, layer.weight.numel() * (2 - each))

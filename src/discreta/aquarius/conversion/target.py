@@ -45,6 +45,8 @@ class Drawer(NamedTuple):
 class Target(ABC):
     stages: Stages
     trains_on_calls: ClassVar[bool]
+    further_roles: ClassVar[tuple[str, ...]] = ()
+    """Layers with these last names are not low-bit as a rule, but calibration can make them so."""
 
     @property
     def run(self) -> Path:
@@ -97,7 +99,8 @@ class Target(ABC):
         """Return what turns the errors of an output into those that last in the picture."""
         if (process := self.process()) is None:
             return None
-        steps = self.stages.config.teacher.steps
+        config = self.stages.config
+        settings = config.teacher.steps, config.conversion.magnification
 
         def weigh(call: Call, errors: Tensor) -> Tensor:
             timesteps = call.args[1] if call.args[1:] else call.kwargs.get("timestep")
@@ -105,6 +108,6 @@ class Target(ABC):
                 return errors
             timesteps = torch.as_tensor(timesteps, device=errors.device).reshape(-1).long()
             timesteps = timesteps.clamp(0, process.length - 1)
-            return picture_errors(process, errors.float(), timesteps, steps).to(errors.dtype)
+            return picture_errors(process, errors.float(), timesteps, *settings).to(errors.dtype)
 
         return weigh

@@ -13,9 +13,10 @@ from discreta.aquarius.conversion.as_aquarius import AsAquarius
 from discreta.aquarius.conversion.as_pipeline import AsPipeline
 from discreta.aquarius.conversion.comparison import REPORT_FILES, write_comparison
 from discreta.aquarius.conversion.drawing import TeacherSampler
+from discreta.aquarius.conversion.fragile import spare_bytes
 from discreta.aquarius.conversion.request import Request
 from discreta.aquarius.conversion.room import warn_of_memory
-from discreta.aquarius.conversion.rounding import round_teacher, spare_bytes
+from discreta.aquarius.conversion.rounding import round_teacher
 from discreta.aquarius.conversion.stages import Stages
 from discreta.aquarius.conversion.target import (
     BLOCKS,
@@ -130,6 +131,7 @@ def _draw(target: Target) -> None:
     )
     stages.once("batch", sampler.batch_size)
     stages.once("pictures", lambda: sampler.count(stages.results["batch"]))
+    stages.once("calibration", lambda: sampler.calibration(stages.results["pictures"]))
     sampler.fill(stages.results["pictures"], stages.results["batch"])
     stages.once("drawn", lambda: True)
 
@@ -154,7 +156,10 @@ def _round(target: Target) -> str | None:
     saves_memory = config.model.gradient_checkpointing or _weight_count(denoiser) > _LARGE
     if saves_memory and getattr(denoiser, "_supports_gradient_checkpointing", False):
         denoiser.enable_gradient_checkpointing()  # for the scan's backward passes
-    file = round_teacher(denoiser, blueprint, calls, config, stages.run / BLOCKS, target.weigh())
+    if "calibration" in stages.results:
+        config = config.updated({"conversion.calibration": stages.results["calibration"]})
+    folder, weigh = stages.run / BLOCKS, target.weigh()
+    file = round_teacher(denoiser, blueprint, calls, config, folder, weigh, target.further_roles)
     return target.write_rounded(file)
 
 

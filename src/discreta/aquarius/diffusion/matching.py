@@ -3,6 +3,9 @@
 An error in the estimate of x0 moves the next point of a DDIM sampler by a known share. The later
 steps keep that move at the frequencies where the picture already stands out of the noise, and wash
 it out at the others. For pictures whose power falls as 1/f², both factors have a closed form.
+
+Real pictures are not Gaussian. While the noise still hides what a picture will show, a small move
+can tip it towards another one, so the later steps magnify such a move.
 """
 
 import torch
@@ -15,7 +18,9 @@ _LARGEST_GAIN = 160
 _POWER = 0.75  # with 1, errors of fine detail at high noise cost too little, and grow
 
 
-def picture_errors(process: Process, errors: Tensor, timesteps: Tensor, steps: int) -> Tensor:
+def picture_errors(
+    process: Process, errors: Tensor, timesteps: Tensor, steps: int, magnification: float
+) -> Tensor:
     """Return errors [B, C, H, W] of the network as they last in a picture that takes `steps`."""
     signal_power, noise_power = process.powers_at(
         torch.arange(process.length, device=errors.device)
@@ -32,4 +37,6 @@ def picture_errors(process: Process, errors: Tensor, timesteps: Tensor, steps: i
     power = 1 / (rows[:, None] ** 2 + columns**2 + 0.25 / (height * width))
     power = (power * (_VARIANCE / power.mean()))[:, : width // 2 + 1]
     kept = (power / (power + then.view(-1, 1, 1, 1) ** 2)).sqrt()
-    return torch.fft.irfft2(torch.fft.rfft2(errors) * (moved * kept) ** _POWER, (height, width))
+    undecided = (then**2 / (1 + then**2)).view(-1, 1, 1, 1)
+    gains = (moved * kept) ** _POWER * (1 + magnification * undecided).sqrt()
+    return torch.fft.irfft2(torch.fft.rfft2(errors) * gains, (height, width))

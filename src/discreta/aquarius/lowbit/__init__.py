@@ -1,4 +1,4 @@
 """Ternary and binary weights for any module: training, calibration, the file and the backends.
 
-It needs torch and safetensors alone, and knows no diffusion model, config, run or terminal.
+It needs only torch, safetensors and greenlet, and knows no diffusion model, config or run.
 """

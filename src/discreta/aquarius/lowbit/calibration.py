@@ -17,12 +17,14 @@ from discreta.aquarius.lowbit.fitting import diagonal_blocks, rounded, rounded_f
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.lockstep import Arrival, in_lockstep
 from discreta.aquarius.lowbit.quantizer import Quantized
-from discreta.aquarius.lowbit.sensitivity import Sensitivity, by_position
+from discreta.aquarius.lowbit.sensitivity import Sensitivity, by_position, scan
 
-# What a layer of average harm gets. The others get from a quarter to four times as much.
+_MOST_EFFORT = 4
+_TRIAL_EFFORT = 0.5
+# What a layer with an effort of 1 gets.
 _ROWS = 2**15
-_STEPS = 50
-_LARGEST_BLOCK = 8192
+_STEPS = 50  # with up to 128 examples, and twice that from 512, which show that there is time
+_BLOCK = 4096
 # The shares of the fit: all positions alike, each by its gradient, and their mixtures.
 _EVEN, _POWERS, _MIXTURES = 0.2, 0.4, 0.4
 _DAMPING = 0.003
@@ -30,6 +32,7 @@ _DAMPING_WHEN_SCARCE = 0.1
 _OUTPUT_DAMPING = 0.1
 _ELEMENTS_AT_ONCE = 2**22
 _ROWS_AT_ONCE = 2048
+_STRIP = 256
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,12 @@ class Fitted:
     weight: Tensor | Quantized
     bias: Tensor | None
 
+    def values(self) -> Tensor:
+        return self.weight.dequantize() if isinstance(self.weight, Quantized) else self.weight
+
     @torch.no_grad()
     def apply(self, layer: Layer) -> None:
-        weight = self.weight
-        layer.weight.copy_(weight.dequantize() if isinstance(weight, Quantized) else weight)
+        layer.weight.copy_(self.values())
         if layer.bias is not None and self.bias is not None:
             layer.bias.copy_(self.bias)
 
@@ -71,7 +76,7 @@ def round_in_order(
                 continue
             kind = (mode, group_size) if name in low_bit else None
             fitted = earlier(name) or _fitted(
-                layers[name], arrivals, sensitivities[name], kind, efforts.get(name, 1)
+                layers[name], arrivals, sensitivities[name], kind, efforts.get(name, _MOST_EFFORT)
             )
             fitted.apply(layers[name])
             unused.discard(name)
@@ -82,12 +87,72 @@ def round_in_order(
         yield name, fitted
 
 
+@torch.no_grad()
+def trial_harms(
+    model: nn.Module,
+    calls: Sequence[Call],
+    sensitivities: Mapping[str, Sensitivity],
+    mode: str,
+    group_size: int,
+) -> Iterator[tuple[str, float]]:
+    """Yield each layer's harm after a quick calibration of it alone. The model is not changed.
+
+    `calls` are the first of those that were scanned. A quarter of them are held out to measure on.
+    """
+    layers: dict[str, Layer] = {name: model.get_submodule(name) for name in sensitivities}  # type: ignore[misc]
+    if not layers:
+        return
+    with closing(in_lockstep(model, layers, calls, ())) as stops:
+        for name, arrivals in stops:
+            used = [arrival for arrival in arrivals if arrival.wanted.numel()]
+            if len(used) > 1:
+                yield name, _trial(layers[name], used, sensitivities[name], (mode, group_size))
+            used.clear()
+
+
+def _trial(
+    layer: Layer, arrivals: Sequence[Arrival], found: Sensitivity, kind: tuple[str, int]
+) -> float:
+    held_out = arrivals[: -(-len(arrivals) // 4)]
+    fitted = _fitted(layer, arrivals[len(held_out) :], found, kind, _TRIAL_EFFORT)
+    weight, total = fitted.values().flatten(1), 0.0
+    for x, y, ones in _rows(layer, held_out, found, _ROWS * _TRIAL_EFFORT):
+        errors = x @ weight.T - y + (0 if fitted.bias is None else ones * fitted.bias)
+        blocks = errors.view(-1, *found.outputs.shape[:2]).transpose(0, 1)
+        total += float((blocks @ found.outputs * blocks).sum())
+    return total / _positions(layer, held_out)
+
+
+def _positions(layer: Layer, arrivals: Sequence[Arrival]) -> float:
+    return sum(arrival.wanted.numel() for arrival in arrivals) / len(layer.weight)
+
+
+def calibrate(
+    model: nn.Module,
+    calls: Sequence[Call],
+    layers: Mapping[str, Layer],
+    low_bit: Collection[str],
+    mode: str,
+    group_size: int,
+) -> None:
+    """Scan `layers`, refit them and round those in `low_bit`, with the model in evaluation mode."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        *_, found = scan(model.eval(), layers, calls)
+        for _ in round_in_order(model, calls, found, low_bit, mode, group_size):
+            pass
+    finally:
+        for module in training:
+            module.training = True
+
+
 def _efforts(layers: Mapping[str, Layer], harms: Mapping[str, float]) -> dict[str, float]:
     """Share out the work. A layer's excess error falls as 1/work, which makes the root the best."""
     costs = {name: layers[name].weight.numel() * layers[name].weight[0].numel() for name in harms}
     roots = {name: (harms[name] / costs[name]) ** 0.5 for name in harms}
     mean = sum(roots[name] * costs[name] for name in harms) / max(1, sum(costs.values()))
-    return {name: min(4, max(0.25, root / mean)) if mean else 1 for name, root in roots.items()}
+    efforts = {name: root / mean if mean else 1 for name, root in roots.items()}
+    return {name: min(_MOST_EFFORT, max(1 / _MOST_EFFORT, e)) for name, e in efforts.items()}
 
 
 def _fitted(
@@ -103,8 +168,10 @@ def _fitted(
         outputs = found.outputs.clone()
         power = outputs.diagonal(dim1=1, dim2=2)
         power += _OUTPUT_DAMPING * (power + 0.1 * power.mean()) if power.any() else 1
-        inputs = diagonal_blocks(gram, int(_LARGEST_BLOCK * min(1, effort)))
-        result = rounded_for(weight.view_as(layer.weight), inputs, outputs, *kind, _STEPS * effort)
+        inputs = diagonal_blocks(gram, int(_BLOCK * effort**0.5))
+        examples = sum(len(arrival.wanted) for arrival in arrivals)
+        steps = _STEPS * effort * min(2, max(1, examples / 128) ** 0.5)
+        result = rounded_for(weight.view_as(layer.weight), inputs, outputs, *kind, steps)
         weight = result.dequantize().flatten(1)
     return Fitted(result, None if layer.bias is None else centres[1] - weight @ centres[0])
 
@@ -126,8 +193,11 @@ def _refitted(
             shift = (ones.T @ x)[0] / ones.square().sum() * (layer.bias is not None)
         errors = torch.addmm(y, x, weight.T, alpha=-1)
         table = torch.cat([ones, x.addmm_(ones, shift[None], alpha=-1), errors], 1)
-        products.addmm_(table[:, : size + 1].T, table)
+        for start in range(0, size + 1, _STRIP):  # xᵀx is symmetric, so about half of it will do
+            strip = slice(start, min(start + _STRIP, size + 1))
+            products[strip, start:].addmm_(table[:, strip].T, table[:, start:])
         lengths.append(torch.linalg.vector_norm(x, dim=1))
+    products.triu_()[:, : size + 1] += products[:, : size + 1].triu(1).T
     means = products[0, 1:] / products[0, 0] * (layer.bias is not None)
     gram, cross = products[1:, 1:].addr(products[1:, 0], means, alpha=-1).tensor_split([size], 1)
     shares = F.normalize(torch.cat(lengths).square(), p=1, dim=0)
@@ -147,8 +217,9 @@ def _rows(
     About `count` positions are drawn, each with a chance that follows its weight.
     """
     generator = torch.Generator().manual_seed(0)
-    positions = sum(a.wanted.numel() for a in arrivals) / len(layer.weight)
-    mean_power = sum(float(powers.sum()) for powers in found.powers.values()) / positions
+    positions = _positions(layer, arrivals)
+    powers = [found.powers[a.number] for a in arrivals if a.number in found.powers]
+    mean_power = sum(float(each.sum()) for each in powers) / positions
     pending: list[tuple[Tensor, Tensor, Tensor]] = []
     for arrival in arrivals:
         for part, x, y in _examples(layer, arrival, found):

@@ -1,7 +1,8 @@
 """A recorded call of a model, which can be made again."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -13,6 +14,13 @@ class Call:
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, inputs: Any) -> Self:
+        """Return the call with these keywords, these arguments, or this one argument."""
+        if isinstance(inputs, Mapping):
+            return cls((), dict(inputs))
+        return cls(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,))
 
     @property
     def rows(self) -> int:

@@ -4,22 +4,25 @@ import dis
 import inspect
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from discreta.aquarius.lowbit.attention import OpenAttention
+from discreta.aquarius.lowbit.calibration import calibrate
+from discreta.aquarius.lowbit.calls import Call
 from discreta.aquarius.lowbit.custom import GroupFunction, quantizer_with
 from discreta.aquarius.lowbit.exact import exactly, own_group_size
 from discreta.aquarius.lowbit.layers import (
     LOW_BIT_FORMS,
     Layer,
     LowBit,
+    low_bit_layers,
     swap_layers,
     weight_layers,
 )
@@ -40,6 +43,7 @@ def make_lowbit(
     group_size: int | None = None,
     skip: Iterable[str] = (),
     quantizer: GroupFunction | None = None,
+    calibration: Iterable[Any] | None = None,
 ) -> Module:
     """Swap the Linear and Conv2d layers of `module` for low-bit ones, in place, and return it.
 
@@ -51,6 +55,10 @@ def make_lowbit(
 
     `quantizer` takes weights [G, group size], and returns their codes, in that shape, and G scales.
     The gradient passes straight through it.
+
+    `calibration` holds batches of inputs: tensors, tuples of arguments or dicts of keywords. A
+    trained module is then rounded so as to keep its output for such inputs, and the layers that
+    stay in full precision are refitted to that end.
     """
     size = USUAL_GROUP_SIZE if group_size is None else group_size
     if mode not in ("ternary", "binary"):
@@ -72,6 +80,8 @@ def make_lowbit(
         for layer in chosen.values():
             if quantizer is not None and not layer.weight.is_meta:
                 taken.quantize(layer.weight)  # so that a bad one is refused before any change
+        if calibration is not None:
+            _calibrate(module, chosen, taken, calibration)
         _make_latent(chosen.values(), taken)
         swap_layers(chosen.values(), taken)
     if left:
@@ -95,6 +105,22 @@ def _chosen(module: nn.Module, patterns: list[str]) -> tuple[dict[str, Layer], s
         remark = f": {left}" if left else ""
         raise DiscretaError(f"this module has no layer to make low-bit{remark}")
     return chosen, left
+
+
+def _calibrate(
+    module: nn.Module, chosen: dict[str, Layer], quantizer: Quantizer, batches: Iterable[Any]
+) -> None:
+    """Give the `chosen` layers weights that are exactly low-bit, and refit the other layers."""
+    if type(quantizer) is not Quantizer:
+        raise DiscretaError("calibration chooses the codes and scales, so it takes no quantizer")
+    if low_bit_layers(module):
+        raise DiscretaError("calibration needs the original module, and this is low-bit already")
+    if isinstance(batches, Tensor | Mapping) or not (calls := list(map(Call.of, batches))):
+        raise DiscretaError("calibration takes a list of batches, such as images.split(16)")
+    kind = quantizer.mode, quantizer.group_size
+    layers = {name: m for name, m in swappable(module).items() if not exactly(m.weight, *kind)}
+    if low_bit := [name for name in chosen if name in layers]:
+        calibrate(module, calls, layers, low_bit, *kind)
 
 
 @torch.no_grad()

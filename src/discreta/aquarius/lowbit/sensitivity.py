@@ -16,6 +16,7 @@ from discreta.aquarius.lowbit.calls import Call
 from discreta.aquarius.lowbit.fitting import block_size, rounded
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.residuals import Join, finding_joins
+from discreta.errors import DiscretaError
 
 Weigh = Callable[[Call, Tensor], Tensor]
 """A linear filter of an error in a call's output, which says how much each part of it matters."""
@@ -63,17 +64,21 @@ def scan(
     """Yield, after each call, the sensitivities of `layers` in all calls so far."""
     found = {name: _empty(layer) for name, layer in layers.items()}
     for number, call in enumerate(calls):
+        normal = partial(torch.randn, generator=torch.Generator().manual_seed(number))
         zero = torch.zeros((), requires_grad=True)  # added to each output, for it to get a gradient
         with _frozen(model), torch.enable_grad(), ExitStack() as stack:
             used: set[Layer] = set()
             for name, layer in layers.items():
-                hook = partial(_see_forward, found[name], number, zero, used)
+                then = partial(_see_gradient, found[name], number, normal, layer)
+                hook = partial(_see_forward, found[name], zero, used, then)
                 stack.enter_context(layer.register_forward_hook(hook))
             with finding_joins(model, layers) as joins:
                 output = call.run(model).float()
+            if not output.isfinite().all():
+                raise DiscretaError("the model's output is not finite for a calibration input")
             output = weigh(call, output) if weigh else output
             if output.requires_grad:
-                direction = torch.randn(output.shape).to(output.device)
+                direction = normal(output.shape).to(output.device)
                 torch.autograd.grad(output, zero, direction, allow_unused=True)
         for name, join in joins.items():
             found[name].joins[number] = join
@@ -89,13 +94,14 @@ def _empty(layer: Layer) -> Sensitivity:
 
 def _see_forward(
     found: Sensitivity,
-    number: int,
     zero: Tensor,
     used: set[Layer],
+    see_gradient: Callable[[Tensor], None],
     layer: Layer,
     args: tuple[Tensor, ...],
     output: Tensor,
 ) -> Tensor:
+    output = output + zero  # at every use, as gradient checkpointing must build one graph twice
     if layer in used or not args or not output.numel():
         return output
     used.add(layer)
@@ -104,19 +110,20 @@ def _see_forward(
     found.moments[1] += x.sum((0, 1))
     found.moments[2] += x.square().sum((0, 1))
     found.bytes_used += args[0].nbytes + output.nbytes
-    output = output + zero
     if output.requires_grad:
-        output.register_hook(partial(_see_gradient, found, number, layer))
+        output.register_hook(see_gradient)
     return output
 
 
-def _see_gradient(found: Sensitivity, number: int, layer: Layer, gradient: Tensor) -> None:
+def _see_gradient(
+    found: Sensitivity, number: int, normal: Callable[..., Tensor], layer: Layer, gradient: Tensor
+) -> None:
     g = by_position(layer, gradient).float().nan_to_num(0, 0, 0)  # fp16 can overflow
     blocks = g.reshape(-1, *found.outputs.shape[:2]).transpose(0, 1)
     found.outputs.baddbmm_(blocks.mT, blocks)
     found.powers[number] = torch.linalg.vector_norm(g, dim=2).square().cpu()
     count = min(_MIXTURES, g.shape[1])
-    projections = torch.randn(len(g), count, g.shape[2]).to(g.device) / count**0.5
+    projections = normal(len(g), count, g.shape[2]).to(g.device) / count**0.5
     found.mixtures[number] = (projections @ g.mT).to("cpu", torch.bfloat16)
 
 

@@ -57,7 +57,8 @@ class MatchingTask(DiffusionTask):
             errors = (
                 found - adapter_of(self.teacher.unet).predict(self.teacher.unet, *inputs).float()
             )
-            errors = picture_errors(process, errors, timesteps, self.teacher.steps)
+            magnification = self.plan.config.conversion.magnification
+            errors = picture_errors(process, errors, timesteps, self.teacher.steps, magnification)
         return errors.square().mean((1, 2, 3))
 
     def _packed(self, model: nn.Module) -> ModelFile:
