@@ -187,9 +187,9 @@ def _refitted(
     size = weight.shape[1]
     products = weight.new_zeros(size + 1, size + 1 + len(weight))
     lengths = []
-    shift = None
+    shift = weight.new_zeros(size)
     for x, y, ones in rows:
-        if shift is None:  # float32 would lose a small spread about a large mean
+        if not lengths:  # float32 would lose a small spread about a large mean
             shift = (ones.T @ x)[0] / ones.square().sum() * (layer.bias is not None)
         errors = torch.addmm(y, x, weight.T, alpha=-1)
         table = torch.cat([ones, x.addmm_(ones, shift[None], alpha=-1), errors], 1)

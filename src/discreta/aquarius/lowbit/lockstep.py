@@ -36,7 +36,8 @@ class _Run(greenlet):
         super().__init__(partial(call.run, model))
         self.seen: WeakValueDictionary[Place, Tensor] = WeakValueDictionary()
         self.layer: str | None = None
-        self.inputs: Tensor | None = None
+        self.inputs: Tensor
+        """Only while it waits at `layer`."""
 
 
 def in_lockstep(
@@ -57,7 +58,8 @@ def in_lockstep(
         try:
             return run.parent.switch()
         finally:
-            run.layer = run.inputs = None
+            run.layer = None
+            del run.inputs
 
     def see(place: Place, tensor: Tensor) -> None:
         if place in watched:
