@@ -30,14 +30,17 @@ from discreta.devices import resolve_device
 PROMPT, VAE = "a red bus on a bridge", "stabilityai/sd-vae-ft-mse"
 
 
-def plain_picture(text_encoder: Any, unet: Any, vae: Any, steps: int) -> list[Image.Image]:
+def plain_picture(
+    text_encoder: Any, unet: Any, vae: Any, steps: int, side: int = 512
+) -> list[Image.Image]:
     """The loop of a diffusers pipeline, on its own UNet, scheduler and VAE."""
     scheduler = DDIMScheduler(
         beta_schedule="squaredcos_cap_v2", prediction_type="sample", clip_sample=False
     )
     scheduler.set_timesteps(steps)
     context = text_encoder([PROMPT])[0].to(unet.dtype)
-    x = torch.randn(1, 4, 64, 64).to(unet.device, unet.dtype, memory_format=torch.channels_last)
+    noise = torch.randn(1, 4, side // 8, side // 8)
+    x = noise.to(unet.device, unet.dtype, memory_format=torch.channels_last)
     for t in scheduler.timesteps:
         x = scheduler.step(unet(x, t, context).sample, t, x).prev_sample
     return to_images(

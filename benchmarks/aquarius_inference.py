@@ -22,10 +22,7 @@ from harness import added_peak_mb, hardware, in_new_process, interleaved, print_
 from torch import Tensor
 
 from discreta import aquarius
-from discreta.aquarius.diffusion.cuda_graphs import GraphKeeper
-from discreta.aquarius.diffusion.denoiser import Denoiser
 from discreta.aquarius.lowbit.backends import BACKENDS
-from discreta.aquarius.networks.conditioning import Conditioning
 from discreta.aquarius.storage.model_file import ModelFile
 from discreta.devices import fastest_dtype, resolve_device
 
@@ -58,22 +55,17 @@ def load(name: str, model: str, device: torch.device, dtype: torch.dtype) -> Any
 
 
 def make_step(name: str, model: Any, inputs: peers.Inputs) -> Step:
-    """Return the plain call, with nothing computed ahead; on CUDA, each one's graph."""
+    """Return the plain call, with nothing computed ahead. `gpu_speed.py` times CUDA's graphs."""
     if name == "openvino":
         return peers.openvino_step(model, inputs)
     if name == BEFORE:
         return lambda: torch.from_numpy(model(inputs).result())
     arguments = [x.to(model.device, model.dtype if x.ndim > 2 else x.dtype) for x in inputs]
-    is_cuda = model.device.type == "cuda"
-    if is_cuda and name in BACKENDS and len(arguments) == 3:
-        x, t, context = arguments
-        with GraphKeeper().lend(Denoiser(model, t.tolist(), Conditioning(context)), x) as replay:
-            return partial(replay, x, 0)
 
     def step() -> Tensor:
         return model(*arguments).sample.float()
 
-    return graphed(step) if is_cuda else on_one_thread(step) if "1-thread" in name else step
+    return on_one_thread(step) if "1-thread" in name else step
 
 
 def earlier_native(source: Path, model: str) -> Callable[[peers.Inputs], Any]:
@@ -92,13 +84,6 @@ def _native(model: str) -> Any:
 
 def _native_step(model: str, arrays: list[Any]) -> Any:
     return _native(model)(*map(torch.from_numpy, arrays)).sample.numpy()
-
-
-def graphed(step: Step) -> Step:
-    step()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        output = step()
-    return lambda _keeps_inputs_alive=step: graph.replay() or output
 
 
 def on_one_thread(step: Step) -> Step:

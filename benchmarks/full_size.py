@@ -16,15 +16,10 @@ from discreta import aquarius
 _UNET_ENDS = ("conv_in", "conv_out", "time_embedding", "time_emb_proj")
 
 
-def _fifth_of_klein() -> Any:
+def _fifth_of_klein(**overrides: Any) -> Any:
     """FLUX.2 klein 4B has 5 double and 20 single blocks. Those alone are ternary in Bonsai."""
-    model = Flux2Transformer2DModel(
-        num_layers=1,
-        num_single_layers=4,
-        num_attention_heads=24,
-        joint_attention_dim=7680,
-        guidance_embeds=False,
-    )
+    sizes = {"num_layers": 1, "num_single_layers": 4, "num_attention_heads": 24} | overrides
+    model = Flux2Transformer2DModel(joint_attention_dim=7680, guidance_embeds=False, **sizes)
     ends = [name for name, _ in model.named_children() if "blocks" not in name]
     return aquarius.make_lowbit(model, skip=[name for name in ends if name != "pos_embed"])
 
@@ -82,14 +77,14 @@ def step_inputs(
     )
 
 
-def write_vae(folder: Path) -> Path:
+def write_vae(folder: Path, **overrides: Any) -> Path:
     """Write Stable Diffusion 1.5's autoencoder, of 84M parameters."""
+    sizes = {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2} | overrides
     AutoencoderKL(
-        block_out_channels=(128, 256, 512, 512),
         down_block_types=("DownEncoderBlock2D",) * 4,
         up_block_types=("UpDecoderBlock2D",) * 4,
-        layers_per_block=2,
         sample_size=512,
+        **sizes,
     ).save_pretrained(folder)
     return folder
 
