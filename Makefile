@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNEL := $(wildcard src/discreta/aquarius/lowbit/backends/native/csrc/*)
 
-.PHONY: demo test test-release test-browser lint lint-web examples test-cuda test-cuda-simulated test-sanitizers test-other-cpus test-install test-oldest
+.PHONY: demo test test-release test-browser lint lint-web examples test-cuda test-cuda-paper test-cuda-simulated test-sanitizers test-other-cpus test-install test-oldest
 
 demo: .venv/installed  ## train both models on the embedded digits
 	$(BIN)/discreta didicm train
@@ -31,14 +31,16 @@ lint-web: node_modules/installed  ## the exported page's types, lint and format;
 examples: .venv/installed  ## the notebooks, examples/ and the README's Python, at reduced size
 	$(BIN)/python .ci/examples.py
 
-test-cuda-simulated: .venv/installed  ## the `cuda` tests, on a simulated device
+test-cuda-simulated: .venv/installed  ## compile the Triton kernels; run the `cuda` tests on a simulated device
+	if $(BIN)/python -c 'import triton'; then $(BIN)/python .ci/gpu_kernels.py; else echo "skipped: the kernels need Triton"; fi
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -q -rs -m cuda --simulate-cuda -n auto --maxprocesses 4 --dist worksteal
 
-test-cuda: .venv/installed  ## on a machine with a GPU: its tests, then its benchmarks
-	$(BIN)/pytest -q -m cuda
-	$(BIN)/python benchmarks/aquarius_inference.py speed --device cuda
-	$(BIN)/python benchmarks/aquarius_inference.py memory --device cuda
-	$(BIN)/python benchmarks/aquarius_image.py --device cuda
+test-cuda: .venv/installed  ## on a GPU, within 10 minutes: the tests, both demos and each backend's speed
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
+
+PIECE_SECONDS ?= 570
+test-cuda-paper: .venv/installed  ## one piece of the paper's comparison; needs ARGS=/path/to/data
+	timeout --foreground --preserve-status --signal=INT --kill-after=25 $(PIECE_SECONDS) $(BIN)/python benchmarks/gpu_paper.py $(ARGS)
 
 test-sanitizers: .venv/installed  ## the native kernel's tests, under AddressSanitizer and UBSan
 	$(BIN)/python .ci/kernel.py sanitizers
