@@ -87,6 +87,13 @@ def test_an_image_depends_neither_on_its_batch_nor_on_the_threads(kernel):
         assert torch.equal(native(x[1:2]), together[1:2]), seed
 
 
+def test_rows_that_share_some_loud_channels_give_the_bits_that_they_give_alone(kernel):
+    native, x = ternary(nn.Linear(256, 13), kernel), torch.randn(300, 256)
+    x[:100, :5] *= 1000  # the same channels, then none, then many and mostly different ones
+    x[150:] *= torch.where(torch.rand(150, 256) < 0.2, 1000, 1)
+    assert torch.equal(native(x), torch.cat([native(row) for row in x.split(1)]))
+
+
 @pytest.mark.parametrize("value", [0, 0.37, -5, 1e-35, 1e30, -1e30])
 def test_zero_constant_tiny_and_huge_inputs_are_right(kernel, value):
     for seed in range(9):

@@ -85,10 +85,12 @@ def _affine(
     norm: Norm, modulation: tuple[Tensor, Tensor] | None, channels: int
 ) -> tuple[Tensor, Tensor]:
     """Return the gain and the shift that follow the standardising."""
-    gain = norm._parameters.get("weight")  # a step is short enough for getattr to show
-    shift = norm._parameters.get("bias")
-    gain = torch.ones(channels, dtype=torch.float32, device=CPU) if gain is None else gain.float()
-    shift = torch.zeros_like(gain) if shift is None else shift.float()
+    held = norm._parameters  # a step is short enough for getattr to show
+    weight, bias = held.get("weight"), held.get("bias")
+    gain = (
+        torch.ones(channels, dtype=torch.float32, device=CPU) if weight is None else weight.float()
+    )
+    shift = torch.zeros_like(gain) if bias is None else bias.float()
     if modulation is None:
         return gain, shift
     return gain * modulation[0], shift * modulation[0] + modulation[1]

@@ -7,7 +7,7 @@ constexpr Index kMostLoud = 64;
 
 // The channels that are set aside in float for one run of columns. Their levels stand for 0.
 struct Loud {
-  int32_t count, channels[kMostLoud];
+  int32_t count, channels[kMostLoud];  // in rising order
 };
 
 // A column is one pixel or token of one image, and the images' columns follow one another.
