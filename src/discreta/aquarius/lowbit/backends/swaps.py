@@ -55,7 +55,7 @@ def swapping(backend: str, device: torch.device, dtype: torch.dtype) -> Abstract
         return nullcontext()
     own = getattr(BACKENDS[backend].module, "SWAPS", {})
     is_emulated = dtype in _HALVES and dtype != fastest_dtype(device)
-    widening = dict.fromkeys(_PRODUCTS if is_emulated else (), _in_float32)
+    widening: Swaps = dict.fromkeys(_PRODUCTS if is_emulated else (), _in_float32)
     return _Swapping([widening, own]) if widening or own else nullcontext()
 
 
