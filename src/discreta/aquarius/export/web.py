@@ -1,5 +1,6 @@
 """What `export --web` adds to an export: the files of page/, and their runtime. See docs/web.md."""
 
+import math
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -92,6 +93,6 @@ def _examples(page: Page, tokenizer_file: Path) -> list[str]:
     """Return a few of the prompts that the export can read, from all over their list."""
     tokenizer = Tokenizer.from_file(str(tokenizer_file))
     prompts = dict.fromkeys(" ".join(prompt.split()) for prompt in page.examples())
-    most = tokenizer.padding["length"]
+    most = len(tokenizer.encode(""))  # with its padding
     fitting = [prompt for prompt in prompts if prompt and len(tokenizer.encode(prompt)) <= most]
-    return fitting[:: 1 + (len(fitting) - 1) // _MOST_EXAMPLES or 1]
+    return fitting[:: max(1, math.ceil(len(fitting) / _MOST_EXAMPLES))]
