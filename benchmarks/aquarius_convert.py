@@ -12,6 +12,7 @@ from diffusers import DDIMPipeline
 from harness import hardware, interleaved, print_table
 
 from discreta import aquarius
+from discreta.devices import fastest_dtype
 from discreta.files import read_json
 
 
@@ -36,20 +37,19 @@ def fidelity(source: Any, models: dict[str, Any], count: int, steps: int) -> Ite
 
 
 def speeds(source: Any, student: Any) -> Iterator[list[Any]]:
-    side = source.unet.config.sample_size
+    """The original runs in the type that this CPU multiplies fastest."""
+    unet, dtype = source.unet, fastest_dtype(torch.device("cpu"))
+    torch.nn.Module.to(unet, dtype)
+    side = unet.config.sample_size
     for batch in (1, 16):
-        x, steps = torch.randn(batch, source.unet.config.in_channels, side, side), {}
-        for dtype in (torch.float32, torch.bfloat16):
-            unet = type(source.unet).from_config(source.unet.config).eval()
-            torch.nn.Module.to(unet, dtype, memory_format=torch.channels_last)
-            steps[dtype] = partial(unet, x.to(dtype, memory_format=torch.channels_last), 500)
-        times = interleaved({**steps, "native": partial(student, x, 500)}, 15 if batch == 1 else 3)
-        fastest = min(times[dtype] for dtype in steps)
-        yield [
-            batch,
-            *(f"{t * 1e3:.1f}" for t in times.values()),
-            f"{fastest / times['native']:.2f}",
-        ]
+        x = torch.randn(batch, unet.config.in_channels, side, side)
+        steps = {
+            "original": partial(unet, x.to(dtype, memory_format=torch.channels_last), 500),
+            "native": partial(student, x, 500),
+        }
+        times = interleaved(steps, 15 if batch == 1 else 3)
+        cells = [f"{t * 1e3:.1f}" for t in times.values()]
+        yield [batch, *cells, f"{times['original'] / times['native']:.2f}"]
 
 
 @torch.no_grad()
@@ -70,7 +70,7 @@ def main() -> None:
     source.unet.to(memory_format=torch.channels_last)
     print(hardware(torch.device("cpu")))
     if options.what == "speed":
-        header = ["batch", "fp32, ms", "bf16, ms", "native, ms", "speed-up"]
+        header = ["batch", "original, ms", "native, ms", "speed-up"]
         print_table(header, speeds(source, aquarius.load_packed(options.run, "native")))
     else:
         header = ["", "steps", "pictures", "PSNR of all, dB", "mean of each", "lowest"]
