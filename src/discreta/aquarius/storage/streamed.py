@@ -128,11 +128,12 @@ class _StreamedEmbedding(_Streamed, nn.Embedding):
 def _stream(model: nn.Module, weights: Weights, keys: dict[int, str]) -> None:
     """Make each layer that holds a blank read its weight, or else give it that weight to keep."""
     for path, module in model.named_modules():
+        stock: type = type(module)
         for name, tensor in (module._parameters | module._buffers).items():
             if tensor is None or not tensor.numel():
                 continue
             key = keys.get(tensor.data_ptr())
-            if key and name == "weight" and (streamed := _streamed_class(type(module))):
+            if key and name == "weight" and (streamed := _streamed_class(stock)):
                 module.__class__ = streamed
                 vars(module)["source"] = weights, key
             elif key:
