@@ -144,6 +144,7 @@ def test_recorded_calls_give_their_outputs_again_and_store_the_text_once():
     [
         ({"step": 0, "rounded_psnr": 25}, True, "25.0 dB from the teacher's"),
         ({"step": 0, "rounded_psnr": 12}, False, "leave out train.steps=0"),
+        ({"step": 1, "rounded_psnr": 30, "student_psnr": 25}, True, "alone gave 30.0 dB"),
         # 10 doublings gained 5 dB, so the 1 dB that is missing takes 2 more.
         ({"step": 1023, "rounded_psnr": 14, "student_psnr": 19}, False, "train.steps=4100,"),
         ({"step": 1023, "rounded_psnr": 11, "student_psnr": 12}, False, "too little to tell"),

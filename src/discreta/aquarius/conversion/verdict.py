@@ -6,6 +6,7 @@ from typing import Any
 
 _USABLE_DB = 10  # nearer to the teacher's picture than another of its pictures is
 _LEAST_GAIN_DB = 0.3
+_HARM_DB = 1
 _PUBLISHED_PICTURES = 20_000 * 256
 _PUBLISHED = (
     "For scale, BitsFusion trained Stable Diffusion 1.5 to 2 bits in 20,000 steps of 256 pictures."
@@ -14,19 +15,23 @@ _PUBLISHED = (
 
 def verdict(metrics: Mapping[str, Any], batch_size: int) -> dict[str, Any]:
     """Return the keys `usable` and `verdict`, for a comparison's figures."""
-    near, unrelated = (
-        metrics.get("student_psnr", metrics["rounded_psnr"]),
-        metrics["unrelated_psnr"],
-    )
+    rounded, unrelated = metrics["rounded_psnr"], metrics["unrelated_psnr"]
+    near = metrics.get("student_psnr", rounded)
     missing = unrelated + _USABLE_DB - near
     text = (
         f"On {metrics['count']} new noises its pictures are at {near:.1f} dB from the teacher's, "
         f"where unrelated ones are at {unrelated:.1f}."
     )
-    if missing <= 0:
-        return {"usable": True, "verdict": text}
-    text += f" It takes {near + missing:.1f} dB to count as the same pictures."
-    return {"usable": False, "verdict": f"{text} {_budget(metrics, missing, batch_size)}"}
+    if missing > 0:
+        text += f" It takes {near + missing:.1f} dB to count as the same pictures."
+    if near < rounded - _HARM_DB:
+        text += (
+            f" The training did harm, for the rounding alone gave {rounded:.1f} dB. Convert again "
+            "with more steps, with a lower optimizer.lr, or with train.steps=0."
+        )
+    elif missing > 0:
+        text += f" {_budget(metrics, missing, batch_size)}"
+    return {"usable": missing <= 0, "verdict": text}
 
 
 def _budget(metrics: Mapping[str, Any], missing: float, batch_size: int) -> str:
