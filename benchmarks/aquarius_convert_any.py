@@ -10,13 +10,11 @@ import multiprocessing
 import sys
 import tempfile
 import time
-from functools import partial
-from itertools import cycle, islice, product
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from harness import print_table
-from klein_stand_in import TINY, klein
 from PIL import Image
 
 from discreta import cli
@@ -24,16 +22,14 @@ from discreta.aquarius.conversion.comparison import psnr
 from discreta.aquarius.lowbit.fitting import rounded
 from discreta.aquarius.pipeline.stock import denoiser_of, draw, open_stock
 from discreta.aquarius.storage.model_file import ModelFile
-from discreta.aquarius.storage.stock import takes
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from aquarius import stand_ins
 
-STAND_INS = ["sdxl", "flux", "sd3", "pixart", "dit", "latent_unconditional"]
-FAMILIES = {name: getattr(stand_ins, name) for name in STAND_INS} | {"klein": partial(klein, TINY)}
+FAMILIES = ["sdxl", "flux", "sd3", "pixart"]
 TAUGHT = product(["a", "two", "old", "my"], ["cat", "sea", "red bus", "boats", "flower"])
 PROMPTS = "\n".join(map(" ".join, TAUGHT))
-NEW = {"text": ["a dog", "the sky", "a green car", "rain"], "classes": ["0", "1", "2"], None: [""]}
+NEW = ["a dog", "the sky", "a green car", "rain"]
 STEPS = 4
 KILLED_AFTER = ["teacher/calls/0000008.*", "teacher/blocks/00009.*", "checkpoints/step-*"]
 
@@ -50,10 +46,10 @@ def kill_after(words: list[str], run: Path, pattern: str) -> None:
         sys.exit(f"the conversion ended with status {process.exitcode} before it could be killed")
 
 
-def convert(folder: Path, takes_text: bool, steps: int, keys: list[str]) -> None:
+def convert(folder: Path, steps: int, keys: list[str]) -> None:
     (folder / "prompts.txt").write_text(PROMPTS)
     words = ["aquarius", "convert", f"{folder}/source", "--out", f"{folder}/run"]
-    words += ["--prompts", f"{folder}/prompts.txt", "data.image_size=16"] if takes_text else []
+    words += ["--prompts", f"{folder}/prompts.txt", "data.image_size=16"]
     words += [f"teacher.steps={STEPS}", "conversion.samples=64", f"train.steps={steps}"]
     words += [f"train.checkpoint_every={steps // 2}", *keys]
     for pattern in KILLED_AFTER:
@@ -62,16 +58,13 @@ def convert(folder: Path, takes_text: bool, steps: int, keys: list[str]) -> None
 
 
 def figures(family: str, folder: Path, steps: int, keys: list[str]) -> list[str]:
-    pipeline, run = FAMILIES[family](), folder / "run"
+    pipeline, run = getattr(stand_ins, family)(), folder / "run"
     pipeline.save_pretrained(folder / "source")
-    kind = takes(type(pipeline))
-    convert(folder, kind == "text", steps, keys)
-    prompts = list(islice(cycle(NEW[kind]), 32))
-    subject = prompts[:1] if kind else []
-    cli.main(["aquarius", "sample", str(run), *subject, f"--steps={STEPS}", f"--out={folder}/new"])
+    convert(folder, steps, keys)
+    cli.main(["aquarius", "sample", str(run), NEW[0], f"--steps={STEPS}", f"--out={folder}/new"])
 
     def pictures(pipeline: Any) -> list[Image.Image]:
-        return draw(pipeline, prompts, range(32), num_inference_steps=STEPS, height=16, width=16)
+        return draw(pipeline, NEW * 8, range(32), num_inference_steps=STEPS, height=16, width=16)
 
     wanted, denoiser = pictures(pipeline), denoiser_of(pipeline)
     fitted = ModelFile.read(run / "teacher" / "rounded.safetensors")
@@ -85,7 +78,7 @@ def figures(family: str, folder: Path, steps: int, keys: list[str]) -> list[str]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=STAND_INS[:4])
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=FAMILIES)
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("keys", nargs="*", metavar="key=value")
     options = parser.parse_args()
