@@ -18,6 +18,7 @@ _CONFIG_1 = {
     "model.family": "unet",
     "model.head_channels": 0,
     "model.patch": 1,
+    "optimizer.full_lr_steps": 1,
     "sampling.guidance_interval": [0, 999],
     "sampling.solver": "ddim",
     "teacher.goal": "steps",

@@ -21,6 +21,7 @@ _CONFIG_1 = {
     "model.init_from": None,
     "model.loss": "stock",
     "model.pooling": "all_tokens",
+    "optimizer.full_lr_steps": 1,
     "train.balance": False,
     "train.minutes": None,
     "train.shard": False,
