@@ -2,6 +2,8 @@
 
 import csv
 import signal
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import gpu_check
@@ -24,20 +26,31 @@ time.sleep(600)
 """
 
 
-def test_the_check_goes_on_after_a_part_that_fails_and_one_that_hangs():
+def test_the_check_goes_on_after_a_part_that_fails_and_one_that_hangs(monkeypatch):
+    finish = gpu_check._finish
+
+    def once_it_has_started(process, folder, limit):  # however busy the machine is
+        while process.poll() is None and not (folder / "part.log").read_text().endswith("\n"):
+            time.sleep(0.02)
+        finish(process, folder, 0.2 if folder.name == "hangs" else limit)
+
+    monkeypatch.setattr(gpu_check, "_finish", once_it_has_started)
     measures = """open("rows.jsonl", "w").write('["Speed", {"ms": 7}]'); raise MemoryError"""
     stages = [
-        Stage([Part("fails", ["-c", measures])], 40),
+        Stage([Part("fails", ["-c", measures])], 1),
         Stage([Part("hangs", ["-c", HANGS])], 1),
-        Stage([Part("passes", ["-c", ""])], 40),
+        Stage([Part("passes", ["-c", ""])], 1),
     ]
     Path("heading.md").write_text("# A GPU")
-    gpu_check.run_stages(stages, Path(), 80)
+    gpu_check.run_stages(stages, Path(), 600)
     results = Path("results.md").read_text()
     for line in ("| fails | failed |", "| hangs | out of time |", "| passes | passed |", "| 7 |"):
         assert line in results
-    left = int(Path("hangs/part.log").read_text())
-    assert not psutil.pid_exists(left) or psutil.Process(left).status() == psutil.STATUS_ZOMBIE
+    with suppress(psutil.NoSuchProcess):
+        left, end = psutil.Process(int(Path("hangs/part.log").read_text())), time.monotonic() + 60
+        while left.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < end, "the part's own process lives on"
+            time.sleep(0.02)
 
 
 @pytest.mark.cuda
