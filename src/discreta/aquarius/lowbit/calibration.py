@@ -186,7 +186,7 @@ def _refitted(
     weight = layer.weight.flatten(1).float()
     size = weight.shape[1]
     products = weight.new_zeros(size + 1, size + 1 + len(weight))
-    lengths = []
+    lengths: list[Tensor] = []
     shift = weight.new_zeros(size)
     for x, y, ones in rows:
         if not lengths:  # float32 would lose a small spread about a large mean
