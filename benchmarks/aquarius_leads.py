@@ -90,13 +90,12 @@ def nearest(model: nn.Module) -> nn.Module:
     return model
 
 
-def without_gradients(model: nn.Module, inputs: list[Tensor], with_streams: bool) -> nn.Module:
+def without_gradients(model: nn.Module, inputs: list[Tensor]) -> nn.Module:
     """Round as the product does, but with all of a layer's outputs and positions alike."""
     calls, layers = [Call((x,)) for x in inputs], linears(model)
     *_, found = scan(model, layers, calls)
     for name, each in found.items():
-        joins = each.joins if with_streams else {}
-        found[name] = replace(each, outputs=0 * each.outputs, powers={}, joins=joins)
+        found[name] = replace(each, outputs=0 * each.outputs, powers={})
     list(round_in_order(model, calls, found, layers, "ternary", 128))
     return model
 
@@ -177,12 +176,9 @@ def rows(options: argparse.Namespace) -> Iterator[list[str]]:
     if "plain" in options.ways:
         yield row("The mean of the features", now(), lambda _: teacher(pool[:128]).mean(0)[None])
         yield row("The nearest codes", now(), nearest(copy.deepcopy(teacher)))
-    if "parts" in options.ways:
-        for name, streams in [("Each layer's outputs", False), ("... and residual streams", True)]:
-            yield row(name, now(), without_gradients(copy.deepcopy(teacher), some(128), streams))
-        yield row("... weighted by gradients", now(), calibrated(128))
-    if "calibration" in options.ways:
-        yield row(f"Calibration on {options.most}", now(), calibrated(options.most))
+    if "gradients" in options.ways:
+        yield row("128, no gradients", now(), without_gradients(copy.deepcopy(teacher), some(128)))
+        yield row("Calibration on 128", now(), calibrated(128))
     if trainings := [way for way in (whole, by_blocks) if way.__name__ in options.ways]:
         start = now()
         first = calibrated(options.first)
@@ -197,12 +193,11 @@ def rows(options: argparse.Namespace) -> Iterator[list[str]]:
 
 
 def main() -> None:
-    ways = ["plain", "parts", "calibration", "whole", "by_blocks"]
+    ways = ["plain", "gradients", "whole", "by_blocks"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ways", nargs="+", choices=ways, default=ways)
     parser.add_argument("--minutes", type=float, default=20, help="of CPU time, with training")
     parser.add_argument("--first", type=int, default=1024, help="photos to calibrate, then train")
-    parser.add_argument("--most", type=int, default=2400, help="photos to calibrate, without")
     options = parser.parse_args()
     print(hardware(torch.device("cpu")))
     header = ["", "CPU minutes", "class token, validation", "class token, test", "patches, test"]
