@@ -3,10 +3,12 @@
 from discreta.data.config import BEFORE_VERSION_2
 from discreta.versions import Format, added
 
+EARLIER_DEFAULTS = {"conversion.calibration": 128, "conversion.magnification": 0}
+"""A run that was no conversion stored these too, or means them, without having asked for them."""
+
 _CONFIG_1 = {
     **BEFORE_VERSION_2,
-    "conversion.calibration": 128,
-    "conversion.magnification": 0,
+    **EARLIER_DEFAULTS,
     "conversion.max_mb": None,
     "conversion.samples": None,
     "data.crop": True,

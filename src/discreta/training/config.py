@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from discreta.config import Document, Section, flatten
+from discreta.config import Document, Section
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -99,6 +99,8 @@ class RunConfig(Document):
     def _from_file(cls, values: dict[str, Any], file: Path) -> dict[str, Any]:
         """A run's `config.yaml` has every key of its time. A user's file takes today's defaults."""
         values = super()._from_file(values, file)
-        keys = dict(flatten(values))
-        is_stored = all(f"optimizer.{key}" in keys for key in OptimizerSection.model_fields)
-        return cls.upgraded(values, file) if is_stored and "version" in keys else values
+        if "version" not in values or not isinstance(values.get("optimizer"), dict):
+            return values
+        upgraded = cls.upgraded(values, file)  # which adds the keys of later times
+        is_stored = upgraded["optimizer"].keys() >= OptimizerSection.model_fields.keys()
+        return upgraded if is_stored else values
