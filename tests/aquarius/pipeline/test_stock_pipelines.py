@@ -34,10 +34,12 @@ def test_an_unconditional_pipeline_draws_the_same_and_saves_and_opens_its_packed
     packed.save_pretrained("packed")
     assert np.array_equal(draw(diffusers.DDIMPipeline.from_pretrained("packed")), draw(packed))
     stock.save_pretrained("stock")
-    for command in ("pack", "import"):
-        status, _, error = cli("aquarius", command, "stock", "--out", "out")
-        assert status == 2
-        assert "stock: a model of diffusers" in error
+    status, _, error = cli("aquarius", "pack", "stock", "--out", "out")
+    assert status == 2
+    assert "stock: a model of diffusers" in error
+    assert cli("aquarius", "import", "stock", "--out", "out")[0] == 0  # its weights are ternary
+    imported = diffusers.DiffusionPipeline.from_pretrained("out")
+    assert np.abs(draw(imported) - draw(stock)).mean() < 0.01
     with pytest.raises(DiscretaError, match="its unet/ folder"):
         aquarius.load_packed("packed")
 
