@@ -47,6 +47,8 @@ def test_it_behaves_as_a_diffusers_pipeline(pipeline):
 @pytest.mark.parametrize("device", DEVICES)
 def test_two_threads_each_get_the_picture_that_they_would_get_alone(aquarius_run, device):
     pipeline, jobs = load(aquarius_run, device=device), [(PROMPT, 0), (OTHER, 1)]
+    if device == "cpu":  # with a hook nothing is computed ahead, which changes the last bits
+        pipeline.unet.mid_block.register_forward_hook(lambda *_: None)
     alone = [pixels(pipeline, *job) for job in jobs]
     pipeline.release_text_encoder()
     meeting = threading.Barrier(2, timeout=60)

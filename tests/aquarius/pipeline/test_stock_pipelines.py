@@ -8,7 +8,7 @@ from full_size import clip_text_parts
 from PIL import Image
 from support import TINY_DDPM, TINY_UNET, picture, seeded
 
-from discreta import DiscretaError, aquarius
+from discreta import aquarius
 from discreta.aquarius.lowbit.layers import low_bit_layers
 
 
@@ -40,8 +40,8 @@ def test_an_unconditional_pipeline_draws_the_same_and_saves_and_opens_its_packed
     assert cli("aquarius", "import", "stock", "--out", "out")[0] == 0  # its weights are ternary
     imported = diffusers.DiffusionPipeline.from_pretrained("out")
     assert np.abs(draw(imported) - draw(stock)).mean() < 0.01
-    with pytest.raises(DiscretaError, match="its unet/ folder"):
-        aquarius.load_packed("packed")
+    imported.unet = aquarius.load_packed("packed")  # a pipeline's folder gives its denoiser
+    assert np.array_equal(draw(imported), draw(packed))
 
 
 @pytest.mark.parametrize(
