@@ -2,14 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNEL := $(wildcard src/discreta/aquarius/lowbit/backends/native/csrc/*)
 
-.PHONY: demo test test-release test-browser lint lint-web examples test-cuda test-cuda-paper test-cuda-simulated test-sanitizers test-other-cpus test-install test-oldest
+LONG_TESTS := tests/aquarius/conversion tests/training/test_processes.py tests/training/test_sharding.py
+ON_EACH_CORE := -n auto --maxprocesses 4 --dist worksteal
+
+.PHONY: demo test test-long test-release test-browser lint lint-web examples test-cuda test-cuda-paper test-cuda-simulated test-sanitizers test-other-cpus test-install test-oldest
 
 demo: .venv/installed  ## train both models on the embedded digits
 	$(BIN)/discreta didicm train
 	$(BIN)/discreta aquarius train
 
 test: .venv/installed  ## one process on each core, up to four
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(ON_EACH_CORE) $(addprefix --ignore=,$(LONG_TESTS))
+
+test-long: .venv/installed  ## whole conversions, and training on several ranks
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(ON_EACH_CORE) $(LONG_TESTS)
 
 test-release: .venv/installed  ## what each release stored still opens, resumes and gives the same
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/release
@@ -33,7 +39,7 @@ examples: .venv/installed  ## the notebooks, examples/ and the README's Python, 
 
 test-cuda-simulated: .venv/installed  ## compile the Triton kernels; run the `cuda` tests on a simulated device
 	if $(BIN)/python -c 'import triton'; then $(BIN)/python .ci/gpu_kernels.py; else echo "skipped: the kernels need Triton"; fi
-	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -q -rs -m cuda --simulate-cuda -n auto --maxprocesses 4 --dist worksteal
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -q -rs -m cuda --simulate-cuda $(ON_EACH_CORE)
 
 test-cuda: .venv/installed  ## on a GPU, within 10 minutes: the tests, both demos and each backend's speed
 	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
