@@ -7,6 +7,7 @@ import random
 import torch
 from torch import nn
 
+from discreta.aquarius.lowbit.backends import integers
 from discreta.aquarius.lowbit.quantizer import Quantized
 
 
@@ -91,3 +92,12 @@ def uneven(*shape):
         torch.randn(shape)
         * torch.randn(shape[0], *[1] * (len(shape) - 2), shape[-1]).mul(1.5).exp()
     )
+
+
+def with_rounded(x):
+    """Return `uneven` activations and their rounded values, as a layer takes them."""
+    tokens = x.view(len(x), -1, x.shape[-1])
+    levels = (integers.round_images if x.ndim == 4 else integers.round_tokens)(tokens)
+    assert levels.loud_values.any()
+    rounded = levels.values().view(len(x), -1, x.shape[-1])[:, : tokens.shape[1]].reshape(x.shape)
+    return (x.movedim(-1, 1), rounded.movedim(-1, 1)) if x.ndim == 4 else (x, rounded)

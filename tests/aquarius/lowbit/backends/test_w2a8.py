@@ -3,7 +3,7 @@ from itertools import count, islice
 
 import pytest
 import torch
-from integer_cases import exact, random_case, uneven
+from integer_cases import exact, random_case, uneven, with_rounded
 from support import DEVICES, relative_error
 from torch import nn
 
@@ -50,12 +50,7 @@ def test_the_layer_rounds_and_folds_as_the_tensor_operations_do(shape, dtype, de
     weight = quantize(layer.weight)
     fold = integers.fold(integers.in_spans(weight))
     layer.weight.copy_((fold.as_bytes() * fold.units[:, None]).view_as(layer.weight))
-    tokens = x.view(len(x), -1, channels)
-    levels = (integers.round_images if x.ndim == 4 else integers.round_tokens)(tokens)
-    assert levels.loud_values.any()
-    rounded = levels.values().view(len(x), -1, channels)[:, : tokens.shape[1]].reshape(shape)
-    if x.ndim == 4:
-        x, rounded = x.movedim(-1, 1), rounded.movedim(-1, 1)
+    x, rounded = with_rounded(x)
     expected = layer(rounded).to(dtype)
     found = built(layer, weight, device, dtype)(x.to(device))
     assert found.dtype == dtype

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from integer_cases import exact, random_case, uneven
+from integer_cases import exact, random_case, uneven, with_rounded
 from support import relative_error
 from torch import nn
 
@@ -49,12 +49,7 @@ def test_the_kernel_rounds_and_folds_as_the_tensor_operations_do(kernel, shape):
         fold = integers.fold(integers.in_spans(weight))
         folded = fold.as_bytes()[:, : layer.weight[0].numel()] * fold.units[:, None]
         layer.weight.copy_(folded.view_as(layer.weight))
-    tokens = x.view(len(x), -1, channels)
-    levels = (integers.round_images if x.ndim == 4 else integers.round_tokens)(tokens)
-    assert levels.loud_values.any()
-    rounded = levels.values().view(len(x), -1, channels)[:, : tokens.shape[1]].reshape(shape)
-    if x.ndim == 4:
-        x, rounded = x.movedim(-1, 1), rounded.movedim(-1, 1)
+    x, rounded = with_rounded(x)
     # A value half way between two levels may go either way.
     assert relative_error(native(x), layer(rounded)) < relative_error(layer(x), layer(rounded)) / 30
 
