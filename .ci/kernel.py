@@ -64,7 +64,7 @@ def emulated(folder: Path) -> None:
         "-include",
         "x86.h",
     ]
-    files = [TESTS / f"test_{name}.py" for name in ("product", "attention", "fused_decoder")]
+    files = [TESTS / f"test_{name}.py" for name in ("product", "attention", "floats")]
     for path in ("amx", "avx512_vnni", "avx_vnni", "sdot"):
         print(f"{path}, in the place of avx2:", flush=True)
         succeed(compiler.compile_path(path, folder / compiler.library_name("avx2"), flags))

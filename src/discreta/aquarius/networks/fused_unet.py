@@ -6,6 +6,8 @@ stays as it is, and a call with arguments that they do not cover runs the stock 
 
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from diffusers.models.activations import GEGLU
 from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.attention_processor import Attention, AttnProcessor2_0
@@ -16,6 +18,7 @@ from diffusers.models.unets.unet_2d_blocks import UpBlock2D
 from torch import Tensor, nn
 
 from discreta.aquarius.lowbit.backends.base import PackedLayer
+from discreta.aquarius.lowbit.backends.native import floats
 from discreta.aquarius.lowbit.backends.native.attention import attend_pixels
 from discreta.aquarius.lowbit.backends.native.layer import NativeLayer
 from discreta.aquarius.lowbit.backends.native.stand_ins import StandIn
@@ -23,28 +26,27 @@ from discreta.aquarius.lowbit.backends.swaps import unswapped
 from discreta.aquarius.lowbit.layers import Layer
 
 
-def is_plain_resnet(block: Any) -> bool:
-    return (
-        type(block.nonlinearity) is nn.SiLU
-        and _is_affine(block.norm1, nn.GroupNorm)
-        and _is_affine(block.norm2, nn.GroupNorm)
-        and (block.upsample, block.downsample, block.output_scale_factor) == (None, None, 1)
-        and (block.time_embedding_norm == "default" or block.time_emb_proj is None)
-    )
-
-
 def _is_affine(norm: Any, kind: type[nn.Module]) -> bool:
     return type(norm) is kind and {"weight", "bias"} <= dict(norm.named_parameters()).keys()
 
 
 class FusedResnet(StandIn, ResnetBlock2D):
+    """Each convolution may be low-bit or float, as a converted model keeps its fragile ones."""
+
     stock = ResnetBlock2D
     replaceable = ("time_emb_proj",)
 
     @staticmethod
     def covers(block: Any) -> bool:
-        layers = (block.conv1, block.conv2, block.conv_shortcut or block.conv2)
-        return is_plain_resnet(block) and all(isinstance(layer, NativeLayer) for layer in layers)
+        convs = block.conv1, block.conv2
+        return (
+            type(block.nonlinearity) is nn.SiLU
+            and _is_affine(block.norm1, nn.GroupNorm)
+            and _is_affine(block.norm2, nn.GroupNorm)
+            and (block.upsample, block.downsample, block.output_scale_factor) == (None, None, 1)
+            and (block.time_embedding_norm == "default" or block.time_emb_proj is None)
+            and any(isinstance(conv, NativeLayer) or floats.fits_winograd(conv) for conv in convs)
+        )
 
     def forward(
         self, input_tensor: Tensor, temb: Tensor | None = None, *args: Any, **kwargs: Any
@@ -58,15 +60,34 @@ class FusedResnet(StandIn, ResnetBlock2D):
         shift = None
         if self.time_emb_proj is not None:
             shift = self.time_emb_proj(temb if self.skip_time_act else self.nonlinearity(temb))
+        seen = (x,) if joined is None else (x, joined)
+        hidden = _convolved(self.conv1, seen, self.norm1, shift)
+        skip = x if self.conv_shortcut is None else _convolved(self.conv_shortcut, seen)
+        return _convolved(self.conv2, (hidden,), self.norm2, residual=skip).to(x.dtype)
+
+
+def _convolved(
+    conv: Any,
+    parts: tuple[Tensor, ...],
+    norm: nn.GroupNorm | None = None,
+    shift: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """Return `residual + shift + conv(silu(norm(x)))`, where `x` joins the channels of `parts`."""
+    if isinstance(conv, NativeLayer):
         with unswapped():
-            first, second, shortcut = self.conv1, self.conv2, self.conv_shortcut
-            own = x.float().contiguous()
-            seen = own if joined is None else (own, joined.float().contiguous())
-            shift = None if shift is None else shift.float()
-            hidden = first.multiply(first.round(seen, self.norm1, silu=True), shift)
-            skip = own if shortcut is None else shortcut.multiply(shortcut.round(seen))
-            out = second.multiply(second.round(hidden, self.norm2, silu=True), residual=skip)
-            return out.to(x.dtype)
+            first, *others = (part.float() for part in parts)
+            rounded = conv.round((first, *others) if others else first, norm, norm is not None)
+            return conv.multiply(rounded, shift, None if residual is None else residual.float())
+    if norm is None and floats.is_pointwise(conv) and floats.can_run(conv, parts[0]):
+        out = floats.pointwise(conv, parts)
+    elif norm is not None and floats.suits_winograd(conv, parts[0]):
+        out = floats.winograd(conv, parts, norm, residual)
+    else:
+        x = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+        out = conv(x if norm is None else F.silu(norm(x.to(norm.weight.dtype))))
+        out = out if residual is None else residual + out
+    return out if shift is None else out.add_(shift[..., None, None])
 
 
 class FusedUpBlock(StandIn, UpBlock2D):
@@ -110,12 +131,20 @@ class FusedAttention(StandIn, Attention):
             _is_affine(block.group_norm, nn.GroupNorm)
             and block.residual_connection
             and _is_plain_attention(block)
+            and any(isinstance(layer, NativeLayer) for layer in _projections(block))
         )
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         others = (*args, *(value for key, value in kwargs.items() if key != "temb"))
-        is_usual = hidden_states.ndim == 4 and all(value is None for value in others)
-        if not is_usual or type(self.processor) is not AttnProcessor2_0 or not self.can_fuse():
+        kept = (layer for layer in _projections(self) if not isinstance(layer, NativeLayer))
+        is_usual = (
+            hidden_states.ndim == 4
+            and all(value is None for value in others)
+            and type(self.processor) is AttnProcessor2_0
+            and self.can_fuse()
+            and all(floats.can_run(layer, hidden_states) for layer in kept)
+        )
+        if not is_usual:
             return super().forward(hidden_states, *args, **kwargs)
         with unswapped():
             x = hidden_states.float().contiguous()
@@ -189,14 +218,26 @@ def _attention(
     bias: Tensor | None = None,
 ) -> Tensor:
     """Return `x` plus its attention to `context`, or without one to itself."""
-    rounded, out = layer.to_q.round(x, norm), layer.to_out[0]
-    keys, values = (
-        to.multiply(rounded) if context is None else to(context).float()
-        for to in (layer.to_k, layer.to_v)
-    )
-    operands = [layer.to_q.multiply(rounded), keys, values]
-    mixed = attend_pixels(out.library.path, operands, layer.heads, layer.scale, bias=bias)
-    return out.multiply(out.round(mixed), residual=x)
+    *makers, out = _projections(layer)
+    native = next(to for to in (*makers, out) if isinstance(to, NativeLayer))
+    rounded = native.round(x, norm)
+
+    def operand(to: Any) -> Tensor:
+        if context is not None and to is not layer.to_q:
+            return to(context).float()
+        if isinstance(to, NativeLayer):
+            return to.multiply(rounded)
+        return floats.pointwise(to, [rounded.exact()])
+
+    operands = [operand(to) for to in makers]
+    mixed = attend_pixels(native.library.path, operands, layer.heads, layer.scale, bias=bias)
+    if isinstance(out, NativeLayer):
+        return out.multiply(out.round(mixed), residual=x)
+    return floats.pointwise(out, [mixed]).add_(x)
+
+
+def _projections(layer: Any) -> tuple[Any, ...]:
+    return layer.to_q, layer.to_k, layer.to_v, layer.to_out[0]
 
 
 def _is_plain(block: Any) -> bool:
@@ -219,9 +260,10 @@ def _is_plain(block: Any) -> bool:
 
 def _is_plain_attention(layer: Any) -> bool:
     extras = (layer.spatial_norm, layer.norm_q, layer.norm_k, layer.norm_cross)
-    projections = (layer.to_q, layer.to_k, layer.to_v, layer.to_out[0])
     return (
         all(extra is None for extra in (*extras, layer.added_kv_proj_dim))
         and layer.rescale_output_factor == 1
-        and all(isinstance(projection, NativeLayer) for projection in projections)
+        and all(
+            isinstance(to, NativeLayer) or floats.is_pointwise(to) for to in _projections(layer)
+        )
     )
