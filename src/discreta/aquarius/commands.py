@@ -72,7 +72,9 @@ def _print_run(run: Path) -> None:
         metrics = read_json(run / "report" / "metrics.json")
         print(*summary(metrics), sep="\n")
         step = metrics["step"]
-        weights = f"the last checkpoint, of step {step:,}" if step else "rounded, and not trained"
+        weights = f"the last checkpoint, of step {step:,}"
+        if metrics.get("kept") == "rounded":
+            weights = "rounded, and not trained"
         size = f"packed: {metrics['file_bytes'] / 1e6:.2f} MB"
         print(f"model:   {run / 'model'} ({weights}; {size})")
         print(f"samples: {run / 'report' / 'samples.png'}")

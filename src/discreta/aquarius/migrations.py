@@ -64,4 +64,5 @@ REVISED_RECIPES = {
 """The keys that each recipe has changed since its release. A resume keeps its own values."""
 
 CONFIG = Format("config", [[added(_CONFIG_1)]])
-CONVERSION = Format("discreta.conversion", [[added({"settings.conversion.magnification": 0})]])
+_CONVERSION_1 = {"settings.conversion.magnification": 0, "keeps_student": True}
+CONVERSION = Format("discreta.conversion", [[added(_CONVERSION_1)]])

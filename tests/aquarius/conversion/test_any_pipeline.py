@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from aquarius import stand_ins
+from safetensors.torch import load_file
 from support import TINY_DDPM, last_checkpoint
 
 from discreta.aquarius.conversion import room
@@ -98,6 +99,15 @@ def test_a_conversion_that_is_killed_twice_ends_with_the_same_bits(cli, monkeypa
     assert "packed already" in cli("aquarius", "convert", "run/model", "--out", "again")[2]
 
 
+def test_a_training_that_does_harm_leaves_the_rounded_pipeline(cli):
+    stand_ins.dit().save_pretrained("source")
+    keys = ["train.steps=2", "optimizer.lr=0.3", "optimizer.warmup_steps=0"]
+    printed = cli("aquarius", "convert", "source", "--out", "run", *QUICK, *keys)[1]
+    assert "it is the rounded model" in printed
+    files = "run/model/transformer/unet.safetensors", "run/teacher/rounded.safetensors"
+    torch.testing.assert_close(*map(load_file, files), rtol=0, atol=0)
+
+
 def test_what_cannot_work_is_said_before_the_work_and_leaves_the_folder_free(cli, monkeypatch):
     stand_ins.dit().save_pretrained("source")
     Path("classes.txt").write_text("1\n" * 20 + "zebra")
@@ -144,7 +154,8 @@ def test_recorded_calls_give_their_outputs_again_and_store_the_text_once():
     [
         ({"step": 0, "rounded_psnr": 25}, True, "25.0 dB from the teacher's"),
         ({"step": 0, "rounded_psnr": 12}, False, "leave out train.steps=0"),
-        ({"step": 1, "rounded_psnr": 30, "student_psnr": 25}, True, "alone gave 30.0 dB"),
+        ({"step": 1, "rounded_psnr": 30, "student_psnr": 25}, True, "at 30.0 dB"),
+        ({"step": 1, "rounded_psnr": 12, "student_psnr": 11}, False, "is the rounded model"),
         # 10 doublings gained 5 dB, so the 1 dB that is missing takes 2 more.
         ({"step": 1023, "rounded_psnr": 14, "student_psnr": 19}, False, "train.steps=4100,"),
         ({"step": 1023, "rounded_psnr": 11, "student_psnr": 12}, False, "too little to tell"),
@@ -153,5 +164,6 @@ def test_recorded_calls_give_their_outputs_again_and_store_the_text_once():
 def test_the_verdict_names_a_budget_only_where_the_run_s_own_gain_supports_one(
     figures, usable, words
 ):
-    found = verdict({"count": 8, "unrelated_psnr": 10} | figures, 8)
+    kept = "student" if figures.get("student_psnr", 0) > figures["rounded_psnr"] else "rounded"
+    found = verdict({"count": 8, "unrelated_psnr": 10, "kept": kept} | figures, 8)
     assert (found["usable"], words in found["verdict"]) == (usable, True)

@@ -99,9 +99,9 @@ def test_each_stage_comes_nearer_the_teacher_and_the_result_is_a_run_like_any_ot
     shutil.copytree("run", "whole")
     assert "PSNR against the teacher" in convert("whole", *DRAWN, *schedule, "train.steps=10")
     teacher = diffusers.UNet2DModel.from_pretrained(source, subfolder="unet")
-    errors = [
-        error_against(teacher, f"{run}/model/unet.safetensors") for run in ("plain", "run", "whole")
-    ]
+    checkpoint = "whole/checkpoints/step-00000010.safetensors"
+    assert cli("aquarius", "pack", checkpoint, "--out", "student")[0] == 0
+    errors = [error_against(teacher, path) for path in ("plain", "run", "student")]
     assert errors[2] < errors[1] < 0.9 * errors[0]
 
     convert("run", *QUICK, *schedule, "train.steps=4")
@@ -113,7 +113,7 @@ def test_each_stage_comes_nearer_the_teacher_and_the_result_is_a_run_like_any_ot
         assert message in cli("aquarius", "convert", source, "--out", "run", *words)[2]
 
     assert cli("aquarius", "pack", "run", "--out", "packed")[0] == 0
-    assert error_against(teacher, "packed") == errors[2]
+    assert error_against(teacher, "packed") == error_against(teacher, "whole")
     assert len(cli("aquarius", "sample", "packed", "--count", 3)[1].split()) == 3
     assert "takes no prompt" in cli("aquarius", "sample", "packed", "a cat")[2]
     with pytest.raises(DiscretaError, match="nothing to guide"):
@@ -122,6 +122,23 @@ def test_each_stage_comes_nearer_the_teacher_and_the_result_is_a_run_like_any_ot
     assert len(set(studio.draw(studio.accept(studio.first_form), lambda *_: None))) == 4
     words = ["--steps", 1, "train.steps=2", "train.batch_size=2", "teacher.steps=2"]
     assert cli("aquarius", "distill", "run", "--out", "quick", *words)[0] == 0
+
+
+def test_a_training_that_does_harm_leaves_the_rounded_model_for_every_command(source, cli):
+    keys = [*QUICK, "optimizer.lr=0.03", "optimizer.warmup_steps=0"]
+    words = ["aquarius", "convert", source, "--out", "run", *keys]
+    assert "rounded, and not trained" in cli(*words, "train.steps=2")[1]
+    metrics = read_json(Path("run/report/metrics.json"))
+    assert metrics["student_psnr"] < metrics["rounded_psnr"] - 3
+    assert f"at {metrics['rounded_psnr']:.1f} dB from" in metrics["verdict"]
+    teacher = diffusers.UNet2DModel.from_pretrained(source, subfolder="unet")
+    rounded = error_against(teacher, "run/teacher/rounded.safetensors")
+    assert cli("aquarius", "pack", "run", "--out", "packed")[0] == 0
+    assert error_against(teacher, "run") == error_against(teacher, "packed") == rounded
+    checkpoint = "run/checkpoints/step-00000002.safetensors"
+    assert cli("aquarius", "pack", checkpoint, "--out", "student")[0] == 0
+    assert error_against(teacher, "student") > rounded
+    assert "at step 2" in cli(*words, "train.steps=3")[2]
 
 
 @pytest.mark.parametrize(
@@ -296,8 +313,8 @@ def test_a_float_model_of_ours_converts_on_two_ranks(classes):
         [*command, *words], env={**os.environ, "OMP_NUM_THREADS": "1"}, check=True, timeout=150
     )
     assert len(list(Path("run/teacher/pictures").glob("*.png"))) == 40
-    file = aquarius.load_packed("run").file
-    assert (file.mode, file.training["step"]) == ("ternary", 2)
+    assert aquarius.load_packed("run").file.mode == "ternary"
+    assert last_checkpoint(Path("run")).step == 2
 
 
 @pytest.mark.parametrize(

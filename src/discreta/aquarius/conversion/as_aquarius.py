@@ -116,9 +116,10 @@ class AsAquarius(Target):
         replace(file, pipeline=pipeline, training=training).write(self.run / ROUNDED)
         return plan.fingerprint
 
-    def write_untrained(self) -> None:
+    def write_untrained(self, training: Mapping[str, int]) -> None:
         rounded = StoredModel.open(self.run / ROUNDED)
-        rounded.encoders.write_folder(rounded.file, self.run / "model")
+        file = replace(rounded.file, training={**rounded.file.training, **training})
+        rounded.encoders.write_folder(file, self.run / "model")
 
     def train(self, config: Config) -> None:
         self.stages.world.on_first(self._clear_untrained)

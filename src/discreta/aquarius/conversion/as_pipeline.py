@@ -125,8 +125,9 @@ class AsPipeline(Target):
         training = {"source": public_source(self.source), "step": 0}
         replace(file, training=training).write(self.run / ROUNDED)
 
-    def write_untrained(self) -> None:
-        self._write(ModelFile.read(self.run / ROUNDED), self.run / "model")
+    def write_untrained(self, training: Mapping[str, int]) -> None:
+        file = ModelFile.read(self.run / ROUNDED)
+        self._write(replace(file, training={**file.training, **training}), self.run / "model")
 
     def train(self, config: Config) -> None:
         world, run = self.stages.world, self.run

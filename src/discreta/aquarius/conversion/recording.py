@@ -43,6 +43,7 @@ class Recorded(Sequence[Call]):
 
     def __init__(self, files: Sequence[Path], dtype: torch.dtype = torch.float32) -> None:
         self._places = [(file, n) for file in files for n in range(len(CALLS.peek(file)["calls"]))]
+        self._verified: set[Path] = set()
         self._types = dict.fromkeys([torch.float16, torch.bfloat16], dtype)
 
     def __len__(self) -> int:
@@ -53,7 +54,8 @@ class Recorded(Sequence[Call]):
 
     def with_output(self, index: int, device: torch.device) -> tuple[Call, Tensor]:
         file, number = self._places[index]
-        tensors, header = CALLS.read(file)
+        tensors, header = CALLS.read(file, verify=file not in self._verified)
+        self._verified.add(file)
 
         def read(name: str) -> Tensor:
             return tensors[name].to(device, self._types.get(tensors[name].dtype), copy=True)

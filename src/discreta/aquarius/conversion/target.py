@@ -81,8 +81,8 @@ class Target(ABC):
         """Write `ROUNDED`, and return the fingerprint of any images that the student will see."""
 
     @abstractmethod
-    def write_untrained(self) -> None:
-        """Write the rounded model to `model/`."""
+    def write_untrained(self, training: Mapping[str, int]) -> None:
+        """Write the rounded model to `model/`, with these further keys in its `training`."""
 
     @abstractmethod
     def train(self, config: Config) -> None:

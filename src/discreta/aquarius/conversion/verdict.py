@@ -6,7 +6,6 @@ from typing import Any
 
 _USABLE_DB = 10  # nearer to the teacher's picture than another of its pictures is
 _LEAST_GAIN_DB = 0.3
-_HARM_DB = 1
 _PUBLISHED_PICTURES = 20_000 * 256
 _PUBLISHED = (
     "For scale, BitsFusion trained Stable Diffusion 1.5 to 2 bits in 20,000 steps of 256 pictures."
@@ -15,8 +14,7 @@ _PUBLISHED = (
 
 def verdict(metrics: Mapping[str, Any], batch_size: int) -> dict[str, Any]:
     """Return the keys `usable` and `verdict`, for a comparison's figures."""
-    rounded, unrelated = metrics["rounded_psnr"], metrics["unrelated_psnr"]
-    near = metrics.get("student_psnr", rounded)
+    near, unrelated = metrics[f"{metrics['kept']}_psnr"], metrics["unrelated_psnr"]
     missing = unrelated + _USABLE_DB - near
     text = (
         f"On {metrics['count']} new noises its pictures are at {near:.1f} dB from the teacher's, "
@@ -24,12 +22,9 @@ def verdict(metrics: Mapping[str, Any], batch_size: int) -> dict[str, Any]:
     )
     if missing > 0:
         text += f" It takes {near + missing:.1f} dB to count as the same pictures."
-    if near < rounded - _HARM_DB:
-        text += (
-            f" The training did harm, for the rounding alone gave {rounded:.1f} dB. Convert again "
-            "with more steps, with a lower optimizer.lr, or with train.steps=0."
-        )
-    elif missing > 0:
+    if metrics["step"] and metrics["kept"] == "rounded":
+        text += " The training did not bring it nearer, so it is the rounded model."
+    if missing > 0:
         text += f" {_budget(metrics, missing, batch_size)}"
     return {"usable": missing <= 0, "verdict": text}
 
@@ -39,7 +34,7 @@ def _budget(metrics: Mapping[str, Any], missing: float, batch_size: int) -> str:
         return f"It has not trained: leave out train.steps=0. {_PUBLISHED}"
     gain = metrics["student_psnr"] - metrics["rounded_psnr"]
     text = f"Its {steps:,} steps of {batch_size} pictures gained {gain:.1f} dB"
-    if gain >= _LEAST_GAIN_DB:
+    if gain >= _LEAST_GAIN_DB and metrics["kept"] == "student":
         doublings = missing / gain * math.log2(1 + steps)
         if doublings < math.log2(_PUBLISHED_PICTURES / (steps * batch_size)):
             needed = float(f"{steps * 2**doublings:.1e}")

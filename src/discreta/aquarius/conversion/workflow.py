@@ -11,7 +11,12 @@ from torch import nn
 from discreta.aquarius.config import Config
 from discreta.aquarius.conversion.as_aquarius import AsAquarius
 from discreta.aquarius.conversion.as_pipeline import AsPipeline
-from discreta.aquarius.conversion.comparison import REPORT_FILES, write_comparison
+from discreta.aquarius.conversion.comparison import (
+    REPORT_FILES,
+    draw_stages,
+    nearer_stage,
+    write_comparison,
+)
 from discreta.aquarius.conversion.drawing import TeacherSampler
 from discreta.aquarius.conversion.fragile import spare_bytes
 from discreta.aquarius.conversion.request import Request
@@ -28,11 +33,13 @@ from discreta.aquarius.conversion.target import (
 )
 from discreta.aquarius.lowbit import backends
 from discreta.aquarius.storage.model_file import FILE_NAME
+from discreta.aquarius.storage.stored import PASSED_OVER
 from discreta.config import chosen_keys
 from discreta.console import duration, note, warn
 from discreta.errors import DiscretaError
 from discreta.files import check_replaceable, remove
 from discreta.randomness import Stream, borrowed_generators, seed_globals
+from discreta.training.logs import read_rows
 from discreta.training.run_folder import RECORD, lock
 from discreta.training.world import join_world
 
@@ -68,9 +75,19 @@ def convert(request: Request, run: Path) -> None:
                 f"{run}: its student has trained; the rounded model is {run / ROUNDED}"
             )
         else:
-            world.on_first(target.write_untrained)
+            world.on_first(partial(target.write_untrained, {}))
         if not world.rank:
-            write_comparison(target, trains)
+            _finish(target, trains)
+
+
+def _finish(target: Target, has_trained: bool) -> None:
+    """A short training can undo some of a good rounding, so the nearer of the two is the result."""
+    chooses = has_trained and not target.stages.results.get("keeps_student")
+    drawn = draw_stages(target, has_trained, chooses)
+    kept = nearer_stage(drawn) if chooses else list(drawn)[-1]
+    if has_trained and kept == "rounded":
+        target.write_untrained({PASSED_OVER: read_rows(target.run)[-1]["step"]})
+    write_comparison(target, drawn, kept)
 
 
 def _prepare(target: Target) -> None:

@@ -13,9 +13,7 @@ from diffusers import DiffusionPipeline, ModelMixin
 
 from discreta.aquarius.pipeline.text_to_image import AquariusPipeline
 from discreta.aquarius.storage.diffusers_index import whole_folder
-from discreta.errors import DiscretaError
-
-_ALWAYS_HOLD = ("low_cpu_mem_usage", "use_safetensors")
+from discreta.aquarius.storage.packed_model import asked_device
 
 
 @dataclass(frozen=True)
@@ -34,12 +32,10 @@ class Loader(ModelMixin):
         path: str,
         torch_dtype: torch.dtype | None = None,
         dtype: torch.dtype | None = None,
-        device_map: str | None = None,
         **options: Any,
     ) -> _Found:
-        if asked := [key for key, value in options.items() if value and key not in _ALWAYS_HOLD]:
-            raise DiscretaError(f"a packed model takes no {asked[0]}")
-        return _Found(whole_folder(Path(path).parent), dtype or torch_dtype, device_map or "cpu")
+        device = asked_device(**options)
+        return _Found(whole_folder(Path(path).parent), dtype or torch_dtype, device)
 
 
 class SavedPipeline(DiffusionPipeline):

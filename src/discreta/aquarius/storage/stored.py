@@ -1,6 +1,7 @@
 """Models that earlier runs left behind: finished ones, and checkpoints."""
 
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,13 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from discreta.aquarius.lowbit.blueprint import Blueprint
-from discreta.aquarius.lowbit.packed_file import ATTACHED
+from discreta.aquarius.lowbit.packed_file import ATTACHED, PACKED
 from discreta.aquarius.storage.frozen_encoders import FrozenEncoders
 from discreta.aquarius.storage.model_file import FILE_NAME, ModelFile, find_model_file
 from discreta.errors import DiscretaError
 from discreta.files import PathLike, existing
 from discreta.training.checkpoints import Checkpoint, Checkpoints
 from discreta.training.run_folder import enclosing_run, read_record
+
+PASSED_OVER = "passed_over"
+"""In a rounded model's `training`: the step of the student in whose place `convert` kept it."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +30,15 @@ class StoredModel:
 
     @classmethod
     def open(cls, path: PathLike) -> "StoredModel":
-        """Open a checkpoint, a run at its newest checkpoint, a model folder or a packed file."""
+        """Open a checkpoint, a model folder, a packed file, or a run.
+
+        A run stands for its newest checkpoint, unless `convert` found its rounded model better.
+        """
         path, run = existing(path), enclosing_run(path)
         if run and path.is_file() and path.resolve().parent.name == "checkpoints":
             return cls._from_checkpoint(run, Checkpoint.read(path))
-        if run == path and (newest := Checkpoints(path).newest_good()):
+        newest = Checkpoints(path).newest_good() if run == path else None
+        if newest and newest.step != _step_passed_over(path):
             return cls._from_checkpoint(path, newest)
         location = find_model_file(path)
         file = ModelFile.read(location)
@@ -110,3 +118,9 @@ class StoredModel:
             f"packing these weights needs your own {name}, which no file holds. Call "
             f"aquarius.train(config, {name}=...) with {keys}"
         )
+
+
+def _step_passed_over(run: Path) -> int | None:
+    with suppress(DiscretaError):  # `pack` is also the cure for a model that is missing or damaged
+        return PACKED.peek(run / "model" / FILE_NAME)["training"].get(PASSED_OVER)
+    return None
