@@ -32,8 +32,8 @@ from discreta.training.optimizers import WarmupCosine, build_optimizer
 SIDE = 112
 TEST, VALIDATION = slice(96), slice(96, 160)
 SKIP = ["embeddings"]
-OPTIMIZER = OptimizerSection(name="adamw", lr=6e-4, betas=(0.9, 0.99), weight_decay=0)
 BATCH = 16
+MOST_EXAMPLES = 3072  # which take about 20 minutes
 SHARE_FOR_SCALES = 0.25
 VARIED = v2.Compose(
     [
@@ -101,13 +101,14 @@ def without_gradients(model: nn.Module, inputs: list[Tensor]) -> nn.Module:
 
 
 def train(
-    part: nn.Module, loss: Callable[[], Tensor], seconds: float, with_codes: bool = True
+    part: nn.Module, loss: Callable[[], Tensor], seconds: float, lr: float, with_codes: bool = True
 ) -> None:
     """Train with the optimizer of `convert`, on a schedule that ends with the CPU time."""
     for name, parameter in part.named_parameters():
         parameter.requires_grad_("embeddings" not in name and (with_codes or parameter.ndim == 1))
-    optimizer = build_optimizer(part, OPTIMIZER)
-    schedule = WarmupCosine.of(OPTIMIZER, 1000, 0)
+    settings = OptimizerSection(name="adamw", lr=lr, betas=(0.9, 0.99), weight_decay=0)
+    optimizer = build_optimizer(part, settings)
+    schedule = WarmupCosine.of(settings, 1000, 0)
     start = time.process_time()
     while (done := (time.process_time() - start) / seconds) < 1:
         for group in optimizer.param_groups:
@@ -119,18 +120,23 @@ def train(
 
 
 def whole(
-    model: nn.Module, teacher: nn.Module, data: Iterator[Tensor], seconds: float, **options: bool
+    model: nn.Module,
+    teacher: nn.Module,
+    data: Iterator[Tensor],
+    seconds: float,
+    lr: float,
+    with_codes: bool = True,
 ) -> nn.Module:
     def loss() -> Tensor:
         images = next(data)
         return F.mse_loss(model(images), teacher(images), reduction="sum") / len(images)
 
-    train(model, loss, seconds, **options)
+    train(model, loss, seconds, lr, with_codes)
     return model
 
 
 def by_blocks(
-    model: nn.Module, teacher: nn.Module, data: Iterator[Tensor], seconds: float
+    model: nn.Module, teacher: nn.Module, data: Iterator[Tensor], seconds: float, lr: float
 ) -> nn.Module:
     """Train each block, and then the scales alone, as EfficientQAT does (Chen et al., 2024)."""
     end = time.process_time() + seconds
@@ -148,9 +154,9 @@ def by_blocks(
             return errors[:, 0].square().mean() + errors[:, 1:].square().mean()
 
         left = end - SHARE_FOR_SCALES * seconds - time.process_time()
-        train(block, loss, left / (len(blocks) - index))
+        train(block, loss, left / (len(blocks) - index), lr)
         inputs = [block(x) for x in inputs]
-    return whole(model, teacher, data, end - time.process_time(), with_codes=False)
+    return whole(model, teacher, data, end - time.process_time(), lr, with_codes=False)
 
 
 def rows(options: argparse.Namespace) -> Iterator[list[str]]:
@@ -179,6 +185,8 @@ def rows(options: argparse.Namespace) -> Iterator[list[str]]:
     if "gradients" in options.ways:
         yield row("128, no gradients", now(), without_gradients(copy.deepcopy(teacher), some(128)))
         yield row("Calibration on 128", now(), calibrated(128))
+    if "more" in options.ways:
+        yield row(f"Calibration on {MOST_EXAMPLES}", now(), calibrated(MOST_EXAMPLES))
     if trainings := [way for way in (whole, by_blocks) if way.__name__ in options.ways]:
         start = now()
         first = calibrated(options.first)
@@ -186,18 +194,20 @@ def rows(options: argparse.Namespace) -> Iterator[list[str]]:
         first.requires_grad_(False)
         spent = now() - start
         yield row(f"Calibration on {options.first}", start, first)
-        for way in trainings:
+        for way, lr in itertools.product(trainings, options.lr):
             start = now() - spent
-            model = way(copy.deepcopy(first), teacher, batches(pool), 60 * options.minutes - spent)
-            yield row(f"... and training, {way.__name__}", start, model)
+            seconds = 60 * options.minutes - spent
+            model = way(copy.deepcopy(first), teacher, batches(pool), seconds, lr)
+            yield row(f"... and training, {way.__name__}, at {lr:g}", start, model)
 
 
 def main() -> None:
-    ways = ["plain", "gradients", "whole", "by_blocks"]
+    ways = ["plain", "gradients", "more", "whole", "by_blocks"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ways", nargs="+", choices=ways, default=ways)
     parser.add_argument("--minutes", type=float, default=20, help="of CPU time, with training")
     parser.add_argument("--first", type=int, default=1024, help="photos to calibrate, then train")
+    parser.add_argument("--lr", type=float, nargs="+", default=[6e-4, 4e-5])
     options = parser.parse_args()
     print(hardware(torch.device("cpu")))
     header = ["", "CPU minutes", "class token, validation", "class token, test", "patches, test"]

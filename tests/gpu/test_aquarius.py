@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import diffusers
 import httpx
@@ -55,9 +56,15 @@ def distance(*folders):
 
 
 def sampled_on_both(command, run, *words):
+    """diffusers draws noise in the model's type, and in torch 2.11 a seed's noise depends on it."""
+    normal = torch.randn
+
+    def in_float32(*sizes, dtype=None, **options):
+        return normal(*sizes, **options).to(dtype or torch.float32)
+
     for device in ("cuda", "cpu"):
-        words_of_its_own = ["--out", device, "--device", device]
-        command("aquarius", "sample", run, *words, *words_of_its_own)
+        with patch("torch.randn", in_float32):
+            command("aquarius", "sample", run, *words, "--out", device, "--device", device)
     return distance("cuda", "cpu")
 
 
