@@ -20,7 +20,7 @@ from klein_stand_in import TINY, klein
 from PIL import Image
 from support import TINY_DDPM, aquarius_config, last_checkpoint, relative_error, seeded
 
-from discreta import aquarius
+from discreta import DiscretaError, aquarius
 from discreta.aquarius import AquariusPipeline
 from discreta.aquarius.lowbit.backends import BACKENDS
 from discreta.aquarius.run.workflow import fit
@@ -175,15 +175,32 @@ def test_a_transformer_is_converted_from_its_recorded_calls(command):
     assert sampled_on_both(command, "run", "a dog", "--steps", 2) < 0.05
 
 
-def test_an_imported_pipeline_is_sampled(command):
+@pytest.fixture
+def imported(command):
     source = klein(TINY)
     for name, layer in source.transformer.named_modules():
         if isinstance(layer, torch.nn.Linear) and "block" in name:
             layer.weight.data = aquarius.quantize(layer.weight.data).dequantize()
     source.save_pretrained("source")
     command("aquarius", "import", "source", "--out", "packed")
+    return "packed"
+
+
+def test_an_imported_pipeline_is_sampled(command, imported):
     options = ["--steps", 1, "--height", 16, "--width", 16]
-    assert sampled_on_both(command, "packed", "a tree", *options) < 0.05
+    assert sampled_on_both(command, imported, "a tree", *options) < 0.05
+
+
+def test_an_imported_pipeline_is_offloaded_by_models_and_not_by_layers(imported):
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(imported)
+    options = {"prompt": "a tree", "num_inference_steps": 1, "height": 16, "width": 16}
+    expected = pipeline(**options, generator=seeded(0), output_type="np").images
+    pipeline.enable_model_cpu_offload(device="cuda")
+    found = pipeline(**options, generator=seeded(0), output_type="np").images
+    assert np.abs(found - expected).mean() < 0.01
+    assert pipeline.transformer.device.type == "cpu"
+    with pytest.raises(DiscretaError, match="offloaded layer by layer"):
+        pipeline.enable_sequential_cpu_offload(device="cuda")
 
 
 def test_the_server_draws_in_its_threads_what_a_cpu_draws(aquarius_run, on_cpu):

@@ -107,10 +107,15 @@ class PackedModel(Publishes, TakesLora, nn.Module):
     def enable_layerwise_casting(self, *_: Any, **__: Any) -> NoReturn:
         raise DiscretaError(
             "a packed model's weights cannot be cast or offloaded layer by layer, and are smaller "
-            "than 8-bit ones already; move the whole model with .to"
+            "than 8-bit ones already; move the whole model, with .to or enable_model_cpu_offload"
         )
 
     enable_group_offload = enable_layerwise_casting
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_hf_hook" and type(value).__name__ == "AlignDevicesHook":
+            self.enable_group_offload()  # so begins a pipeline's `enable_sequential_cpu_offload`
+        super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         return self._packed_state.move(self, fn)
