@@ -68,7 +68,7 @@ class FusedResnet(StandIn, ResnetBlock2D):
 
 def _convolved(
     conv: Any,
-    parts: tuple[Tensor, ...],
+    parts: tuple[Tensor] | tuple[Tensor, Tensor],
     norm: nn.GroupNorm | None = None,
     shift: Tensor | None = None,
     residual: Tensor | None = None,
@@ -76,8 +76,9 @@ def _convolved(
     """Return `residual + shift + conv(silu(norm(x)))`, where `x` joins the channels of `parts`."""
     if isinstance(conv, NativeLayer):
         with unswapped():
-            first, *others = (part.float() for part in parts)
-            rounded = conv.round((first, *others) if others else first, norm, norm is not None)
+            first = parts[0].float()
+            seen = first if len(parts) == 1 else (first, parts[1].float())
+            rounded = conv.round(seen, norm, silu=norm is not None)
             return conv.multiply(rounded, shift, None if residual is None else residual.float())
     if norm is None and floats.is_pointwise(conv) and floats.can_run(conv, parts[0]):
         out = floats.pointwise(conv, parts)
