@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_map_only
 class Streamed(Tensor):
     """It seems to be on `device`, and each operation on it first copies `stored` there.
 
-    So any code can run a model whose weights are mapped from a file, one weight at a time.
+    So any code can run a model whose weights are mapped from a file, one weight at a time. Only
+    `copy_` changes `stored`.
     """
 
     stored: Tensor
@@ -26,5 +27,8 @@ class Streamed(Tensor):
     ) -> Any:
         if function is torch.ops.aten.detach.default:  # as `Parameter` and `state_dict` call it
             return cls(args[0].stored, args[0].device)
+        if function is torch.ops.aten.copy_.default and isinstance(args[0], cls):
+            args[0].stored.copy_(args[1])
+            return args[0]
         args, kwargs = tree_map_only(cls, lambda x: x.stored.to(x.device), (args, kwargs or {}))
         return function(*args, **kwargs)

@@ -11,7 +11,7 @@ from aquarius import stand_ins
 from safetensors.torch import load_file
 from support import TINY_DDPM, last_checkpoint
 
-from discreta.aquarius.conversion import room
+from discreta.aquarius.conversion import paging, room
 from discreta.aquarius.conversion.comparison import psnr
 from discreta.aquarius.conversion.recording import Recorded, recording
 from discreta.aquarius.conversion.replaying import ReplayTask
@@ -20,6 +20,7 @@ from discreta.aquarius.lowbit.fitting import rounded
 from discreta.aquarius.pipeline.stock import denoiser_of, draw
 from discreta.aquarius.serving.painters import open_painter
 from discreta.aquarius.serving.studio import Studio
+from discreta.files import read_json
 from discreta.tensor_file import TensorFormat
 from discreta.training.logs import read_rows
 
@@ -108,6 +109,24 @@ def test_a_training_that_does_harm_leaves_the_rounded_pipeline(cli):
     torch.testing.assert_close(*map(load_file, files), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_denoiser_that_crowds_the_device_stays_on_disk_and_ends_the_same(
+    device, cli, monkeypatch
+):
+    stand_ins.dit().save_pretrained("source")
+    words = ["aquarius", "convert", "source", *QUICK, "train.steps=0", f"device={device}"]
+    words += ["model.gradient_checkpointing=true"]
+    assert "stay on disk" not in cli(*words, "--out", "held")[2]
+    monkeypatch.setattr(paging, "total_memory", lambda _: 1000)
+    status, _, error = cli(*words, "--out", "paged")
+    assert (status, error.count("stay on disk")) == (0, 3), error  # to draw, round and compare
+    runs = Path("held"), Path("paged")
+    held, paged = (read_json(run / "report/metrics.json")["rounded_psnr"] for run in runs)
+    assert paged == (held if device == "cpu" else pytest.approx(held, abs=2))
+    held, paged = (sorted(path.relative_to(run) for path in run.rglob("*")) for run in runs)
+    assert held == paged
+
+
 def test_what_cannot_work_is_said_before_the_work_and_leaves_the_folder_free(cli, monkeypatch):
     stand_ins.dit().save_pretrained("source")
     Path("classes.txt").write_text("1\n" * 20 + "zebra")
@@ -117,9 +136,8 @@ def test_what_cannot_work_is_said_before_the_work_and_leaves_the_folder_free(cli
     assert "none named 'zebra'" in cli(*words, "--prompts", "classes.txt")[2]
     monkeypatch.setattr(room, "total_memory", lambda _: 4_000_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    with pytest.warns(match="the training will need") as warned:
+    with pytest.warns(match="the training will need"):
         assert "lower conversion.samples" in cli(*words)[2]
-    assert not any("denoiser takes" in str(each.message) for each in warned)
     assert not Path("run/conversion.json").exists()
 
 

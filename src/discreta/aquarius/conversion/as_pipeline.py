@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from discreta.aquarius.config import Config, DiffusionSection
+from discreta.aquarius.conversion.paging import is_crowding, own_denoiser
 from discreta.aquarius.conversion.recording import Recorded
 from discreta.aquarius.conversion.replaying import ReplayTask
 from discreta.aquarius.conversion.target import CALLS, ROUNDED, USUAL_TRAINING, Drawer, Target
@@ -98,6 +99,8 @@ class AsPipeline(Target):
             backend = self.stages.config.evaluation.backend
             narrow = None if dtype == torch.float32 else dtype
             parts[source.denoiser] = load_packed(files[0], backend, device, narrow)
+        elif is_crowding(source.blueprint().skeleton(), dtype, device):
+            parts[source.denoiser] = own_denoiser(*self.teacher_weights(), dtype, device, self.run)
         pipeline = source.load(device, dtype, **parts)
         stock.keywords(pipeline, sampling)  # or refuse
         if stage == "teacher" and "drawn" not in self.stages.results:

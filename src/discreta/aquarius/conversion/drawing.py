@@ -74,7 +74,9 @@ class TeacherSampler:
             batches = int(_SHARE_OF_BUDGET * 60 * minutes / seconds) * self.world.size
             count = min(count, max(_FEWEST, batches * batch_size))
         size = self._calls(0).stat().st_size * longer / batch_size
-        check_disk(self.run, size * min(count, self._most_recorded()), count)
+        needed = size * min(count, self._most_recorded())
+        advice = "lower conversion.samples, or choose another --out"
+        check_disk(self.run, needed, f"the calls for {count:,} pictures", advice)
         return count
 
     def calibration(self, count: int) -> int:

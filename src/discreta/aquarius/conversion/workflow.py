@@ -19,6 +19,7 @@ from discreta.aquarius.conversion.comparison import (
 )
 from discreta.aquarius.conversion.drawing import TeacherSampler
 from discreta.aquarius.conversion.fragile import spare_bytes
+from discreta.aquarius.conversion.paging import own_denoiser
 from discreta.aquarius.conversion.request import Request
 from discreta.aquarius.conversion.room import warn_of_memory
 from discreta.aquarius.conversion.rounding import round_teacher
@@ -129,9 +130,9 @@ def _settle_groups(target: Target) -> bool:
     stages.kind["group_size"] = blueprint.group_size
     skeleton = blueprint.skeleton()
     is_exact = len(blueprint.exact(weights)) == len(blueprint.low_bit(skeleton))
-    trains = request.trains and (request.asks_for_steps or not is_exact)
-    config = stages.config.with_defaults(USUAL_TRAINING)
-    warn_of_memory(_weight_count(skeleton), target.dtype, config, stages.world, trains)
+    if request.trains and (request.asks_for_steps or not is_exact):
+        config = stages.config.with_defaults(USUAL_TRAINING)
+        warn_of_memory(_weight_count(skeleton), config, stages.world)
     return is_exact
 
 
@@ -158,18 +159,10 @@ def _round(target: Target) -> str | None:
     gc.collect()  # a pipeline's parts refer to each other
     stages, config, device = target.stages, target.stages.config, target.stages.world.device
     blueprint, weights = target.teacher_weights()
-    denoiser = blueprint.shell()
-    types = {
-        key: target.dtype if isinstance(tensor, nn.Parameter) else tensor.dtype
-        for key, tensor in denoiser.state_dict(keep_vars=True).items()
-    }
-    # The source's own tensors are mapped from its files, and the rounding changes these in place.
-    copies = {key: weights[key].to(device, dtype, copy=True) for key, dtype in types.items()}
-    denoiser.load_state_dict(copies, assign=True)
-    del weights, copies
+    denoiser = own_denoiser(blueprint, weights, target.dtype, device, stages.run)
+    del weights
     calls = target.calibration(denoiser)
     seed_globals(config.seed, Stream.WEIGHTS)
-    denoiser.to(device).eval()
     saves_memory = config.model.gradient_checkpointing or _weight_count(denoiser) > _LARGE
     if saves_memory and getattr(denoiser, "_supports_gradient_checkpointing", False):
         denoiser.enable_gradient_checkpointing()  # for the scan's backward passes
