@@ -4,7 +4,7 @@ The gradient g of a random projection of the model's output tells, since the mea
 squared change that a small error e makes. One backward pass gives g for every layer.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -82,7 +82,19 @@ def scan(
                 torch.autograd.grad(output, zero, direction, allow_unused=True)
         for name, join in joins.items():
             found[name].joins[number] = join
+        _gather([each.powers for each in found.values()], number)
+        _gather([each.mixtures for each in found.values()], number)
         yield found
+
+
+def _gather(stores: Sequence[dict[int, Tensor]], number: int) -> None:
+    """Move a call's tensors into one. Scattered among its freed activations, they would keep the
+    allocator from using that memory again."""
+    if stores := [store for store in stores if number in store]:
+        whole = torch.cat([store[number].flatten() for store in stores])
+        parts = whole.split([store[number].numel() for store in stores])
+        for store, part in zip(stores, parts, strict=True):
+            store[number] = part.view(store[number].shape)
 
 
 def _empty(layer: Layer) -> Sensitivity:
