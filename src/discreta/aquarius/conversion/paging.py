@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from discreta.aquarius.conversion.room import check_disk
 from discreta.aquarius.lowbit.backends import total_memory
 from discreta.aquarius.lowbit.blueprint import Blueprint
+from discreta.aquarius.networks.adapter import Network
 from discreta.console import note
 from discreta.training.streamed import Streamed
 
@@ -30,7 +31,7 @@ def own_denoiser(
     dtype: torch.dtype,
     device: torch.device,
     folder: Path,
-) -> nn.Module:
+) -> Network:
     """Return the denoiser with copies of `weights`, which may be changed in place.
 
     A large one has them in a nameless file in `folder`. The system keeps as much of that in memory
