@@ -40,7 +40,8 @@ struct Integers {
   __attribute__((always_inline)) static void multiply(const Words* columns, const Element* rows,
                                                       Index stride, Index depth, Index count,
                                                       Floats*, Visit visit) {
-    for_tiles<Ints>(count, [&](Index first, auto tile) {
+    // `visit` keeps two terms for each vector in registers, beside which six rows would spill.
+    for_tiles<Ints, kVectors, kVectors == 4 ? 4 : kRows>(count, [&](Index first, auto tile) {
       tile.template multiply<Scores ? turned : dot>(columns, rows + first * stride,
                                                     stride * sizeof(Element), depth / kStep);
       tile.each([&](int row, int column, Ints sum) {

@@ -70,14 +70,14 @@ __attribute__((always_inline)) inline void collect(const Shape& tile, float* sum
 }
 
 // The exact product, on any path: each span's integer sum is multiplied by its own scale.
-template <int Vectors>
+template <int Height, int Vectors>
 void multiply_exact(const Operands& operands, Lookahead& lookahead) {
   const auto [panel, strip, slots, length, span, sums, sets] = operands;
   Lookahead ahead = lookahead;
   for (Index at = 0, number = 0; at < length; at += span, ++number) {
-    for (Index slot = 0; slot < slots; slot += kTileRows) {
+    for (Index slot = 0; slot < slots; slot += Height) {
       ahead.request();
-      Tile<Ints, kTileRows, Vectors> tile;
+      Tile<Ints, Height, Vectors> tile;
       for (Index depth = at; depth < at + span; depth += 16)
         add_sixteen_depths(tile, panel.codes(slot) + depth, strip + depth * kStripColumns);
       const float* scales = panel.scales(slot) + number;
@@ -94,7 +94,7 @@ void multiply_exact(const Operands& operands, Lookahead& lookahead) {
 
 // Tiles 0 to 3 are 2 x 2 sums, 4 and 5 the weights, and 6 and 7 the levels. The weights stay in the
 // first-level cache, and the levels stream past them from the second.
-template <int Vectors>
+template <int Height, int Vectors>
 void multiply_folded(const Operands& operands, Lookahead& lookahead) {
   constexpr Index kStride = sizeof(float) * kSumsStride, kLower = 16 * kSumsStride;
   constexpr bool kIsWide = Vectors == 2;
@@ -126,14 +126,12 @@ void multiply_folded(const Operands& operands, Lookahead& lookahead) {
 
 #else
 
-template <int Vectors>
+template <int Height, int Vectors>
 void multiply_folded(const Operands& operands, Lookahead& lookahead) {
-  // One vector of columns needs more rows, to keep as many products in flight.
-  constexpr int kHeight = Vectors == 1 ? kPanelRows : kTileRows;
   const auto [panel, strip, slots, length, span, sums, sets] = operands;
   Lookahead ahead = lookahead;
-  for (Index slot = 0; slot < slots; slot += kHeight) {
-    Tile<Ints, kHeight, Vectors> tile;
+  for (Index slot = 0; slot < slots; slot += Height) {
+    Tile<Ints, Height, Vectors> tile;
     for (Index at = 0; at < length; at += 16) {
       if (at % 64 == 0) ahead.request();
       add_sixteen_depths(tile, panel.codes(slot) + at, strip + at * kStripColumns);
@@ -145,8 +143,17 @@ void multiply_folded(const Operands& operands, Lookahead& lookahead) {
 
 #endif
 
+template <int Vectors>
+Microkernel microkernel(bool is_folded, Index slots) {
+  if (slots < kPanelRows)
+    return is_folded ? multiply_folded<kShortTileRows, Vectors>
+                     : multiply_exact<kShortTileRows, Vectors>;
+  // One vector of columns needs more rows, to keep as many products in flight.
+  constexpr int kFoldedRows = Vectors == 1 ? kPanelRows : kTileRows;
+  return is_folded ? multiply_folded<kFoldedRows, Vectors> : multiply_exact<kTileRows, Vectors>;
+}
+
 // The deepest layers have few pixels, so a strip may fill only one vector.
-inline Microkernel microkernel(bool is_folded, Index columns) {
-  if (columns <= kLanes) return is_folded ? multiply_folded<1> : multiply_exact<1>;
-  return is_folded ? multiply_folded<kStripVectors> : multiply_exact<kStripVectors>;
+inline Microkernel microkernel(bool is_folded, Index slots, Index columns) {
+  return (columns <= kLanes ? microkernel<1> : microkernel<kStripVectors>)(is_folded, slots);
 }

@@ -4,11 +4,13 @@
 #include "bytes.h"
 #include "product.h"
 
+constexpr int kShortTileRows = 4;  // for a layer's last panel, which is seldom full
+
 // The weight's rows that fill a panel's slots. With a gate, its two halves have the two rows of
 // each output. Slots past the last output repeat it, and are not stored.
 struct Rows {
   Index first_output, outputs;
-  Index slots;  // those that matter, in whole tiles
+  Index slots;  // those that matter, in whole short tiles
   Index of_slot[kPanelRows];
 
   static Index outputs_in_panel(const Product& job) { return kPanelRows >> job.is_gated(); }
@@ -17,7 +19,7 @@ struct Rows {
     const Index most = outputs_in_panel(job);
     first_output = panel * most;
     outputs = std::min(most, job.outputs - first_output);
-    slots = job.is_gated() ? kPanelRows : round_up(outputs, kTileRows);
+    slots = job.is_gated() ? kPanelRows : round_up(outputs, kShortTileRows);
     for (Index slot = 0; slot < kPanelRows; ++slot) {
       const bool is_second = slot >= most;
       const Index output = first_output + std::min(slot - is_second * most, outputs - 1);

@@ -75,7 +75,18 @@ class Patches {
   // Writes what one tap sees of a channel of floats, for the columns from `begin` to `end`.
   void pack_floats(const float* channel, Index tap, Index begin, Index end, float* to) const {
     const uint8_t* inside = inside_ + tap * padded;
-    for (Index j = begin; j < end; ++j) to[j] = inside[j] ? channel[corners_[j] + shifts_[tap]] : 0;
+    Index j = begin;
+    // If the columns lie in a row, whole vectors can be read, but for those at the channel's ends.
+    auto pack_one = [&] { to[j] = inside[j] ? channel[corners_[j] + shifts_[tap]] : 0; };
+    if (keeps_shape_) {
+      const Index shift = corners_[0] + shifts_[tap];
+      for (; j < end && j + shift < 0; ++j) pack_one();
+      for (; j + kLanes <= std::min(end, job_.in.columns() - shift); j += kLanes) {
+        const Ints is_inside = __builtin_convertvector(load<LaneBytes>(inside + j), Ints) != 0;
+        store(to + j, load<Ints>(channel + shift + j) & is_inside);
+      }
+    }
+    for (; j < end; ++j) pack_one();
   }
 
  private:

@@ -149,7 +149,7 @@ class Task {
     for (Index strip = 0, column = 0; strip < strips; ++strip, column += kStripColumns) {
       if (is_last(depth)) prefetch_outputs(job_, rows, patches_.first + column);
       const uint8_t* levels = strips_ + strip * strip_bytes_;
-      microkernel(folds, patches_.count - column)(
+      microkernel(folds, rows.slots, patches_.count - column)(
           {panel_, levels, rows.slots, block.length, span, sums + column, depth + pass == 0},
           ahead);
     }
@@ -178,7 +178,7 @@ EXPORT bool product(const Pool* pool, const Product* request) {
   const Index across = ceil_div(columns, width);
   // Each block of rows packs the columns again, so rows are split only as far as the sums need, or
   // to give every thread the same work. Where the products are fastest, packing weighs most.
-  const Index tasks = pool->threads == 1 ? 1 : pool->threads * (kLanes == 16 ? 2 : 4);
+  const Index tasks = pool->threads == 1 ? 1 : pool->threads * (kLanes == 16 ? 1 : 4);
   Index down = std::max(ceil_div(tasks, across), ceil_div(panels, kMostRowsInTask / kPanelRows));
   while (across * down < 4 * tasks && across * down % pool->threads) ++down;
   down = std::min(down, ceil_div(panels, kLeastRowsInTask / kPanelRows));

@@ -54,10 +54,10 @@ struct Tile {
 };
 
 // Covers an even `count` of rows with tiles: calls visit(first row, an empty tile) for each.
-template <class Vector, int Vectors = kVectors, class Visit>
+template <class Vector, int Vectors = kVectors, int Rows = kRows, class Visit>
 inline void for_tiles(Index count, Visit visit) {
   Index first = 0;
-  for (; first + kRows <= count; first += kRows) visit(first, Tile<Vector, kRows, Vectors>{});
-  for (; first + 4 <= count; first += 4) visit(first, Tile<Vector, 4, Vectors>{});
+  for (; first + Rows <= count; first += Rows) visit(first, Tile<Vector, Rows, Vectors>{});
+  for (; Rows > 4 && first + 4 <= count; first += 4) visit(first, Tile<Vector, 4, Vectors>{});
   for (; first < count; first += 2) visit(first, Tile<Vector, 2, Vectors>{});
 }
