@@ -31,7 +31,7 @@ _PRODUCTS = (
     Tensor.matmul,
 )
 _FEW_ROWS = 16
-_MOST_ROWS_ALONE = 64  # for more, the calls would take far longer than the product
+MOST_ROWS_ALONE = 64  # for more, the calls would take far longer than the product
 
 
 class _Swapping(TorchFunctionMode):
@@ -70,9 +70,10 @@ def doubled(stock: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor
         key: value for key, value in kwargs.items() if value is not None and value is not False
     }
     is_doubling = not args and given == {"scale_factor": 2, "mode": "nearest"}
-    if not (is_doubling and input.ndim == 4 and input.is_contiguous()):
+    fits = input.ndim == 4 and input.dtype == torch.float32 and input.is_contiguous()
+    if not (is_doubling and fits):
         return stock(input, *args, **kwargs)
-    wide = torch.stack([input, input], 4).flatten(3)
+    wide = torch.view_as_real(torch.complex(input, input)).flatten(3)  # `stack` is far slower here
     return torch.stack([wide, wide], 3).flatten(2, 3)
 
 
@@ -82,7 +83,7 @@ def by_image(stock: Function, input: Tensor, weight: Tensor, *args: Any, **kwarg
     Each rounding of activations would enlarge that difference.
     """
     images = len(input) if input.ndim >= weight.ndim and not input.is_nested else 1
-    if images < 2 or (input.ndim == 2 and images > _MOST_ROWS_ALONE) or "out" in kwargs:
+    if images < 2 or (input.ndim == 2 and images > MOST_ROWS_ALONE) or "out" in kwargs:
         return stock(input, weight, *args, **kwargs)
     return torch.cat([stock(image, weight, *args, **kwargs) for image in input.split(1)])
 

@@ -12,6 +12,7 @@ from torch import nn
 from discreta import aquarius
 from discreta.aquarius.lowbit.backends import native
 from discreta.aquarius.lowbit.backends.native import floats
+from discreta.aquarius.lowbit.backends.swaps import swapping
 from discreta.aquarius.networks.fused_decoder import WinogradUpsample
 from discreta.aquarius.networks.fused_unet import FusedAttention, FusedResnet, FusedUpBlock
 
@@ -63,6 +64,8 @@ def test_parts_of_either_layout_count_as_joined(kernel, layout):
     x = torch.cat(parts, 1)
     conv, linear = nn.Conv2d(64, 9, 1), nn.Linear(64, 9, bias=False)
     torch.testing.assert_close(floats.pointwise(conv, parts), conv(x))
+    alone = floats.pointwise(conv, [part[1:2] for part in parts])
+    assert torch.equal(floats.pointwise(conv, parts)[1:2], alone)
     expected = linear(x.movedim(1, -1)).movedim(-1, 1)
     torch.testing.assert_close(floats.pointwise(linear, parts), expected)
     conv = nn.Conv2d(64, 64, 3, padding=1)
@@ -91,3 +94,45 @@ def test_blocks_with_float_layers_stay_fused_and_do_not_depend_on_the_batch(kern
     assert torch.equal(found[1:2], fused(x[1:2], 500).sample)
     narrow = aquarius.load_packed("unet", "native", dtype=torch.bfloat16)
     assert relative_error(narrow(x.bfloat16(), 500).sample.float(), found) < 0.05
+
+
+def swapped():
+    return swapping("native", torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_convolution_with_few_channels_is_torch_s_and_does_not_depend_on_the_batch(
+    kernel, layout
+):
+    for seed in range(24):
+        chance = random.Random(seed)
+        channels = chance.sample([1, 3, 8, 40], 2)
+        options = chance.choice([{}, {}, {"bias": False}, {"stride": 2}, {"dilation": 2}])
+        conv = nn.Conv2d(*channels, 3, padding=1, **options).to(memory_format=layout)
+        sides = chance.sample([3, 4, 9], 2)
+        x = torch.randn(3, channels[0], *sides).contiguous(memory_format=layout)
+        with swapped():
+            found, alone = conv(x), conv(x[1:2])
+        torch.testing.assert_close(found, conv(x))
+        assert torch.equal(found[1:2], alone)
+
+
+@pytest.mark.parametrize("inputs", [32, 40, 96])
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_float_linear_on_a_few_rows_is_torch_s_and_keeps_its_gradient(kernel, inputs, has_bias):
+    linear, x = nn.Linear(inputs, 70, has_bias), torch.randn(inputs, 5).T
+    with swapped():
+        found, alone = linear(x), linear(x[3:4])
+        with torch.enable_grad():
+            linear(x).sum().backward()
+    torch.testing.assert_close(found, linear(x))
+    assert torch.equal(found[3:4], alone)
+    torch.testing.assert_close(linear.weight.grad, x.sum(0).expand(70, -1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_doubling_an_image_is_torch_s(kernel, dtype):
+    x = torch.randn(2, 3, 4, 5, dtype=dtype)
+    with swapped():
+        found = F.interpolate(x, scale_factor=2.0, mode="nearest")
+    assert torch.equal(found, F.interpolate(x, scale_factor=2.0))

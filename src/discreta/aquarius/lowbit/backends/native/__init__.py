@@ -10,18 +10,20 @@ import torch.nn.functional as F
 from torch import nn
 
 from discreta.aquarius.lowbit.backends.base import PackedLayer
-from discreta.aquarius.lowbit.backends.native import half, library, stand_ins  # noqa: F401
+from discreta.aquarius.lowbit.backends.native import library, stand_ins
 from discreta.aquarius.lowbit.backends.native.attention import swapped_attention
+from discreta.aquarius.lowbit.backends.native.floats import swapped_convolution
 from discreta.aquarius.lowbit.backends.native.layer import NativeLayer
-from discreta.aquarius.lowbit.backends.swaps import by_image, doubled
+from discreta.aquarius.lowbit.backends.native.rows import swapped_linear
+from discreta.aquarius.lowbit.backends.swaps import doubled
 from discreta.aquarius.lowbit.layers import Layer
 from discreta.aquarius.lowbit.quantizer import Quantized
 
 SWAPS = {
     F.scaled_dot_product_attention: swapped_attention,
     F.interpolate: doubled,
-    F.linear: by_image,
-    F.conv2d: by_image,
+    F.linear: swapped_linear,
+    F.conv2d: swapped_convolution,
 }
 # The mean size of layer from which the kernel pays. A convolution's weights meet more columns.
 _LEAST_WITH_CONVOLUTIONS = 2**15

@@ -8,14 +8,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from discreta.aquarius.lowbit.backends.native import library, structs
 from discreta.aquarius.lowbit.backends.native.structs import pointer
+from discreta.aquarius.lowbit.backends.swaps import Function, by_image
 from discreta.aquarius.lowbit.layers import Layer
 
 _CHANNELS_STEP = 64  # the columns of the widest tile
 _CHUNK = 256
+_ALIGNMENT = 64  # that of every tensor that torch allocates
+_FEW_CHANNELS = 8
 _FEWEST_PIXELS = 256  # for fewer, transforming the weights takes longer than the product
 
 
@@ -42,16 +46,59 @@ def is_pointwise(layer: Any) -> bool:
 
 def pointwise(layer: Layer, parts: Sequence[Tensor]) -> Tensor:
     """Return a 1 x 1 convolution, or a Linear whose tokens are the pixels. Nothing is joined."""
+    return _times(layer.weight.flatten(1), layer.bias, parts)
+
+
+def _times(weight: Tensor, bias: Tensor | None, parts: Sequence[Tensor]) -> Tensor:
     first = parts[0]
-    out = first.new_empty(len(first), len(layer.weight), *first.shape[2:])
+    out = first.new_empty(len(first), len(weight), *first.shape[2:])
+    if not all(map(_is_aligned, (out, *parts))):
+        images = zip(*(part.split(1) for part in parts), strict=True)
+        return torch.cat([_times(weight, bias, [x.clone() for x in image]) for image in images])
     if not first.is_contiguous():
         out = torch.empty_like(out, memory_format=torch.channels_last)
-    weights = layer.weight.flatten(1).split([part.shape[1] for part in parts], 1)
+    weights = weight.split([part.shape[1] for part in parts], 1)
     for number, image in enumerate(out.flatten(2)):
-        image[:] = 0 if layer.bias is None else layer.bias[:, None]
-        for weight, part in zip(weights, parts, strict=True):
-            image.addmm_(weight, part[number].flatten(1))
+        image[:] = 0 if bias is None else bias[:, None]
+        for own, part in zip(weights, parts, strict=True):
+            image.addmm_(own, part[number].flatten(1))
     return out
+
+
+def _is_aligned(images: Tensor) -> bool:
+    """The last bits of torch's product depend on where in a cache line its operands start."""
+    stride = images.stride(0) * images.itemsize if len(images) > 1 else 0
+    return (images.data_ptr() | stride) % _ALIGNMENT == 0
+
+
+def swapped_convolution(
+    stock: Function, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """`conv2d`. A UNet's first and last have few channels on one side, and are faster as products.
+
+    torch would also reorder their other side's many channels, or leave that to the next layer.
+    """
+    bias, *geometry = args or (None,)
+    sides = [tuple(each) if isinstance(each, Sequence) else each for each in geometry]
+    is_thin = (
+        not kwargs
+        and sides in ([(1, 1)] * 3, [(1, 1)] * 3 + [1])  # the stride, padding, dilation and groups
+        and structs.are_plain(input, weight, bias)
+        and input.ndim == 4
+        and input.numel() > 0
+        and weight.shape[1:] == (input.shape[1], 3, 3)
+        and min(weight.shape[:2]) <= _FEW_CHANNELS
+    )
+    if not is_thin:
+        return by_image(stock, input, weight, *args, **kwargs)
+    outputs, inputs = weight.shape[:2]
+    if inputs <= outputs:
+        patches = F.unfold(input, 3, padding=1).unflatten(2, input.shape[2:])
+        return _times(weight.flatten(1), bias, [patches])
+    # What each pixel adds to its nine neighbours.
+    terms = _times(weight.flip(2, 3).movedim(1, 3).reshape(-1, inputs), None, [input])
+    out = F.fold(terms.flatten(2), input.shape[2:], 3, padding=1)
+    return out if bias is None else out.add_(bias[:, None, None])
 
 
 def fits_winograd(conv: Any) -> bool:

@@ -24,6 +24,18 @@ def pointer(tensor: Tensor | None, *shape: int, dtype: torch.dtype = torch.float
     return tensor.data_ptr()
 
 
+def are_plain(*tensors: Tensor | None) -> bool:
+    """Whether each is None or an ordinary float32 tensor on the CPU, unseen by autograd."""
+    return all(
+        type(x) in (Tensor, torch.nn.Parameter)
+        and (x.dtype, x.layout, x.is_cpu, x.is_nested)
+        == (torch.float32, torch.strided, True, False)
+        and not (x.requires_grad and torch.is_grad_enabled())
+        for x in tensors
+        if x is not None
+    )
+
+
 def for_each_image(tensor: Tensor, images: int, count: int) -> tuple[int | None, int]:
     """Return the address of values [count] or [images or 1, count], and the images' stride."""
     if tensor.ndim == 1:
@@ -69,4 +81,4 @@ Winograd = _struct(
     (c_int64, "images height width inputs outputs upsample"),
 )
 ChannelSums = _struct((c_void_p, "x out"), (c_int64, "images pixels channels chunk"))
-HalfProduct = _struct((c_void_p, "x weights bias out"), (c_int64, "count inputs outputs"))
+RowsProduct = _struct((c_void_p, "x weights bias out"), (c_int64, "count inputs outputs is_half"))
