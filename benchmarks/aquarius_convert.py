@@ -47,7 +47,7 @@ def speeds(source: Any, student: Any) -> Iterator[list[Any]]:
             "original": partial(unet, x.to(dtype, memory_format=torch.channels_last), 500),
             "native": partial(student, x, 500),
         }
-        times = interleaved(steps, 15 if batch == 1 else 3)
+        times = interleaved(steps, 21)
         cells = [f"{t * 1e3:.1f}" for t in times.values()]
         yield [batch, *cells, f"{times['original'] / times['native']:.2f}"]
 

@@ -21,6 +21,7 @@ from discreta.aquarius.lowbit.backends.base import PackedLayer
 from discreta.aquarius.lowbit.backends.native import floats
 from discreta.aquarius.lowbit.backends.native.attention import attend_pixels
 from discreta.aquarius.lowbit.backends.native.layer import NativeLayer
+from discreta.aquarius.lowbit.backends.native.replay import replayed
 from discreta.aquarius.lowbit.backends.native.stand_ins import StandIn
 from discreta.aquarius.lowbit.backends.swaps import unswapped
 from discreta.aquarius.lowbit.layers import Layer
@@ -57,9 +58,18 @@ class FusedResnet(StandIn, ResnetBlock2D):
 
     def fused(self, x: Tensor, temb: Tensor | None, joined: Tensor | None = None) -> Tensor:
         """The channels of `joined` follow those of `x`."""
-        shift = None
-        if self.time_emb_proj is not None:
-            shift = self.time_emb_proj(temb if self.skip_time_act else self.nonlinearity(temb))
+        project = self.time_emb_proj
+        if project is None:
+            return replayed(self, self._shifted, x, joined, None)
+        time = temb if self.skip_time_act else self.nonlinearity(temb)
+        if isinstance(project, PackedLayer):
+            return replayed(self, self._timed, x, joined, time)
+        return replayed(self, self._shifted, x, joined, project(time), unused=[project])
+
+    def _timed(self, x: Tensor, joined: Tensor | None, time: Tensor) -> Tensor:
+        return self._shifted(x, joined, self.time_emb_proj(time))
+
+    def _shifted(self, x: Tensor, joined: Tensor | None, shift: Tensor | None) -> Tensor:
         seen = (x,) if joined is None else (x, joined)
         hidden = _convolved(self.conv1, seen, self.norm1, shift)
         skip = x if self.conv_shortcut is None else _convolved(self.conv_shortcut, seen)
@@ -149,7 +159,10 @@ class FusedAttention(StandIn, Attention):
             return super().forward(hidden_states, *args, **kwargs)
         with unswapped():
             x = hidden_states.float().contiguous()
-            return _attention(self, x, self.group_norm).to(hidden_states.dtype)
+            return replayed(self, self._fused, x).to(hidden_states.dtype)
+
+    def _fused(self, x: Tensor) -> Tensor:
+        return _attention(self, x, self.group_norm)
 
 
 class FusedTransformer(StandIn, Transformer2DModel):
@@ -181,29 +194,42 @@ class FusedTransformer(StandIn, Transformer2DModel):
         bias = encoder_attention_mask
         blocks = self.transformer_blocks
         is_usual = (
-            context is not None
-            and not args
+            not args
             and not any(isinstance(value, Tensor) or value for value in kwargs.values())
+            and context is not None
             and (bias is None or bias.shape == (context.shape[0], 1, context.shape[1]))
             and self.can_fuse()
             and all(
                 type(a.processor) is AttnProcessor2_0 for b in blocks for a in (b.attn1, b.attn2)
             )
         )
-        if not is_usual:
+        if context is None or not is_usual:
             options = {**kwargs, "encoder_attention_mask": bias, "return_dict": return_dict}
             return super().forward(hidden_states, context, *args, **options)
         with unswapped():
             bias = None if bias is None else bias[:, 0].float().contiguous()
-            out = self._fused(hidden_states.float().contiguous(), context, bias)
+            x = hidden_states.float().contiguous()
+            readers = self._text_readers()
+            if all(isinstance(to, NativeLayer) for to in readers):
+                out = replayed(self, self._reading, x, bias, context.float())
+            else:
+                texts = (to(context).float() for to in readers)
+                out = replayed(self, self._fused, x, bias, *texts, unused=readers)
             out = out.to(hidden_states.dtype)
         return Transformer2DModelOutput(sample=out) if return_dict else (out,)
 
-    def _fused(self, skip: Tensor, context: Tensor | None, bias: Tensor | None) -> Tensor:
+    def _text_readers(self) -> list[nn.Module]:
+        return [to for b in self.transformer_blocks for to in (b.attn2.to_k, b.attn2.to_v)]
+
+    def _reading(self, x: Tensor, bias: Tensor | None, context: Tensor) -> Tensor:
+        return self._fused(x, bias, *(to(context) for to in self._text_readers()))
+
+    def _fused(self, skip: Tensor, bias: Tensor | None, *texts: Tensor) -> Tensor:
+        """`texts` are each block's keys and values."""
         x = self.proj_in.multiply(self.proj_in.round(skip, self.norm))
-        for block in self.transformer_blocks:
+        for number, block in enumerate(self.transformer_blocks):
             x = _attention(block.attn1, x, block.norm1)
-            x = _attention(block.attn2, x, block.norm2, context, bias)
+            x = _attention(block.attn2, x, block.norm2, texts[2 * number : 2 * number + 2], bias)
             up, down = block.ff.net[0].proj, block.ff.net[2]
             x = down.multiply(
                 down.round(up.multiply(up.round(x, block.norm3), gated="geglu")), residual=x
@@ -215,22 +241,20 @@ def _attention(
     layer: Any,
     x: Tensor,
     norm: nn.GroupNorm | nn.LayerNorm,
-    context: Tensor | None = None,
+    text: tuple[Tensor, ...] = (),
     bias: Tensor | None = None,
 ) -> Tensor:
-    """Return `x` plus its attention to `context`, or without one to itself."""
+    """Return `x` plus its attention to the keys and values of a `text`, or to itself."""
     *makers, out = _projections(layer)
     native = next(to for to in (*makers, out) if isinstance(to, NativeLayer))
     rounded = native.round(x, norm)
 
     def operand(to: Any) -> Tensor:
-        if context is not None and to is not layer.to_q:
-            return to(context).float()
         if isinstance(to, NativeLayer):
             return to.multiply(rounded)
         return floats.pointwise(to, [rounded.exact()])
 
-    operands = [operand(to) for to in makers]
+    operands = [operand(layer.to_q), *text] if text else [operand(to) for to in makers]
     mixed = attend_pixels(native.library.path, operands, layer.heads, layer.scale, bias=bias)
     if isinstance(out, NativeLayer):
         return out.multiply(out.round(mixed), residual=x)

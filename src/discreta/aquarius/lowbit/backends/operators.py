@@ -11,6 +11,11 @@ from torch.compiler import is_compiling
 Kernel = Callable[..., Tensor]
 
 
+def is_traced() -> bool:
+    """The compiler may have left this frame alone, and still be about to trace the next."""
+    return is_compiling() or get_eval_frame_callback() is not None
+
+
 def operator(empty_output: Kernel) -> Callable[[Kernel], Kernel]:
     """Register a kernel, which takes positional arguments alone, as `discreta::<its name>`.
 
@@ -23,8 +28,7 @@ def operator(empty_output: Kernel) -> Callable[[Kernel], Kernel]:
         registered.register_fake(empty_output)
 
         def call(*arguments: Any) -> Tensor:
-            # The compiler may have left this frame alone, and still be about to trace the next.
-            if is_compiling() or get_eval_frame_callback() is not None:
+            if is_traced():
                 return registered(*arguments)
             return kernel(*arguments)  # the dispatcher would cost as much as a small layer
 

@@ -2,6 +2,9 @@
 
 import ctypes
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +15,8 @@ from discreta.aquarius.lowbit.backends.native import compiler
 from discreta.errors import DiscretaError
 
 PATH_VARIABLE, FOLDER_VARIABLE = "DISCRETA_NATIVE_PATH", "DISCRETA_NATIVE_DIR"
+Calls = list[tuple["Library", str, ctypes.Structure]]
+_HEARD: ContextVar[Calls | None] = ContextVar("heard", default=None)
 
 
 class _Pool(ctypes.Structure):
@@ -31,9 +36,22 @@ class Library:
 
     def call(self, name: str, job: ctypes.Structure) -> None:
         """Run a kernel, without the GIL. The caller has checked every pointer and size in `job`."""
+        if (calls := _HEARD.get()) is not None:
+            calls.append((self, name, job))
         function, pool = _prepared(self, name, torch.get_num_threads())
         if not function(pool, ctypes.byref(job)):
             raise MemoryError(f"the native kernel '{name}' ran out of memory")
+
+
+@contextmanager
+def listening() -> Iterator[Calls]:
+    """Collect the calls that this thread makes."""
+    calls: Calls = []
+    token = _HEARD.set(calls)
+    try:
+        yield calls
+    finally:
+        _HEARD.reset(token)
 
 
 @cache

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
+from discreta.aquarius.lowbit.backends.native import replay
+
 _Outline = dict[str, tuple[type, "_Outline"] | None]
 """The class and the outline of each child, or None for one that may be replaced."""
 
@@ -52,6 +54,7 @@ def swap_blocks(model: nn.Module, *kinds: type[StandIn]) -> None:
 def restore_blocks(model: nn.Module) -> None:
     for block in model.modules():
         if isinstance(block, StandIn):
+            replay.forget(block)
             del block._outline
             block.__class__ = block.stock
 
