@@ -13,13 +13,14 @@ from torch import Tensor
 
 from discreta.aquarius.lowbit.packed_state import Adapter
 from discreta.errors import DiscretaError, first_few, first_line
-from discreta.files import PathLike, read_json
+from discreta.files import PathLike, parse_json, read_json
 from discreta.hub import here_or_on_hub
 from discreta.tensor_file import open_tensors
 
 Lora = PathLike | Mapping[str, Tensor]
 _USUAL_NAME = "pytorch_lora_weights.safetensors"
 _PEFT_NAME = "adapter_model.safetensors"
+_SETTINGS_KEY = "lora_adapter_metadata"
 _PEFT_CONFIG = "adapter_config.json"
 _MODEL = re.compile(r"^(?:unet\.|transformer\.|base_model\.model\.)+")
 _PLAIN_ONLY = "A packed model takes a plain LoRA, for its own Linear and Conv2d layers alone"
@@ -39,18 +40,15 @@ class LoraFile:
 
         found = dict(source) if isinstance(source, Mapping) else find_lora(source, weight_name)
         refuse_dora(found)
+        # diffusers would choose a reader by the file's name, and so might unpickle it.
+        stored, settings = _contents(found) if isinstance(found, Path) else (found, {})
         try:
-            tensors, alphas, settings = StableDiffusionLoraLoaderMixin.lora_state_dict(
-                str(found) if isinstance(found, Path) else found,
-                use_safetensors=True,
-                unet_config=model_config if "layers_per_block" in model_config else None,
-                return_lora_metadata=True,
+            tensors, alphas = StableDiffusionLoraLoaderMixin.lora_state_dict(
+                stored, unet_config=model_config if "layers_per_block" in model_config else None
             )
         except Exception as error:  # it raises errors of many families
             raise DiscretaError(f"diffusers cannot read it: {first_line(error)}") from error
-        if not settings and isinstance(found, Path):
-            settings = _peft_settings(found)
-        return cls(tensors, alphas or {}, settings or {})
+        return cls(tensors, alphas or {}, settings)
 
     def of_component(self, prefix: str) -> Self:
         def own(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,6 +108,14 @@ def _keys(source: Path | Mapping[str, Tensor]) -> list[str]:
         return list(source)
     with open_tensors(source) as file:
         return file.keys()
+
+
+def _contents(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return a file's tensors, and the settings that diffusers or PEFT saved with them."""
+    with open_tensors(path) as file:
+        tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        settings = parse_json((file.metadata() or {}).get(_SETTINGS_KEY, "{}"), path)
+    return tensors, settings or _peft_settings(path)
 
 
 def _peft_settings(file: Path) -> dict[str, Any]:
