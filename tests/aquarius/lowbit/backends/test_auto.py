@@ -91,3 +91,12 @@ def test_a_loud_neighbour_in_the_batch_changes_no_bit_of_an_output(monkeypatch, 
     aquarius.save_packed(aquarius.make_lowbit(network()), "model")
     model, x = aquarius.load_packed("model", into=network()), torch.randn(2, 128, 4, 4)
     assert torch.equal(model(x)[0], model(torch.stack([x[0], 100 * x[1]]))[0])
+
+
+def test_a_unet_too_small_for_native_is_in_float32_on_a_cpu_with_bf16(monkeypatch):
+    monkeypatch.setattr(backends, "fastest_dtype", lambda _: torch.bfloat16)
+    cpu, layers = torch.device("cpu"), [torch.Size([32, 32, 3, 3])]
+    types = [
+        backends.choose(name, "ternary", cpu, None, None, layers) for name in ("auto", "dense")
+    ]
+    assert [choice.dtype for choice in types] == [torch.float32, torch.bfloat16]
