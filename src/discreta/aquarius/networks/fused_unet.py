@@ -18,7 +18,7 @@ from diffusers.models.unets.unet_2d_blocks import UpBlock2D
 from torch import Tensor, nn
 
 from discreta.aquarius.lowbit.backends.base import PackedLayer
-from discreta.aquarius.lowbit.backends.native import floats
+from discreta.aquarius.lowbit.backends.native import floats, structs
 from discreta.aquarius.lowbit.backends.native.attention import attend_pixels
 from discreta.aquarius.lowbit.backends.native.layer import NativeLayer
 from discreta.aquarius.lowbit.backends.native.replay import replayed
@@ -73,7 +73,15 @@ class FusedResnet(StandIn, ResnetBlock2D):
         seen = (x,) if joined is None else (x, joined)
         hidden = _convolved(self.conv1, seen, self.norm1, shift)
         skip = x if self.conv_shortcut is None else _convolved(self.conv_shortcut, seen)
-        return _convolved(self.conv2, (hidden,), self.norm2, residual=skip).to(x.dtype)
+        out = _convolved(self.conv2, (hidden,), self.norm2, residual=skip)
+        # A VAE's decoder has no time, and only float layers, which are fastest with channels last.
+        return (out if shift is None else _channels_first(out)).to(x.dtype)
+
+
+def _channels_first(x: Tensor) -> Tensor:
+    if x.is_contiguous() or torch.compiler.is_compiling() or not structs.are_plain(x):
+        return x
+    return floats.joined([x], has_channels_last=False)
 
 
 def _convolved(
@@ -86,7 +94,7 @@ def _convolved(
     """Return `residual + shift + conv(silu(norm(x)))`, where `x` joins the channels of `parts`."""
     if isinstance(conv, NativeLayer):
         with unswapped():
-            first = parts[0].float()
+            first = _channels_first(parts[0].float())
             seen = first if len(parts) == 1 else (first, parts[1].float())
             rounded = conv.round(seen, norm, silu=norm is not None)
             return conv.multiply(rounded, shift, None if residual is None else residual.float())

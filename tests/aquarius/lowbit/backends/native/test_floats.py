@@ -72,6 +72,34 @@ def test_parts_of_either_layout_count_as_joined(kernel, layout):
     assert relative_error(floats.winograd(conv, parts), conv(x)) < 1e-4
 
 
+def test_float_products_and_copies_are_torch_s_at_any_size_and_layout(kernel):
+    layouts = [torch.contiguous_format, torch.channels_last]
+    for seed in range(40):
+        chance = random.Random(seed)
+        torch.set_num_threads(chance.randint(1, 3))
+        images, sides = chance.randint(1, 3), [chance.choice([1, 2, 7, 19]) for _ in "hw"]
+        parts = [
+            torch.randn(images, chance.choice([1, 3, 16, 45]), *sides).contiguous(
+                memory_format=chance.choice(layouts)
+            )
+            for _ in range(chance.randint(1, 2))
+        ]
+        x = torch.cat(parts, 1)
+        conv = nn.Conv2d(x.shape[1], chance.choice([1, 2, 7, 36]), 1)
+        torch.testing.assert_close(floats.pointwise(conv, parts), conv(x))
+        for layout in layouts:
+            found = floats.joined(parts, has_channels_last=layout == torch.channels_last)
+            assert torch.equal(found, x)
+            assert found.is_contiguous(memory_format=layout)
+
+
+def test_parts_that_do_not_fit_are_refused(kernel):
+    conv, part = nn.Conv2d(6, 2, 1), torch.randn(1, 3, 4, 4)
+    for parts in ([part], [part, part[:, :, :2]], [part, part.double()]):
+        with pytest.raises(ValueError, match="the native kernel"):
+            floats.pointwise(conv, parts)
+
+
 @pytest.mark.parametrize(
     "kept", [("conv1", "to_q"), ("conv2", "to_v"), ("conv1", "conv2", "conv_shortcut", "to_out")]
 )

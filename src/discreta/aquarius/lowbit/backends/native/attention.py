@@ -134,10 +134,10 @@ def _native_attention(
     out = _empty_output(path, queries)
     tables = (None, None) if turns is None else turns
     job = structs.Attention(
-        _operand(queries, tables[0]),
-        _operand(keys, tables[1]),
-        _operand(values),
-        _operand(out),
+        structs.operand(queries, tables[0]),
+        structs.operand(keys, tables[1]),
+        structs.operand(values),
+        structs.operand(out),
         bias=pointer(bias, images, count),
         rounded=rounded.data_ptr(),
         ranges=ranges.data_ptr(),
@@ -149,14 +149,3 @@ def _native_attention(
     )
     library.of_path(path).call("attention", job)
     return out
-
-
-def _operand(x: Tensor, turns: Tensor | None = None) -> Any:
-    strides = x.stride()
-    tokens, width = x.shape[2:]
-    if x.dtype != torch.float32 or not x.is_cpu or 1 not in strides[2:]:
-        raise ValueError(
-            "the native kernel needs float32 on the CPU, with adjacent tokens or channels, and got "
-            f"{x.dtype} with strides {list(strides)} on {x.device}"
-        )
-    return structs.Operand(x.data_ptr(), pointer(turns, 2, width, tokens), tokens, *strides)

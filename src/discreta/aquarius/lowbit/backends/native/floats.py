@@ -18,7 +18,6 @@ from discreta.aquarius.lowbit.layers import Layer
 
 _CHANNELS_STEP = 64  # the columns of the widest tile
 _CHUNK = 256
-_ALIGNMENT = 64  # that of every tensor that torch allocates
 _FEW_CHANNELS = 8
 _FEWEST_PIXELS = 256  # for fewer, transforming the weights takes longer than the product
 
@@ -49,26 +48,60 @@ def pointwise(layer: Layer, parts: Sequence[Tensor]) -> Tensor:
     return _times(layer.weight.flatten(1), layer.bias, parts)
 
 
+@torch.compiler.disable
 def _times(weight: Tensor, bias: Tensor | None, parts: Sequence[Tensor]) -> Tensor:
-    first = parts[0]
-    out = first.new_empty(len(first), len(weight), *first.shape[2:])
-    if not all(map(_is_aligned, (out, *parts))):
-        images = zip(*(part.split(1) for part in parts), strict=True)
-        return torch.cat([_times(weight, bias, [x.clone() for x in image]) for image in images])
-    if not first.is_contiguous():
-        out = torch.empty_like(out, memory_format=torch.channels_last)
-    weights = weight.split([part.shape[1] for part in parts], 1)
-    for number, image in enumerate(out.flatten(2)):
-        image[:] = 0 if bias is None else bias[:, None]
-        for own, part in zip(weights, parts, strict=True):
-            image.addmm_(own, part[number].flatten(1))
+    parts = [_dense(part) for part in parts]
+    first, last = parts[0], parts[-1]
+    inputs = [part.shape[1] for part in parts]
+    _check_parts(parts)
+    out = _empty(first, len(weight), has_channels_last=not first.is_contiguous())
+    weight = weight.contiguous()
+    job = structs.Pointwise(
+        *map(_operand, (first, last, out)),
+        weights=pointer(weight, len(weight), sum(inputs)),
+        bias=pointer(bias, len(weight)),
+        images=len(first),
+        inputs=inputs[0],
+        other_inputs=sum(inputs[1:]),
+        outputs=len(weight),
+    )
+    library.load().call("pointwise", job)
     return out
 
 
-def _is_aligned(images: Tensor) -> bool:
-    """The last bits of torch's product depend on where in a cache line its operands start."""
-    stride = images.stride(0) * images.itemsize if len(images) > 1 else 0
-    return (images.data_ptr() | stride) % _ALIGNMENT == 0
+def _check_parts(parts: Sequence[Tensor]) -> None:
+    if len(parts) > 2 or len({(len(part), part.shape[2:]) for part in parts}) > 1:
+        raise ValueError(f"the native kernel cannot join {[list(part.shape) for part in parts]}")
+
+
+def _dense(x: Tensor) -> Tensor:
+    return x if x.is_contiguous(memory_format=torch.channels_last) else x.contiguous()
+
+
+def _empty(like: Tensor, channels: int, has_channels_last: bool) -> Tensor:
+    images, _, *sides = like.shape
+    if has_channels_last:
+        return like.new_empty(images, *sides, channels).permute(0, 3, 1, 2)
+    return like.new_empty(images, channels, *sides)
+
+
+def _operand(x: Tensor) -> Any:
+    """`x` is [B, C, H, W] in either layout, or some of the channels of such a tensor."""
+    return structs.operand(x.view(len(x), 1, x.shape[1], -1).mT)
+
+
+def joined(parts: Sequence[Tensor], has_channels_last: bool) -> Tensor:
+    """Return the parts as one tensor in that layout. torch is slow to change a layout."""
+    layout = torch.channels_last if has_channels_last else torch.contiguous_format
+    if len(parts) == 1 and parts[0].is_contiguous(memory_format=layout):
+        return parts[0]
+    _check_parts(parts)
+    widths = [part.shape[1] for part in parts]
+    out = _empty(parts[0], sum(widths), has_channels_last)
+    for part, place in zip(map(_dense, parts), out.split(widths, 1), strict=True):
+        job = structs.Copy(_operand(part), _operand(place), *part.shape[:2])
+        library.load().call("copy_pixels", job)
+    return out
 
 
 def swapped_convolution(
@@ -118,12 +151,16 @@ def winograd(
     residual: Tensor | None = None,
     upsample: bool = False,
 ) -> Tensor:
-    """Return `residual` plus a 3 x 3 convolution, after `norm` and SiLU or after a doubling."""
-    x = _channels_last(parts)
+    """Return `residual` plus a 3 x 3 convolution, after `norm` and SiLU or after a doubling.
+
+    The result has its channels last.
+    """
+    x = joined(parts, has_channels_last=True).permute(0, 2, 3, 1)
     if not fits_winograd(conv) or not x.numel():
         raise ValueError(f"Winograd's convolution cannot run {conv} on {list(x.shape)}")
     kernel, (outputs, inputs) = library.load(), conv.weight.shape[:2]
-    residual = None if residual is None else _channels_last([residual])
+    if residual is not None:
+        residual = joined([residual], has_channels_last=True).permute(0, 2, 3, 1)
     images, (height, width) = len(x), (side << upsample for side in x.shape[1:3])
     source = pointer(x, images, *x.shape[1:3], inputs)
     gain, shift = _affine(kernel, x, norm) if norm else (None, None)
@@ -147,18 +184,6 @@ def winograd(
     )
     kernel.call("winograd", job)
     return out.permute(0, 3, 1, 2)
-
-
-def _channels_last(parts: Sequence[Tensor]) -> Tensor:
-    """Return [B, H, W, C]. `torch.cat` is slow for parts whose layouts differ."""
-    pixels = [part.permute(0, 2, 3, 1) for part in parts]
-    if len(pixels) == 1:
-        return pixels[0].contiguous()
-    widths = [part.shape[3] for part in pixels]
-    out = pixels[0].new_empty(*pixels[0].shape[:3], sum(widths))
-    for place, part in zip(out.split(widths, 3), pixels, strict=True):
-        place.copy_(part)
-    return out
 
 
 def _affine(kernel: library.Library, x: Tensor, norm: nn.GroupNorm) -> tuple[Tensor, Tensor]:

@@ -45,6 +45,18 @@ def for_each_image(tensor: Tensor, images: int, count: int) -> tuple[int | None,
     return pointer(tensor, images, count), count
 
 
+def operand(x: Tensor, turns: Tensor | None = None) -> Any:
+    """Return the struct for `x` [B, heads, tokens, width]."""
+    strides = [1 if size == 1 else step for size, step in zip(x.shape, x.stride(), strict=True)]
+    tokens, width = x.shape[2:]
+    if x.dtype != torch.float32 or not x.is_cpu or 1 not in strides[2:]:
+        raise ValueError(
+            "the native kernel needs float32 on the CPU, with adjacent tokens or channels, and got "
+            f"{x.dtype} with strides {strides} on {x.device}"
+        )
+    return Operand(x.data_ptr(), pointer(turns, 2, width, tokens), tokens, *strides)
+
+
 def _struct(*groups: tuple[Any, str]) -> Any:
     fields = [(name, kind) for kind, names in groups for name in names.split()]
     return type("Job", (Structure,), {"_fields_": fields})
@@ -76,6 +88,12 @@ Attention = _struct(
     (c_int64, "images heads width"),
     (c_double, "scale epsilon"),
 )
+Pointwise = _struct(
+    (Operand, "x other out"),
+    (c_void_p, "weights bias"),
+    (c_int64, "images inputs other_inputs outputs"),
+)
+Copy = _struct((Operand, "source target"), (c_int64, "images channels"))
 Winograd = _struct(
     (c_void_p, "x gain shift kernels weights bias residual out"),
     (c_int64, "images height width inputs outputs upsample"),

@@ -6,7 +6,7 @@
 // Each channel of the keys and of the values is rounded on its own range, so that a loud channel
 // drowns no other. A key's step moves into the queries, and its middle changes no softmax.
 #include "attention_formats.h"
-#include "attention_tokens.h"
+#include "tokens.h"
 
 struct Range {
   float middle, radius;  // the radius is NaN if a value is not finite

@@ -107,14 +107,12 @@ class LoudProduct {
     }
   }
 
-  static Floats add_product(Floats sum, Floats a, Floats b) { return sum + a * b; }
-
   template <int Vectors>
   void multiply(Index slots, Index depths, Index first) const {
     for_tiles<Floats, Vectors>(slots, [&](Index slot, auto tile) __attribute__((always_inline)) {
-      tile.template multiply<add_product>(values_ + first, weights_ + slot * depths,
-                                          sizeof(float) * depths, depths,
-                                          sizeof(float) * kSumsStride);
+      tile.template multiply<multiply_add>(values_ + first, weights_ + slot * depths,
+                                           sizeof(float) * depths, depths,
+                                           sizeof(float) * kSumsStride);
       tile.each([&](int row, int column, Floats sum) {
         store(sums_ + (slot + row) * kSumsStride + first + column, sum);
       });

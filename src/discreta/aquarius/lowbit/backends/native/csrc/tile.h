@@ -6,6 +6,8 @@
 constexpr Index kColumns = kLanes * kVectors;
 constexpr Index kStepBytes = 4 * kColumns;
 
+inline Floats multiply_add(Floats sums, Floats a, Floats b) { return sums + a * b; }
+
 template <class Vector, int Rows = kRows, int Vectors = kVectors>
 struct Tile {
   Vector sums[Rows][Vectors] = {};

@@ -1,4 +1,4 @@
-// Attention's operands in memory, and a block of their tokens with the tokens across the lanes.
+// A float operand in memory, and a block of its tokens or pixels, which lie across the lanes.
 #pragma once
 
 #include <cmath>
@@ -19,6 +19,8 @@ class Tokens {
  public:
   static constexpr Index kMost = 128;
   static constexpr Index kChannelStep = 32;  // zero channels pad the width to a multiple of this
+  static constexpr Index kStride = kMost / kLanes + 1;  // off a power of two
+  static constexpr Index kRowBytes = kStride * sizeof(Floats);
 
   Index count = 0;
 
@@ -26,7 +28,8 @@ class Tokens {
       : width_(width),
         epsilon_(epsilon),
         values_(scratch.take<Floats>(round_up(width, kChannelStep) * kStride)) {
-    std::fill(&at(width, 0), &at(round_up(width, kChannelStep), 0), Floats{});
+    std::fill(values_ + width * kStride, values_ + round_up(width, kChannelStep) * kStride,
+              Floats{});
   }
 
   Index vectors() const { return ceil_div(count, kLanes); }
@@ -72,8 +75,7 @@ class Tokens {
   }
 
  private:
-  static constexpr Index kStride = kMost / kLanes + 1;  // off a power of two
-  static constexpr Index kAhead = 4;                    // channels, which lie far apart
+  static constexpr Index kAhead = 4;  // channels, which lie far apart
 
   void prefetch(const float* row) const {
     for (Index i = 0; i < count; i += 16) __builtin_prefetch(row + i);

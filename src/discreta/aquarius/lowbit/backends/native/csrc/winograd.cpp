@@ -45,8 +45,6 @@ struct Planes {
       : row(channels + 16), plane(kPatches * row + 16), values(scratch.take<float>(36 * plane)) {}
 };
 
-inline Floats multiply_add(Floats sums, Floats a, Floats b) { return sums + a * b; }
-
 // Bᵀ, on six values that lie `step` apart.
 __attribute__((always_inline)) inline void spread(Floats* d, int step) {
   const Floats d0 = d[0], d1 = d[step], d2 = d[2 * step], d3 = d[3 * step], d4 = d[4 * step],
