@@ -26,7 +26,9 @@ def write_source(
     place = folder / ("transformer-packed-mflux" if as_mlx else "transformer")
     model.save_config(place)
     bits = 2 if mode == "ternary" else 1
-    pools = _pools(model, model.inner_dim, lambda key: "blocks" in key, bits, 128, as_mlx)
+    pools = _pools(
+        model, model.inner_dim, lambda key: mode != "float" and "blocks" in key, bits, 128, as_mlx
+    )
     _write(place / "diffusion_pytorch_model.safetensors", pools)
 
     model = pipeline.text_encoder
