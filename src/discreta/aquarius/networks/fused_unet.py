@@ -1,5 +1,7 @@
 """diffusers' residual and transformer blocks, with the work between their layers fused away.
 
+A VAE's decoder has the same residual blocks and upsamplers, and keeps its float weights.
+
 A fused block keeps the stock one's layers and names. One whose options the kernels do not cover
 stays as it is, and a call with arguments that they do not cover runs the stock code.
 """
@@ -15,6 +17,7 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.transformers.transformer_2d import Transformer2DModel
 from diffusers.models.unets.unet_2d_blocks import UpBlock2D
+from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
 from discreta.aquarius.lowbit.backends.base import PackedLayer
@@ -137,6 +140,33 @@ class FusedUpBlock(StandIn, UpBlock2D):
         for upsampler in self.upsamplers or ():
             hidden_states = upsampler(hidden_states, upsample_size)
         return hidden_states
+
+
+class FusedUpsample(StandIn, Upsample2D):
+    """The enlarged image is never made in float."""
+
+    stock = Upsample2D
+
+    @staticmethod
+    def covers(block: Any) -> bool:
+        conv = block.conv
+        is_native = isinstance(conv, NativeLayer) and not conv.is_pointwise and not conv._modules
+        fits = is_native or floats.fits_winograd(conv)
+        return block.interpolate and block.norm is None and fits
+
+    def forward(
+        self, hidden_states: Tensor, output_size: Any = None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if output_size is None and not args and not kwargs and self.can_fuse():
+            if isinstance(self.conv, NativeLayer):
+                return replayed(self, self._fused, hidden_states)
+            if floats.suits_winograd(self.conv, hidden_states, upsample=True):
+                return floats.winograd(self.conv, (hidden_states,), upsample=True)
+        return super().forward(hidden_states, output_size, *args, **kwargs)
+
+    def _fused(self, x: Tensor) -> Tensor:
+        with unswapped():
+            return self.conv.multiply(self.conv.round(x.float(), doubled=True)).to(x.dtype)
 
 
 class FusedAttention(StandIn, Attention):

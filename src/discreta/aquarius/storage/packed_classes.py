@@ -11,11 +11,7 @@ from torch import Tensor, nn
 from discreta.aquarius.lowbit.backends.low_rank import CALL
 from discreta.aquarius.lowbit.casting import callers_type, cast
 from discreta.aquarius.lowbit.packed_state import PackedState
-from discreta.aquarius.networks import (  # noqa: F401  for `native`
-    fused_decoder,
-    fused_transformers,
-    fused_unet,
-)
+from discreta.aquarius.networks import fused_transformers, fused_unet  # noqa: F401  for `native`
 from discreta.aquarius.networks.families import OWN
 from discreta.aquarius.storage import packed_model
 from discreta.aquarius.storage.any_model import as_model_file, check_fit, load_packed

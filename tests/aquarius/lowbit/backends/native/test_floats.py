@@ -13,8 +13,12 @@ from discreta import aquarius
 from discreta.aquarius.lowbit.backends import native
 from discreta.aquarius.lowbit.backends.native import floats
 from discreta.aquarius.lowbit.backends.swaps import swapping
-from discreta.aquarius.networks.fused_decoder import WinogradUpsample
-from discreta.aquarius.networks.fused_unet import FusedAttention, FusedResnet, FusedUpBlock
+from discreta.aquarius.networks.fused_unet import (
+    FusedAttention,
+    FusedResnet,
+    FusedUpBlock,
+    FusedUpsample,
+)
 
 
 def test_winograd_s_convolution_is_torch_s_at_any_size(kernel):
@@ -51,7 +55,7 @@ def test_a_decoder_keeps_its_weights_and_its_pictures_and_other_types_still_run(
         torch.randn(2, 4, 9, 10),
     )
     native.fuse((fast := copy.deepcopy(stock)).decoder)
-    assert {FusedResnet, WinogradUpsample} <= set(map(type, fast.modules()))
+    assert {FusedResnet, FusedUpsample} <= set(map(type, fast.modules()))
     assert fast.state_dict().keys() == stock.state_dict().keys()
     assert 0 < relative_error(fast.decode(latents).sample, stock.decode(latents).sample) < 1e-4
     assert torch.equal(*(vae.double().decode(latents.double()).sample for vae in (fast, stock)))

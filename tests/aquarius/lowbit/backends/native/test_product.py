@@ -12,7 +12,7 @@ from torch import nn
 
 from discreta.aquarius.lowbit.backends import integers, low_rank
 from discreta.aquarius.lowbit.backends.native.layer import NativeLayer
-from discreta.aquarius.lowbit.quantizer import Quantized
+from discreta.aquarius.lowbit.quantizer import Quantized, quantize
 
 
 def built(layer, weight, kernel, seed):
@@ -203,3 +203,13 @@ def test_a_wrong_shape_type_or_stride_is_refused_before_the_kernel_sees_it(kerne
     ]:
         with pytest.raises(ValueError, match=r"native kernel|cannot take"):
             mistake()
+
+
+@pytest.mark.parametrize("sides", [(1, 1), (3, 4), (2, 9), (5, 16), (4, 37)], ids=str)
+def test_rounding_an_image_as_doubled_gives_the_bits_of_doubling_it_first(kernel, sides):
+    conv = nn.Conv2d(16, 5, 3, padding=1)
+    layer = NativeLayer(conv, quantize(conv.weight), kernel)
+    x = torch.randn(3, 16, *sides)
+    x[1, 2] *= 100  # a loud channel
+    expected = layer(F.interpolate(x, scale_factor=2))
+    assert torch.equal(layer.multiply(layer.round(x, doubled=True)), expected)

@@ -10,6 +10,7 @@ from torch import nn
 
 from discreta import aquarius
 from discreta.aquarius.lowbit.backends.native import recording, replay
+from discreta.aquarius.networks.fused_unet import FusedResnet, FusedTransformer, FusedUpsample
 
 
 @pytest.fixture
@@ -38,13 +39,15 @@ def unrecorded(model, *arguments, **options):
 
 
 def fused_blocks(model):
-    return [m for m in model.modules() if type(m).__name__ in ("FusedResnet", "FusedTransformer")]
+    return [
+        m for m in model.modules() if isinstance(m, FusedResnet | FusedTransformer | FusedUpsample)
+    ]
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
 def test_every_block_is_replayed_to_the_bit_on_new_inputs_of_any_shape(unet, replays, context):
     mask = torch.arange(5) < torch.tensor([[2], [5]])
-    cases = [((), {}), ((1, 9, 7, 3), {}), ((), {"encoder_attention_mask": mask})]
+    cases = [((), {}), ((1, 8, 14, 3), {}), ((), {"encoder_attention_mask": mask})]
     with context():
         for sizes, options in cases:
             unet(*inputs(*sizes), **options)

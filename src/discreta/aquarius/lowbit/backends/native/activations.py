@@ -25,7 +25,8 @@ class Rounded:
 
     Two tensors count as one, joined along the channels. `modulation` is a gain and a shift, each
     [B or 1, C]. A range is one image's, or with `by_column` one pixel's, which suits 1 x 1 kernels
-    alone. `overhang` is how many rows and columns a kernel may reach past the image.
+    alone. `overhang` is how many rows and columns a kernel may reach past the image. An image
+    that is `doubled` counts as twice as high and wide, and has no `exact` values.
     """
 
     def __init__(
@@ -37,11 +38,14 @@ class Rounded:
         modulation: tuple[Tensor, Tensor] | None,
         silu: bool,
         overhang: list[int],
+        doubled: bool = False,
     ) -> None:
         other = None
         if isinstance(x, tuple):
             x, other = x[0], x[1].contiguous()
         images, channels, height, width = x.shape
+        if doubled:
+            height, width = 2 * height, 2 * width
         self.shape = [images, channels + (0 if other is None else other.shape[1]), height, width]
         self.run = integers.RUN if by_column else BY_IMAGE
         self.overhang = overhang
@@ -157,7 +161,8 @@ def _native_round(
 ) -> Tensor:
     """Return the memory of `x` rounded. `sizes` are those of `Layout.of`.
 
-    With three axes, `x` is [B, tokens, C]. `gain` and `shift` are [C] or [B or 1, C].
+    With three axes, `x` is [B, tokens, C]. With half the sides, it is doubled.
+    `gain` and `shift` are [C] or [B or 1, C].
     """
     images, channels, height, width, _, _, run = sizes
     channels_last = x.ndim == 3
@@ -169,6 +174,9 @@ def _native_round(
     job.moments = start + layout.moments
     if channels_last:
         job.x = pointer(x, images, height * width, channels)
+    elif other is None and run == BY_IMAGE and [2 * n for n in x.shape[2:]] == [height, width]:
+        job.half_width = width // 2
+        job.x = pointer(x, images, channels, height // 2, width // 2)
     elif other is None:
         job.x = pointer(x, images, channels, height, width)
     else:

@@ -72,9 +72,12 @@ class NativeLayer(PackedLayer):
         norm: Norm | None = None,
         silu: bool = False,
         modulation: tuple[Tensor, Tensor] | None = None,
+        doubled: bool = False,
     ) -> Rounded:
         by_column = self.is_pointwise and not silu and not isinstance(norm, nn.GroupNorm)
-        return Rounded(self.library.path, x, by_column, norm, modulation, silu, self.padding)
+        return Rounded(
+            self.library.path, x, by_column, norm, modulation, silu, self.padding, doubled
+        )
 
     def multiply(
         self,

@@ -69,7 +69,7 @@ Levels = _struct(
 Rounding = _struct(
     (c_void_p, "x other gain shift moments"),
     (Levels, "out"),
-    (c_int64, "split gain_stride groups silu channels_last"),
+    (c_int64, "split gain_stride groups silu channels_last half_width"),
     (c_double, "epsilon loud_ratio"),
 )
 Axis = _struct((c_int64, "input output kernel stride padding dilation"))

@@ -52,14 +52,29 @@ void normalise(const Rounding& job, Moments* group, Index first, Index count) {
   }
 }
 
-// Calls write(values, pixel) for each vector of a channel, after the norm and SiLU.
+// Returns the first half of the lanes, each twice.
+template <int... Lane>
+Floats each_twice(Floats values, std::integer_sequence<int, Lane...>) {
+  return SHUFFLE(Ints, values, values, (Lane / 2)...);
+}
+
+// Calls write(values, pixel, how many pixels may follow) for each vector of a channel, after the
+// norm and SiLU.
 template <class Write>
 void transform(const Rounding& job, const float* x, Moments moments, Write write) {
-  const Index count = job.out.pixels;
+  const Index count = job.pixels(), width = job.half_width;
   const bool activate = job.silu;
-  for (Index i = 0; i < count; i += kLanes) {
+  auto read = [&](Index i) {
     const Floats value = load_some(x + i, count - i) * moments.gain + moments.shift;
-    write(activate ? silu(value) : value, i);
+    return activate ? silu(value) : value;
+  };
+  for (Index i = 0; !width && i < count; i += kLanes) write(read(i), i, count - i);
+  for (Index row = 0; width && row < count; row += width) {
+    for (Index i = 0; i < width; i += kLanes / 2) {
+      const Floats values = each_twice(read(row + i), kEachLane);
+      for (const Index start : {4 * row, 4 * row + 2 * width})
+        write(values, start + 2 * i, 2 * (width - i));
+    }
   }
 }
 
@@ -93,7 +108,7 @@ void plan_image(const Rounding& job, Index image, Moments* moments) {
     const Index c = loud.channels[place];
     float* to = out.loud_values + place * out.stride + column;
     transform(job, job.channel(image, c), moments[c],
-              [&](Floats values, Index i) { store_some(to + i, values, out.pixels - i); });
+              [&](Floats values, Index i, Index count) { store_some(to + i, values, count); });
     lows[c] = highs[c] = moments[c].gain = moments[c].shift = 0;
   }
   Floats low{}, high{};
@@ -115,15 +130,16 @@ bool round_image(const Pool& pool, const Rounding& job, Index image) {
     });
   };
   Moments* moments = reinterpret_cast<Moments*>(job.moments) + image * out.channels;
-  if (!each_channel([&](Index c) { moments[c] = measure(job.channel(image, c), out.pixels); }) ||
+  if (!each_channel([&](Index c) { moments[c] = measure(job.channel(image, c), job.pixels()); }) ||
       !pool.run(1, [&](Index) { plan_image(job, image, moments); }))
     return false;
   const Grid grid(out.scales[column], out.zeros[column] + kLevelShift);
   return each_channel([&](Index c) {
     transform(
         job, job.channel(image, c), moments[c],
-        [grid, bytes = out.bytes + c * out.stride + column, count = out.pixels](
-            Floats values, Index i) { store_some(bytes + i, grid.round(values), count - i); });
+        [grid, bytes = out.bytes + c * out.stride + column](Floats values, Index i, Index count) {
+          store_some(bytes + i, grid.round(values), count);
+        });
   });
 }
 

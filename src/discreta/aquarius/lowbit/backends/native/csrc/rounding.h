@@ -16,11 +16,14 @@ struct Rounding {
   Index groups;       // GroupNorm's
   Index silu;
   Index channels_last;  // `x` is [images, pixels, channels] instead
+  Index half_width;     // if not 0, `x` has this width, and each of its pixels stands for 2 x 2
   double epsilon, loud_ratio;
 
+  Index pixels() const { return half_width ? out.pixels / 4 : out.pixels; }
+
   const float* channel(Index image, Index c) const {
-    if (c < split) return x + (image * split + c) * out.pixels;
-    return other + (image * (out.channels - split) + c - split) * out.pixels;
+    if (c < split) return x + (image * split + c) * pixels();
+    return other + (image * (out.channels - split) + c - split) * pixels();
   }
 };
 
