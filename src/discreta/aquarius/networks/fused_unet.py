@@ -149,19 +149,18 @@ class FusedUpsample(StandIn, Upsample2D):
 
     @staticmethod
     def covers(block: Any) -> bool:
-        conv = block.conv
-        is_native = isinstance(conv, NativeLayer) and not conv.is_pointwise and not conv._modules
-        fits = is_native or floats.fits_winograd(conv)
-        return block.interpolate and block.norm is None and fits
+        is_plain = isinstance(block.conv, NativeLayer | nn.Conv2d) and block.norm is None
+        return is_plain and block.interpolate
 
     def forward(
         self, hidden_states: Tensor, output_size: Any = None, *args: Any, **kwargs: Any
     ) -> Tensor:
         if output_size is None and not args and not kwargs and self.can_fuse():
-            if isinstance(self.conv, NativeLayer):
+            conv = self.conv
+            if isinstance(conv, NativeLayer) and not conv.is_pointwise and not conv._modules:
                 return replayed(self, self._fused, hidden_states)
-            if floats.suits_winograd(self.conv, hidden_states, upsample=True):
-                return floats.winograd(self.conv, (hidden_states,), upsample=True)
+            if floats.suits_winograd(conv, hidden_states, upsample=True):
+                return floats.winograd(conv, (hidden_states,), upsample=True)
         return super().forward(hidden_states, output_size, *args, **kwargs)
 
     def _fused(self, x: Tensor) -> Tensor:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from discreta.aquarius.lowbit.backend_table import BACKENDS
 from discreta.aquarius.lowbit.packed_state import PackedState, state_of
 from discreta.aquarius.storage.hub import model_here_or_on_hub
 from discreta.aquarius.storage.model_file import ModelFile
 from discreta.aquarius.storage.provenance import shareable
 from discreta.console import note, warn
-from discreta.devices import resolve_device
+from discreta.devices import fastest_dtype, resolve_device
 from discreta.errors import DiscretaError
 from discreta.files import PathLike
 
@@ -68,12 +69,22 @@ def load_packed(
     if into is None or "diffusers" in sys.modules:  # `into` may then hold blocks that it fuses
         from discreta.aquarius.storage.packed_classes import PackedModel
     if into is None:
+        if dtype is None and backend == "auto" and _would_be_narrowed_in_vain(file, target):
+            dtype = torch.float32
         return PackedModel.build(file, backend, target, dtype)
     check_fit(file, into, location)
     state = PackedState(file, into, is_foreign=True, note=note)
     state.fill(into, backend, target, dtype)
     state.take_over(into)
     return into.eval()
+
+
+def _would_be_narrowed_in_vain(file: ModelFile, device: torch.device) -> bool:
+    """A UNet too small for `native` gains nothing from 16 bits, which its pipeline may not take."""
+    if device.type != "cpu" or fastest_dtype(device) == torch.float32 or file.mode == "float":
+        return False
+    layers = file.blueprint.low_bit(file.blueprint.skeleton()).values()
+    return BACKENDS["native"].module.is_tiny_unet([layer.weight.shape for layer in layers])
 
 
 def check_fit(file: ModelFile, module: nn.Module, shown: PathLike) -> None:

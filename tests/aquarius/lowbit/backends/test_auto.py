@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from support import TINY_UNET
 from torch import nn
 
 from discreta import DiscretaError, aquarius
 from discreta.aquarius.lowbit import backends
 from discreta.aquarius.lowbit.backends import BACKENDS, choose, native
+from discreta.aquarius.storage import any_model
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 LARGE = [torch.Size([1000, 1000])] * 100
@@ -93,10 +95,10 @@ def test_a_loud_neighbour_in_the_batch_changes_no_bit_of_an_output(monkeypatch, 
     assert torch.equal(model(x)[0], model(torch.stack([x[0], 100 * x[1]]))[0])
 
 
-def test_a_unet_too_small_for_native_is_in_float32_on_a_cpu_with_bf16(monkeypatch):
-    monkeypatch.setattr(backends, "fastest_dtype", lambda _: torch.bfloat16)
-    cpu, layers = torch.device("cpu"), [torch.Size([32, 32, 3, 3])]
-    types = [
-        backends.choose(name, "ternary", cpu, None, None, layers) for name in ("auto", "dense")
-    ]
-    assert [choice.dtype for choice in types] == [torch.float32, torch.bfloat16]
+def test_a_unet_too_small_for_native_loads_in_float32_on_a_cpu_with_bf16(monkeypatch):
+    for module in (backends, any_model):
+        monkeypatch.setattr(module, "fastest_dtype", lambda _: torch.bfloat16)
+    sizes = TINY_UNET | {"block_out_channels": (32,)}
+    aquarius.save_packed(aquarius.build_unet(**sizes), "unet")
+    types = [aquarius.load_packed("unet", name).dtype for name in ("auto", "dense")]
+    assert types == [torch.float32, torch.bfloat16]

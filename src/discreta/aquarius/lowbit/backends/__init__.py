@@ -44,9 +44,6 @@ def choose(
     if dtype and dtype not in PRECISIONS.values():
         raise DiscretaError(f"a packed model computes in float32, bfloat16 or float16, not {dtype}")
 
-    if name == "auto" and device.type == "cpu" and BACKENDS["native"].module.is_tiny_unet(layers):
-        usual = torch.float32  # as on `native`, and at that size no slower than 16 bits
-
     def type_of(key: str) -> torch.dtype:
         own = BACKENDS[key].dtype
         return dtype or (getattr(torch, own) if own else usual or fastest_dtype(device))
