@@ -73,6 +73,19 @@ def test_a_pipeline_beats_plain_rounding_and_opens_everywhere(family, db, cli):
     assert psnr(pictures(student), wanted) > psnr(pictures(teacher), wanted) + db
 
 
+def validation_losses(run):
+    return [row["val_loss"] for row in read_rows(Path(run)) if row.get("val_loss")]
+
+
+def test_training_lowers_the_error_of_a_plain_rounding_on_calls_that_were_held_out(cli):
+    stand_ins.dit().save_pretrained("source")
+    keys = ["conversion.samples=64", "conversion.calibration=0"]
+    keys += ["train.steps=40", "train.eval_every=4"]
+    assert cli("aquarius", "convert", "source", *QUICK, *keys, "--out", "run")[0] == 0
+    first, *_, last = validation_losses("run")
+    assert last < 0.9 * first
+
+
 def test_a_conversion_that_is_killed_twice_ends_with_the_same_bits(cli, monkeypatch):
     stand_ins.dit().save_pretrained("source")
     words = ["aquarius", "convert", "source", *QUICK, "train.steps=4", "train.eval_every=2"]
@@ -91,8 +104,7 @@ def test_a_conversion_that_is_killed_twice_ends_with_the_same_bits(cli, monkeypa
     assert stamps("run/teacher/calls") == kept
     whole, halves = (last_checkpoint(Path(run)).parts["model"] for run in ("whole", "run"))
     assert all(torch.equal(whole[key], halves[key]) for key in whole)
-    losses = [row["val_loss"] for row in read_rows(Path("run"))]
-    assert losses[1] < losses[0]
+    assert validation_losses("run") == validation_losses("whole")
 
     studio = Studio(open_painter("run", "dense", "cpu"))
     request = studio.accept(studio.first_form | {"prompt": "1", "steps": 2, "count": 2})
