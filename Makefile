@@ -3,6 +3,7 @@ BIN := .venv/bin
 KERNEL := $(wildcard src/discreta/aquarius/lowbit/backends/native/csrc/*)
 
 LONG_TESTS := tests/aquarius/conversion tests/training/test_processes.py tests/training/test_sharding.py
+LONG_TESTS += tests/test_users_files.py
 ON_EACH_CORE := -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-long test-release test-browser lint lint-web examples test-cuda test-cuda-paper test-cuda-simulated test-sanitizers test-other-cpus test-install test-oldest
@@ -14,7 +15,7 @@ demo: .venv/installed  ## train both models on the embedded digits
 test: .venv/installed  ## one process on each core, up to four
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(ON_EACH_CORE) $(addprefix --ignore=,$(LONG_TESTS))
 
-test-long: .venv/installed  ## whole conversions, and training on several ranks
+test-long: .venv/installed  ## whole conversions, training on several ranks, and every command on a user's folder
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(ON_EACH_CORE) $(LONG_TESTS)
 
 test-release: .venv/installed  ## what each release stored still opens, resumes and gives the same
