@@ -135,6 +135,13 @@ def whole(
     return model
 
 
+def scales_alone(
+    model: nn.Module, teacher: nn.Module, data: Iterator[Tensor], seconds: float, lr: float
+) -> nn.Module:
+    """Keep the codes, and train the scales, the biases and the norms."""
+    return whole(model, teacher, data, seconds, lr, with_codes=False)
+
+
 def by_blocks(
     model: nn.Module, teacher: nn.Module, data: Iterator[Tensor], seconds: float, lr: float
 ) -> nn.Module:
@@ -156,7 +163,7 @@ def by_blocks(
         left = end - SHARE_FOR_SCALES * seconds - time.process_time()
         train(block, loss, left / (len(blocks) - index), lr)
         inputs = [block(x) for x in inputs]
-    return whole(model, teacher, data, end - time.process_time(), lr, with_codes=False)
+    return scales_alone(model, teacher, data, end - time.process_time(), lr)
 
 
 def rows(options: argparse.Namespace) -> Iterator[list[str]]:
@@ -187,7 +194,7 @@ def rows(options: argparse.Namespace) -> Iterator[list[str]]:
         yield row("Calibration on 128", now(), calibrated(128))
     if "more" in options.ways:
         yield row(f"Calibration on {MOST_EXAMPLES}", now(), calibrated(MOST_EXAMPLES))
-    if trainings := [way for way in (whole, by_blocks) if way.__name__ in options.ways]:
+    if trainings := [w for w in (whole, by_blocks, scales_alone) if w.__name__ in options.ways]:
         start = now()
         first = calibrated(options.first)
         learn_scales(first)
@@ -202,7 +209,7 @@ def rows(options: argparse.Namespace) -> Iterator[list[str]]:
 
 
 def main() -> None:
-    ways = ["plain", "gradients", "more", "whole", "by_blocks"]
+    ways = ["plain", "gradients", "more", "whole", "by_blocks", "scales_alone"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ways", nargs="+", choices=ways, default=ways)
     parser.add_argument("--minutes", type=float, default=20, help="of CPU time, with training")
