@@ -5,12 +5,11 @@ scan. It writes up to 26 GB in FOLDER.
 """
 
 import argparse
-import threading
 import time
 from pathlib import Path
 
 import torch
-from harness import hardware, memory_mb, print_table
+from harness import hardware, print_table, watch_own_memory
 from klein_files import write_source
 from klein_stand_in import FULL_SIZE, TINY
 
@@ -34,15 +33,7 @@ def main() -> None:
     source, prompts, run = (folder / name for name in ("source", "prompts.txt", "run"))
     write_source(source, SIZES, "float")
     prompts.write_text("a cat")
-    held = []
-
-    def watch() -> None:
-        """Count what the system cannot take back, and not the pages of mapped files."""
-        while True:
-            held.append(memory_mb("RssAnon"))
-            time.sleep(0.05)
-
-    threading.Thread(target=watch, daemon=True).start()
+    held = watch_own_memory(0.05)
     cli.main(
         ["aquarius", "convert", *map(str, (source, "--prompts", prompts, "--out", run)), *KEYS]
     )

@@ -3,6 +3,7 @@
 import multiprocessing
 import platform
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -66,6 +67,19 @@ def memory_mb(field: str = "VmRSS") -> float:
     """Return this process's resident memory, or with "VmHWM" its peak. Linux alone has these."""
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
+
+
+def watch_own_memory(interval: float) -> list[float]:
+    """Return a list that gains a reading in MB at each interval, without mapped files' pages."""
+    readings = [memory_mb("RssAnon")]
+
+    def watch() -> None:
+        while True:
+            readings.append(memory_mb("RssAnon"))
+            time.sleep(interval)
+
+    threading.Thread(target=watch, daemon=True).start()
+    return readings
 
 
 def added_peak_mb(function: Callable[[], object], device: torch.device) -> float:

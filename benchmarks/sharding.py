@@ -9,13 +9,11 @@ import argparse
 import json
 import os
 import tempfile
-import threading
-import time
 from pathlib import Path
 
 import numpy as np
 import torch
-from harness import hardware, memory_mb, print_table
+from harness import hardware, memory_mb, print_table, watch_own_memory
 from PIL import Image
 from ranks import on_ranks
 
@@ -43,14 +41,7 @@ def noise(count: int, seed: int) -> Captioned:
 
 
 def measure(config: Config, results: Path) -> None:
-    own = [memory_mb("RssAnon")]
-
-    def watch() -> None:
-        while True:
-            own.append(memory_mb("RssAnon"))
-            time.sleep(0.005)
-
-    threading.Thread(target=watch, daemon=True).start()
+    own = watch_own_memory(0.005)
     fit(config, {"train": noise(16, 0), "validation": noise(2, 1)})
     rank = int(os.environ["RANK"])
     peak = torch.cuda.max_memory_allocated(rank) / 1e6 if config.device == "cuda" else max(own)
