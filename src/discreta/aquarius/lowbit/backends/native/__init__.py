@@ -50,23 +50,22 @@ def drawback(layers: Sequence[torch.Size], dtype: torch.dtype) -> str | None:
     )
     if has_tiles and "amx" not in library.available_paths():
         return "torch can use this CPU's AMX, and the kernel cannot; it needs g++ 11 or clang++ 12"
-    if is_tiny_unet(layers) or (
-        not _has_convolutions(layers) and _is_under(_LEAST_WITHOUT, layers)
-    ):
+    if _are_too_small(layers):
         return "for layers this small, calling its kernel costs more than it saves"
     return None
 
 
 def is_tiny_unet(layers: Sequence[torch.Size]) -> bool:
-    return _has_convolutions(layers) and _is_under(_LEAST_WITH_CONVOLUTIONS, layers)
+    return _has_convolutions(layers) and _are_too_small(layers)
 
 
 def _has_convolutions(layers: Sequence[torch.Size]) -> bool:
     return any(len(shape) > 2 for shape in layers)
 
 
-def _is_under(mean_size: int, layers: Sequence[torch.Size]) -> bool:
-    return sum(shape.numel() for shape in layers) < mean_size * len(layers)
+def _are_too_small(layers: Sequence[torch.Size]) -> bool:
+    least = _LEAST_WITH_CONVOLUTIONS if _has_convolutions(layers) else _LEAST_WITHOUT
+    return sum(shape.numel() for shape in layers) < least * len(layers)
 
 
 def build(layer: Layer, weight: Quantized, dtype: torch.dtype) -> PackedLayer:

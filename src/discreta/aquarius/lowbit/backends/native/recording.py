@@ -1,7 +1,7 @@
 """A function's calls of the kernel, recorded so that they can be made again on other inputs."""
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -115,13 +115,9 @@ def _relocatable(
 
 @cache
 def _pointer_mask(kind: Any) -> list[bool]:
-    def words(field: Any) -> Iterator[bool]:
-        if issubclass(field, ctypes.Structure):
-            yield from _pointer_mask(field)
-        else:
-            yield field is ctypes.c_void_p
-
-    return [is_pointer for _, field in kind._fields_ for is_pointer in words(field)]
+    if not issubclass(kind, ctypes.Structure):
+        return [kind is ctypes.c_void_p]
+    return [is_pointer for field in kind._fields_ for is_pointer in _pointer_mask(field[1])]
 
 
 class _Arena:

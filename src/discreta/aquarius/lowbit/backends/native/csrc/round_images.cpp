@@ -68,8 +68,11 @@ void transform(const Rounding& job, const float* x, Moments moments, Write write
     const Floats value = load_some(x + i, count - i) * moments.gain + moments.shift;
     return activate ? silu(value) : value;
   };
-  for (Index i = 0; !width && i < count; i += kLanes) write(read(i), i, count - i);
-  for (Index row = 0; width && row < count; row += width) {
+  if (!width) {
+    for (Index i = 0; i < count; i += kLanes) write(read(i), i, count - i);
+    return;
+  }
+  for (Index row = 0; row < count; row += width) {
     for (Index i = 0; i < width; i += kLanes / 2) {
       const Floats values = each_twice(read(row + i), kEachLane);
       for (const Index start : {4 * row, 4 * row + 2 * width})
